@@ -1,0 +1,1 @@
+"""From sources to token caches, and from caches to batches."""

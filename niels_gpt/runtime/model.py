@@ -1,0 +1,169 @@
+"""The decoder: exactly a Llama or, with QK-norm, a Qwen3.
+
+Shapes: B rows, T tokens, C model width, H heads, D head width, V vocabulary.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .config import ModelConfig
+from .errors import UserError
+from .kv_cache import KVCache
+
+Rotation = tuple[Tensor, Tensor]
+
+
+def rope_frequencies(config: ModelConfig) -> Tensor:
+    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device="cpu") / config.head_dim
+    frequencies = 1.0 / config.rope_theta**exponents
+    if (scaling := config.rope_scaling) is None:
+        return frequencies
+    # Llama 3 slows the waves that turn rarely within the original context, and blends those in between.
+    turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+    return torch.lerp(frequencies / scaling["factor"], frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """Half-split RoPE. The sine's first half is negated beforehand, which leaves a swap of the halves."""
+    cos, signed_sin = rotation
+    return x * cos + x.roll(x.size(-1) // 2, dims=-1) * signed_sin
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.layer, self.head_dim, self.sizes = layer, config.head_dim, config.qkv_sizes
+        self.grouped = config.n_kv_heads != config.n_heads
+        self.qkv = nn.Linear(config.d_model, sum(self.sizes), bias=False)
+        self.proj = nn.Linear(self.sizes[0], config.d_model, bias=False)
+        self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in self.qkv(x).split(self.sizes, dim=-1))
+        q, k = rotate(self.q_norm(q), rotation).to(v.dtype), rotate(self.k_norm(k), rotation).to(v.dtype)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
+        if cache is not None:
+            k, v = cache.extend(self.layer, k, v)
+        causal = mask is None and x.size(1) > 1
+        y = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, enable_gqa=self.grouped)
+        return self.proj(y.transpose(1, 2).flatten(2))
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.w1 = nn.Linear(config.d_model, config.d_ff, bias=False)  # gate
+        self.w3 = nn.Linear(config.d_model, config.d_ff, bias=False)  # up
+        self.w2 = nn.Linear(config.d_ff, config.d_model, bias=False)  # down
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.w2(F.silu(self.w1(x)) * self.w3(x))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.norm1 = RMSNorm(config.d_model, config.norm_eps)
+        self.attn = Attention(config, layer)
+        self.norm2 = RMSNorm(config.d_model, config.norm_eps)
+        self.mlp = SwiGLU(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        x = x + self.dropout(self.attn(self.norm1(x), rotation, mask, cache))
+        return x + self.dropout(self.mlp(self.norm2(x)))
+
+
+class GPT(nn.Module):
+    frequencies: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.tok_emb = None if config.tie_embeddings else nn.Embedding(config.vocab_size, config.d_model)
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
+        self.norm_f = RMSNorm(config.d_model, config.norm_eps)
+        self.lm_head = nn.Linear(config.d_model, config.vocab_size, bias=False)
+        self.register_buffer("frequencies", rope_frequencies(config), persistent=False)
+        self.activation_checkpointing = False
+        self.explicit_mask = False  # for devices whose causal kernel cannot be trusted
+
+    @classmethod
+    def from_weights(cls, config: ModelConfig, weights: Mapping[str, Tensor], origin: object) -> "GPT":
+        """An FP32 model around `weights`. Their names and shapes are checked before any memory is taken."""
+        with torch.device("meta"):
+            model = cls(config)
+        wanted = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+        found = {name: list(tensor.shape) for name, tensor in weights.items()}
+        for name in sorted(wanted.keys() | found.keys()):
+            if wanted.get(name) != found.get(name):
+                raise UserError(
+                    f"{origin} does not match its config: {name} is {found.get(name, 'absent')} "
+                    f"but should be {wanted.get(name, 'absent')}"
+                )
+        model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
+        return model.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.norm_f.weight.device
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """Logits (B, T, V) for ids (B, T), without a cache."""
+        return self.lm_head(self.hidden_states(ids))
+
+    def prefill(self, ids: Tensor, cache: KVCache) -> Tensor:
+        """Add ids (B, T) to whatever the cache holds, and return the next token's logits (B, V)."""
+        return self.lm_head(self.hidden_states(ids, cache=cache)[:, -1])
+
+    def decode_step(self, ids: Tensor, cache: KVCache) -> Tensor:
+        """Add one id to each row (B), and return the next token's logits (B, V)."""
+        return self.prefill(ids[:, None], cache)
+
+    def hidden_states(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
+        """What the head reads, (B, T, C). In packed rows, `positions` (B, T) restart at 0 with each sequence."""
+        start = 0 if cache is None else cache.length
+        columns = torch.arange(start, start + ids.size(1), device=ids.device)
+        mask = self._attention_mask(columns, positions, cache)
+        angles = (columns if positions is None else positions)[..., None, None] * self.frequencies
+        cos, sin = angles.cos(), angles.sin()
+        rotation = torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)  # (..., T, 1, D)
+
+        x = F.embedding(ids, (self.lm_head if self.tok_emb is None else self.tok_emb).weight)
+        for block in self.blocks:
+            if self.activation_checkpointing and self.training:
+                x = checkpoint(block, x, rotation, mask, cache, use_reentrant=False)
+            else:
+                x = block(x, rotation, mask, cache)
+        if cache is not None:
+            cache.length += ids.size(1)
+        return self.norm_f(x)
+
+    def _attention_mask(self, columns: Tensor, positions: Tensor | None, cache: KVCache | None) -> Tensor | None:
+        """Which keys each query may see, or None where the attention kernel needs no mask."""
+        if positions is not None:
+            distance = columns[:, None] - columns
+            return ((distance >= 0) & (distance <= positions[..., None]))[:, None]  # (B, 1, T, T)
+        start = 0 if cache is None else cache.length
+        # `is_causal` aligns top-left, which is wrong on top of a cache, and is reported to leak on MPS.
+        explicit = self.explicit_mask or start > 0 or (cache is not None and columns.device.type == "mps")
+        if len(columns) == 1 or not explicit:
+            return None
+        return columns[:, None] >= torch.arange(start + len(columns), device=columns.device)

@@ -1,0 +1,76 @@
+"""Devices, and the numerical profiles that generation runs under."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .errors import UserError
+
+PROFILE_DTYPES = {"bf16_native": torch.bfloat16, "fp32_math": torch.float32, "fp32_native": torch.float32}
+NATIVE_ATTENTION = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.MATH,
+]
+
+# torch's flags belong to the whole process, so threads take turns.
+_flags_lock = threading.RLock()
+
+
+def find_device(name: str) -> torch.device:
+    """`auto` is the best device present. Any other that is absent is an error, never a fall-back."""
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    present = [kind for kind, count in counts.items() if count]
+    try:
+        device = torch.device(present[0] if name == "auto" else name)
+    except RuntimeError:
+        raise UserError(f"Unknown device {name!r}. Use one of: auto, {', '.join(present)}.") from None
+    if (device.index or 0) >= counts.get(device.type, 0):
+        raise UserError(f"Device {name!r} is not available here. Use one of: auto, {', '.join(present)}.")
+    return device
+
+
+def cuda_has_bf16(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)  # T4 and V100 only emulate it
+
+
+def choose_profile(profile: str | None, device: torch.device) -> str:
+    if profile is None:
+        return "bf16_native" if device.type == "cuda" and cuda_has_bf16(device) else "fp32_native"
+    if not isinstance(profile, str) or profile not in PROFILE_DTYPES:
+        raise UserError(f"Unknown profile {profile!r}. Use one of: {', '.join(PROFILE_DTYPES)}.")
+    return profile
+
+
+@contextmanager
+def use_profile(profile: str, device: torch.device) -> Iterator[None]:
+    bf16 = profile == "bf16_native"
+    with _flags_lock, _restored_tf32_flags():
+        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = bf16
+        with (
+            sdpa_kernel([SDPBackend.MATH] if profile == "fp32_math" else NATIVE_ATTENTION),
+            torch.autocast(device.type, torch.bfloat16, enabled=bf16),
+        ):
+            yield
+
+
+@contextmanager
+def _restored_tf32_flags() -> Iterator[None]:
+    """torch has an old and a new set of TF32 switches, and refuses to read the old once the new disagree."""
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        for switch in (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        with suppress(RuntimeError):
+            undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+        yield
