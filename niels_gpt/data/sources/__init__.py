@@ -1,0 +1,102 @@
+"""Where text and chats come from: files, named data sets, and what ships with Python and with this package."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from niels_gpt.data.sources.kinds import KINDS, Content, kind_of
+from niels_gpt.data.sources.records import Dropped, Record
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.settings import SourceSettings
+
+__all__ = ["BYTES_PER_TOKEN", "Content", "check_source", "credit_of", "is_private", "is_streamed", "read_source"]
+
+# Sources are read before there is a tokenizer. English takes about 4 bytes a token, so this errs towards enough.
+BYTES_PER_TOKEN = 5
+
+_COMMON_OPTIONS = ("kind", "weight", "max_tokens", "credit")
+_HUB_OPTIONS = ("id", "config", "split", "revision")
+
+
+def check_source(name: str, source: SourceSettings, content: Content) -> None:
+    """Refuse a source that cannot be read as it is set up, without reading it."""
+    kind_name = kind_of(name, source)
+    kind = KINDS[kind_name]
+    if content not in kind.contents:
+        fitting = ", ".join(other for other in KINDS if content in KINDS[other].contents)
+        raise UserError(
+            f"Source {name} is of kind {kind_name}, which does not hold {'text' if content == 'text' else 'chats'}. "
+            f"Move it to the other stage, or set its `kind` to one of {fitting}."
+        )
+    _check_options(name, source, content)
+    if not source.path and "path" in kind.options and not (source.id or kind.id):
+        named = ", ".join(other for other in KINDS if content in KINDS[other].contents and KINDS[other].credit)
+        raise UserError(f"Source {name} needs a `path`, or the `id` of a hub data set. These need neither: {named}.")
+    for path in _paths(source):
+        if not path.exists():
+            raise UserError(f"Source {name}: {path} does not exist. Give the path of a file or a folder.")
+
+
+def _check_options(name: str, source: SourceSettings, content: Content) -> None:
+    kind_name = kind_of(name, source)
+    kind = KINDS[kind_name]
+    taken = {*_COMMON_OPTIONS, *kind.options, *(_HUB_OPTIONS if kind.on_hub else ())}
+    if content == "text":
+        taken.discard("languages")
+    for option in source.model_dump(exclude_defaults=True):
+        if option not in taken:
+            cure = "set its `kind` to files" if option == "path" else "choose another `kind`"
+            raise UserError(
+                f"Source {name} is of kind {kind_name}, which has no use for `{option}`. Remove it, or {cure}."
+            )
+        # `id` may stay beside a local copy: it says where the copy is from.
+        if source.path and option in _HUB_OPTIONS[1:]:
+            raise UserError(
+                f"Source {name} has a `path`, and a local copy is read whole, so `{option}` would have no effect. "
+                f"Set `{option}` to null, and let the path name only the files that you want."
+            )
+
+
+def read_source(
+    name: str, source: SourceSettings, content: Content, downloads: Path, dropped: Dropped
+) -> Iterator[Record]:
+    """The source's records, up to the one that reaches `max_tokens`. What the hub sends is kept under `downloads`."""
+    from niels_gpt.data.sources.reading import read_records  # the file readers import this package
+
+    size = 0
+    with closing(read_records(name, source, content, _paths(source), downloads, dropped)) as records:
+        for record in records:
+            yield record
+            if source.max_tokens is not None:
+                size += _utf8_size(record)
+                if size >= source.max_tokens * BYTES_PER_TOKEN:
+                    return
+
+
+def is_streamed(name: str, source: SourceSettings) -> bool:
+    """Whether this source of text may be far larger than a run needs."""
+    kind = KINDS[kind_of(name, source)]
+    return kind.on_hub and "text" in kind.contents
+
+
+def credit_of(name: str, source: SourceSettings) -> str | None:
+    """A line for the model card. A user's own files have none."""
+    kind = KINDS[kind_of(name, source)]
+    if source.credit:
+        return source.credit
+    if source.id and source.id != kind.id:
+        return f"{source.id}, from the Hugging Face hub (its card there names its makers and its licence)"
+    return kind.credit
+
+
+def is_private(name: str, source: SourceSettings) -> bool:
+    return kind_of(name, source) == "notes"
+
+
+def _paths(source: SourceSettings) -> list[Path]:
+    return [Path(path).expanduser() for path in source.path]
+
+
+def _utf8_size(record: Record) -> int:
+    texts = [record.content] if isinstance(record.content, str) else [turn["content"] for turn in record.content]
+    return sum(len(text.encode()) for text in texts)

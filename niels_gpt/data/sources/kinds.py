@@ -1,0 +1,92 @@
+"""What is known of each kind of source before any of it is read."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from niels_gpt.settings import SourceSettings
+
+Content = Literal["text", "chat"]
+
+
+@dataclass(frozen=True)
+class Kind:
+    contents: tuple[Content, ...]
+    options: tuple[str, ...]  # besides those of the hub, and those that every source takes
+    on_hub: bool = False
+    id: str | None = None
+    config: str | None = None
+    credit: str | None = None
+
+
+KINDS = {
+    "files": Kind(("text", "chat"), ("path", "column", "languages")),
+    "hub": Kind(("text", "chat"), ("path", "column", "languages"), on_hub=True),
+    "notes": Kind(("text",), ("path",)),
+    "stdlib": Kind(
+        ("text",),
+        (),
+        credit="Docstrings and help topics of Python's standard library, by Python's contributors (PSF-2.0)",
+    ),
+    "fineweb_edu": Kind(
+        ("text",),
+        ("path", "column"),
+        on_hub=True,
+        id="HuggingFaceFW/fineweb-edu",
+        config="sample-10BT",
+        credit="FineWeb-Edu, by Lozhkov, Ben Allal, von Werra and Wolf (Hugging Face, 2024), from the web pages of "
+        "Common Crawl (ODC-By 1.0 and Common Crawl's terms)",
+    ),
+    "wikitext": Kind(
+        ("text",),
+        ("path", "column"),
+        on_hub=True,
+        id="Salesforce/wikitext",
+        config="wikitext-103-raw-v1",
+        credit="WikiText, by Merity, Xiong, Bradbury and Socher (Salesforce, 2016), from articles by Wikipedia's "
+        "editors (CC BY-SA 3.0)",
+    ),
+    "tinystories": Kind(
+        ("text",),
+        ("path", "column"),
+        on_hub=True,
+        id="roneneldan/TinyStories",
+        credit="TinyStories, model-written, by Eldan and Li (Microsoft Research, 2023) (CDLA-Sharing-1.0)",
+    ),
+    "gutenberg": Kind(
+        ("text",),
+        ("path", "column"),
+        on_hub=True,
+        id="common-pile/project_gutenberg",
+        credit="Books from Project Gutenberg, by their authors and translators, transcribed by its volunteers "
+        "(public domain in the USA)",
+    ),
+    "primer": Kind(
+        ("chat",), (), credit="The niels-gpt primer: short model-written dialogues that ship with niels-gpt"
+    ),
+    "dolly": Kind(
+        ("chat",),
+        ("path",),
+        on_hub=True,
+        id="databricks/databricks-dolly-15k",
+        credit="databricks-dolly-15k, by Databricks' employees (2023), with passages by Wikipedia's editors "
+        "(CC BY-SA 3.0)",
+    ),
+    "oasst1": Kind(
+        ("chat",),
+        ("path", "languages"),
+        on_hub=True,
+        id="OpenAssistant/oasst1",
+        credit="OASST1, written and ranked by OpenAssistant's volunteers; Köpf et al. (LAION, 2023) (Apache-2.0)",
+    ),
+    "smoltalk": Kind(
+        ("chat",),
+        ("path", "column"),
+        on_hub=True,
+        id="HuggingFaceTB/smol-smoltalk",
+        credit="Smol-SmolTalk, mostly model-written, by Ben Allal et al. (Hugging Face, 2024) (Apache-2.0)",
+    ),
+}
+
+
+def kind_of(name: str, source: SourceSettings) -> str:
+    return source.kind or (name if name in KINDS else "hub" if source.id else "files")
