@@ -107,7 +107,7 @@ class GPT(nn.Module):
 
     @classmethod
     def from_weights(cls, config: ModelConfig, weights: Mapping[str, Tensor], origin: object) -> "GPT":
-        """An FP32 model around `weights`. Their names and shapes are checked before any memory is taken."""
+        """An FP32 model with `weights`. Their names and shapes are checked before any memory is taken."""
         with torch.device("meta"):
             model = cls(config)
         wanted = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
@@ -118,7 +118,9 @@ class GPT(nn.Module):
                     f"{origin} does not match its config: {name} is {found.get(name, 'absent')} "
                     f"but should be {wanted.get(name, 'absent')}"
                 )
-        model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
+        # Copies, because a file's tensors are aligned by chance, and alignment changes how BLAS rounds.
+        copies = {name: tensor.to(torch.float32, copy=True) for name, tensor in weights.items()}
+        model.load_state_dict(copies, assign=True)
         return model.eval()
 
     @property

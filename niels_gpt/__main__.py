@@ -1,0 +1,27 @@
+"""`niels-gpt COMMAND`, the same as `python -m niels_gpt.COMMAND`."""
+
+import argparse
+import importlib
+import sys
+
+from niels_gpt import __version__
+
+COMMANDS = {
+    "fit": "train; the same command again resumes",
+    "prepare": "build the tokenizer and the caches, and show the data",
+    "export": "write a model as a folder that runs without the trainer",
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("niels-gpt", description="Train a small chat model on your own text.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(sys.argv[1:2]).command
+    return importlib.import_module(f"niels_gpt.{command}").main(sys.argv[2:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,59 @@
+"""Talking to the user: results on standard output, everything else on standard error."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+LOG_LINE_SECONDS = 15
+
+# Control characters but tab and newline, the marks that reorder a line, and what cannot be encoded.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def format_duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Callable[[float | None, str], None]]:
+    """Yield `update(fraction, detail)`: a live bar on a terminal, and a plain line now and then in a log."""
+    if not sys.stderr.isatty():
+        last_line = time.monotonic()
+
+        def log(fraction: float | None, detail: str) -> None:
+            nonlocal last_line
+            if time.monotonic() - last_line >= LOG_LINE_SECONDS:
+                last_line = time.monotonic()
+                say(f"{label} {detail}" if fraction is None else f"{label} {fraction:.0%} {detail}")
+
+        yield log
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[detail]}", markup=False),
+    )
+    console = Console(stderr=True, soft_wrap=True)
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=None, detail="")
+        yield lambda fraction, detail: bar.update(
+            task, total=None if fraction is None else 1, completed=fraction or 0, detail=detail
+        )

@@ -1,0 +1,113 @@
+"""The tokenizer as the trainer holds it: the bundle's own, plus SentencePiece for speed where we trained it."""
+
+import base64
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from sentencepiece import SentencePieceProcessor
+
+from niels_gpt.runtime.chat_format import ASSISTANT, BOS, NATIVE_FORMAT, ChatFormat, check_unicode
+from niels_gpt.runtime.errors import UserError, read_json
+from niels_gpt.runtime.tokenizer import decode_ids, encode_text, load_tokenizer
+from niels_gpt.storage import write_bytes, write_json
+
+SPACE_MARK = "\u2581"  # how SentencePiece spells a space
+SENTINEL_IDS = range(BOS, ASSISTANT + 1)
+
+
+class TextTokenizer:
+    def __init__(
+        self, definition: str, chat_format: ChatFormat, spm_model: bytes | None = None, origin: object = "The tokenizer"
+    ) -> None:
+        """`definition` is the text of `tokenizer.json`. An imported tokenizer has no `spm_model`."""
+        self.definition, self.chat_format, self.spm_model = definition, chat_format, spm_model
+        self.runtime = load_tokenizer(definition, chat_format, origin)
+        self.vocab_size: int = self.runtime.get_vocab_size()
+        self.sha256 = hashlib.sha256(definition.encode()).hexdigest()
+        self.sentinels: dict[int, str] = {}
+        self._spm = None if spm_model is None else self._load_sentencepiece(spm_model, origin)
+
+    def _load_sentencepiece(self, model: bytes, origin: object) -> SentencePieceProcessor:
+        try:
+            spm = SentencePieceProcessor(model_proto=model)
+            pieces = spm.id_to_piece(list(range(spm.get_piece_size())))
+        except (RuntimeError, ValueError):
+            pieces = []
+        shared = [self.runtime.id_to_token(token) for token in range(SENTINEL_IDS.stop, self.vocab_size)]
+        if not pieces or shared != [piece.replace(SPACE_MARK, " ") for piece in pieces[SENTINEL_IDS.stop :]]:
+            raise UserError(f"{origin}: spm.model is damaged, or is not the one that tokenizer.json was made from")
+        self.sentinels = {token: pieces[token] for token in SENTINEL_IDS}
+        for token, sentinel in self.sentinels.items():
+            if spm.encode(sentinel) != [token]:
+                raise UserError(f"{origin}: the sentinel {sentinel} does not encode to its single id {token}")
+        self._sentinel_pattern = re.compile("|".join(map(re.escape, self.sentinels.values())))
+        self._mark_ids = [spm.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
+        return spm
+
+    def find_sentinel(self, text: str) -> re.Match[str] | None:
+        return self._sentinel_pattern.search(text) if self.sentinels else None
+
+    def encode(self, text: str) -> list[int]:
+        """Ids of text, never control ids."""
+        check_unicode(text, "The text")
+        if self._spm is None or self.find_sentinel(text):
+            return encode_text(self.runtime, text)
+        # SentencePiece would read a literal mark as a space.
+        first, *others = text.split(SPACE_MARK)
+        ids = self._spm.encode(first)
+        for part in others:
+            ids += self._mark_ids + self._spm.encode(part)
+        return ids
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
+        """The same on all cores, for texts that are known to be free of sentinels."""
+        if self._spm is None:
+            return [found.ids for found in self.runtime.encode_batch_fast(texts, add_special_tokens=False)]
+        encoded = self._spm.encode(texts, num_threads=os.cpu_count(), return_type="numpy")
+        return [self.encode(text) if SPACE_MARK in text else ids for text, ids in zip(texts, encoded, strict=True)]
+
+    def decode(self, ids: list[int]) -> str:
+        return decode_ids(self.runtime, ids)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TextTokenizer) and (self.sha256, self.chat_format) == (other.sha256, other.chat_format)
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.spm_model is None:
+            (folder / "spm.model").unlink(missing_ok=True)
+        else:
+            write_bytes(folder / "spm.model", self.spm_model)
+        write_json(folder / "chat_format.json", self.chat_format.to_dict())
+        write_bytes(folder / "tokenizer.json", self.definition.encode())  # last: it marks the folder as whole
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        """None if there is no tokenizer yet."""
+        if not (folder / "tokenizer.json").exists():
+            return None
+        spm, chat = folder / "spm.model", folder / "chat_format.json"
+        stored = read_json(chat) if chat.exists() or not spm.exists() else NATIVE_FORMAT.to_dict()
+        definition = (folder / "tokenizer.json").read_bytes().decode(errors="replace")
+        return cls._checked(definition, stored, spm.read_bytes() if spm.exists() else None, folder)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "tokenizer_json": self.definition,
+            "chat_format": self.chat_format.to_dict(),
+            "spm_model": self.spm_model and base64.b64encode(self.spm_model).decode(),
+        }
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any], origin: object) -> Self:
+        spm_model = values["spm_model"] and base64.b64decode(values["spm_model"])
+        return cls._checked(values["tokenizer_json"], values["chat_format"], spm_model, origin)
+
+    @classmethod
+    def _checked(cls, definition: str, chat_format: Any, spm_model: bytes | None, origin: object) -> Self:
+        vocab_size = load_tokenizer(definition, NATIVE_FORMAT, origin).get_vocab_size()
+        return cls(definition, ChatFormat.from_dict(chat_format, vocab_size, origin), spm_model, origin)

@@ -1,0 +1,76 @@
+"""A run's folder: where its files are, and which checkpoint stands for it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from niels_gpt.runtime.errors import UserError, read_json_object
+from niels_gpt.settings import STAGES, Settings, StageName
+
+RUNS = Path("runs")
+
+
+@dataclass(frozen=True)
+class StageFolder:
+    path: Path
+
+    @property
+    def last(self) -> Path:
+        return self.path / "last.ckpt"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.ckpt"
+
+    @property
+    def resolved_settings(self) -> Path:
+        return self.path / "resolved_settings.json"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def started(self) -> bool:
+        return self.last.exists()
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+
+    @classmethod
+    def newest(cls) -> "Run":
+        """The run under `runs/` that was trained last. Those that `--restart` moved aside do not count."""
+        found = [file for stage in STAGES for file in RUNS.glob(f"*/{stage}/last.ckpt")]
+        found = [file for file in found if ".old-" not in file.parents[1].name]
+        if not found:
+            raise UserError(f"There is no trained run in {RUNS}/. Train one with `fit`, or give --run-dir or --model.")
+        return cls(max(found, key=lambda file: file.stat().st_mtime_ns).parents[1])
+
+    @property
+    def settings_file(self) -> Path:
+        return self.path / "run.json"
+
+    def stage(self, name: StageName) -> StageFolder:
+        return StageFolder(self.path / name)
+
+    def data_folder(self, settings: Settings) -> Path:
+        return Path(settings.data_dir) if settings.data_dir else self.path / "data"
+
+    def exists(self) -> bool:
+        return self.settings_file.exists() or any(self.stage(name).path.is_dir() for name in STAGES)
+
+    def final_checkpoint(self) -> Path:
+        """SFT's if there is one, else pretraining's; the best, unless the settings ask for the last."""
+        for name in reversed(STAGES):
+            stage = self.stage(name)
+            if stage.best.exists() or stage.started:
+                wanted = stage.last if self._stored_choice(stage) == "last" else stage.best
+                return next(file for file in (wanted, stage.best, stage.last) if file.exists())
+        raise UserError(f"{self.path} has no checkpoint. Train it first: fit --run-dir {self.path}")
+
+    def _stored_choice(self, stage: StageFolder) -> Any:
+        if stage != self.stage("sft") or not stage.resolved_settings.exists():
+            return "best"
+        return read_json_object(stage.resolved_settings).get("export", {}).get("checkpoint")
