@@ -1,0 +1,1 @@
+"""People's own files, recognised by content."""

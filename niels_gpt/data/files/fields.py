@@ -1,0 +1,89 @@
+"""A row of a structured file, and the names that its fields go by."""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from niels_gpt.runtime.errors import UserError
+
+TEXT = ("text", "content", "body", "document", "story", "article", "markdown")
+MESSAGES = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns")
+QUESTION = ("instruction", "prompt", "question")
+ANSWER = ("output", "response", "completion", "answer")
+# These count only where the names above are absent: beside them, "user" may be an id and "input" is context.
+OTHER_QUESTION = ("input", "query", "user", "human", "q", "questions", "prompts", "instructions")
+OTHER_ANSWER = ("assistant", "reply", "gpt", "bot", "a", "answers", "responses")
+CONTEXT = ("input", "context")
+SYSTEM = ("system", "system_prompt")
+ROLE = ("role", "from")
+CONTENT = ("content", "value", "text", "parts")
+
+
+class Row(NamedTuple):
+    values: Any  # if a dict, its keys are lower-case and stripped
+    origin: str
+
+
+def plain_name(name: str) -> str:
+    return name.strip().lower()
+
+
+def with_plain_names(values: Any, origin: str) -> Any:
+    if not isinstance(values, dict) or _are_plain(tuple(values)):
+        return values
+    return dict(zip(plain_names(values, origin), values.values(), strict=True))
+
+
+def plain_names(names: Iterable[Any], origin: str) -> list[str]:
+    plain: dict[str, None] = {}
+    for name in (plain_name(str(name)) for name in names):
+        if name in plain:
+            raise UserError(f"{origin} has two fields named {name!r}. Rename or remove one.")
+        plain[name] = None
+    return list(plain)
+
+
+@lru_cache(maxsize=16)
+def _are_plain(names: tuple[Any, ...]) -> bool:
+    return all(name == plain_name(str(name)) for name in names)
+
+
+def first_of(values: Mapping[str, Any], names: Iterable[str]) -> Any:
+    """The first of these fields that is there and not null."""
+    return next((values[name] for name in names if values.get(name) is not None), None)
+
+
+def is_message(values: Any) -> bool:
+    if not isinstance(values, dict):
+        return False
+    names = {plain_name(str(name)) for name in values}
+    if "role" in names:
+        return not names.isdisjoint((*CONTENT, "tool_calls", "function_call"))
+    return names >= {"from", "value"}
+
+
+def has_chat(names: Iterable[str]) -> bool:
+    present = set(names)
+    question, answer = present.intersection(QUESTION + OTHER_QUESTION), present.intersection(ANSWER + OTHER_ANSWER)
+    return bool(question and answer) or not present.isdisjoint(MESSAGES) or is_message(dict.fromkeys(present))
+
+
+def as_text(value: Any) -> str | None:
+    """A cell as a CSV file would hold it, or None for what is no text, such as a list."""
+    if isinstance(value, str):
+        return value
+    if value is None or value != value:  # pandas writes NaN for an empty cell
+        return ""
+    if isinstance(value, bytes):  # Parquet writers need not mark their strings
+        return value.decode(errors="surrogateescape")
+    return None if isinstance(value, list | tuple | dict | set) else str(value)
+
+
+def is_false(value: Any) -> bool:
+    return value is False or (isinstance(value, str) and plain_name(value) == "false")
+
+
+def listed(names: Iterable[str]) -> str:
+    """Column names for a message, cut short: in a table without a header they are whole texts."""
+    shown = [repr(name if len(name) <= 40 else name[:40] + "...") for name in names]
+    return ", ".join(shown[:20] + ["..."] * (len(shown) > 20)) or "none"

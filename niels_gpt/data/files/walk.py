@@ -1,0 +1,172 @@
+"""The files under some paths: in folders, gzipped or zipped."""
+
+import gzip
+import io
+import lzma
+import shutil
+import tempfile
+import weakref
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from niels_gpt.data.sources.records import Dropped
+from niels_gpt.runtime.errors import UserError
+
+HEAD_BYTES = 8192
+MAX_ARCHIVE_DEPTH = 4
+
+_GZIP = b"\x1f\x8b\x08"
+_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_SYSTEM_NAMES = {"__macosx", "desktop.ini", "thumbs.db"}
+# Office documents, e-books and checkpoints are zips too, but their members are nobody's text.
+_DOCUMENT_MEMBERS = {"[Content_Types].xml", "mimetype", "data.pkl"}
+
+
+@dataclass(frozen=True)
+class InputFile:
+    name: str  # for messages, such as "notes.zip/a/b.md"
+    relative: PurePosixPath  # inside the folder or zip given, without ".gz"
+    named: bool  # by the user, not found in a folder or zip
+    stored: Callable[[], IO[bytes]]  # opens the bytes as they are stored
+    packed: bool = False  # inside an archive, where seeking is slow
+    gzipped: bool = False
+
+    def open(self) -> IO[bytes]:
+        """The decompressed bytes. Damage that is met while reading them is a UserError."""
+        return io.BufferedReader(_Stream(self))
+
+    def open_seekable(self) -> IO[bytes]:
+        if not self.packed:
+            with _reading(self.name):
+                return self.stored()
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        with self.open() as stream:
+            shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        return copy
+
+    @cached_property
+    def head(self) -> bytes:
+        with self.open() as stream:
+            return stream.read(HEAD_BYTES)
+
+    @property
+    def suffix(self) -> str:
+        return self.relative.suffix.lower()
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: InputFile) -> None:
+        self._name, self._layers = file.name, ExitStack()
+        with _reading(self._name):
+            self._source: Any = self._layers.enter_context(file.stored())
+            if file.gzipped:
+                self._source = self._layers.enter_context(gzip.GzipFile(fileobj=self._source, mode="rb"))
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with _reading(self._name):
+            return self._source.readinto(buffer)
+
+    def close(self) -> None:
+        self._layers.close()
+        super().close()
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except RuntimeError:  # how zipfile reports a password, or a method that it lacks
+        raise UserError(f"{name} is encrypted, or compressed in an unusual way. Unpack it first.") from None
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.filename:
+            raise UserError(f"Cannot read {name}: {error.strerror}. Check the path and its permissions.") from None
+        raise UserError(f"{name} is damaged or cut short ({error}). Copy or download it again.") from None
+
+
+def walk(paths: Sequence[str], dropped: Dropped) -> Iterator[InputFile]:
+    """Every file under `paths`, sorted by name within each. The files can still be opened after the walk."""
+    for given in paths:
+        path = Path(given).expanduser() if given.startswith("~/") else Path(given)
+        with _reading(given):
+            if not given or not path.exists():
+                raise UserError(f"There is no file or folder {given!r}. Check the path.")
+        if path.is_dir():
+            for found in _folder(path, dropped):
+                relative = PurePosixPath(found.relative_to(path).as_posix())
+                yield from _unpack(InputFile(str(found), relative, False, partial(found.open, "rb")), dropped)
+        elif path.is_file():
+            yield from _unpack(InputFile(given, PurePosixPath(path.name), True, partial(path.open, "rb")), dropped)
+        else:
+            raise UserError(f"{given} is a pipe or a device, which cannot be read twice. Save it to a file first.")
+
+
+def _is_hidden(name: str) -> bool:
+    return (name.startswith(".") and name != "..") or name.lower() in _SYSTEM_NAMES
+
+
+def _folder(root: Path, dropped: Dropped) -> Iterator[Path]:
+    pending, visited = [root], set()
+    while pending:
+        path = pending.pop()
+        with _reading(str(path)):
+            is_file, is_folder = path.is_file(), path.is_dir()
+            children = sorted(path.iterdir(), reverse=True) if is_folder else []
+        if is_file:
+            yield path
+        elif not is_folder:
+            dropped["broken links and special files"] += 1
+        elif path.resolve() in visited:
+            dropped["folders reached twice through links"] += 1
+        else:
+            visited.add(path.resolve())
+            for child in children:
+                if _is_hidden(child.name):
+                    dropped["hidden files and folders"] += 1
+                else:
+                    pending.append(child)
+
+
+def _unpack(file: InputFile, dropped: Dropped, depth: int = 0) -> Iterator[InputFile]:
+    if depth > MAX_ARCHIVE_DEPTH:
+        raise UserError(f"{file.name} lies inside more than {MAX_ARCHIVE_DEPTH} archives. Unpack it first.")
+    if file.head.startswith(_GZIP):
+        yield from _unpack(replace(file, stored=file.open, packed=True, gzipped=True), dropped, depth + 1)
+    elif file.head.startswith(_ZIP):
+        yield from _members(file, dropped, depth)
+    elif file.suffix == ".gz":
+        yield replace(file, relative=file.relative.with_suffix(""))
+    else:
+        yield file
+
+
+def _members(file: InputFile, dropped: Dropped, depth: int) -> Iterator[InputFile]:
+    stream = file.open_seekable()
+    with _reading(file.name):
+        archive = zipfile.ZipFile(stream)
+    weakref.finalize(archive, stream.close)  # open for as long as one of its members is in use
+    members = [(PurePosixPath(info.filename.replace("\\", "/")), info) for info in archive.infolist()]
+    if any(path.name in _DOCUMENT_MEMBERS and len(path.parts) <= 2 for path, _ in members):
+        yield file
+        return
+    folder = PurePosixPath() if file.named else file.relative
+    hidden = set()
+    for path, info in sorted(members, key=lambda member: member[0].parts):
+        if hidden_at := next((at for at, part in enumerate(path.parts, 1) if _is_hidden(part)), None):
+            hidden.add(path.parts[:hidden_at])
+        elif not info.filename.endswith(("/", "\\")):
+            member = InputFile(f"{file.name}/{path}", folder / path, False, partial(archive.open, info), packed=True)
+            yield from _unpack(member, dropped, depth + 1)
+    if hidden:
+        dropped["hidden files and folders"] += len(hidden)
