@@ -1,5 +1,6 @@
 """Where text and chats come from: files, named data sets, and what ships with Python and with this package."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -32,8 +33,8 @@ def check_source(name: str, source: SourceSettings, content: Content) -> None:
     if not source.path and "path" in kind.options and not (source.id or kind.id):
         named = ", ".join(other for other in KINDS if content in KINDS[other].contents and KINDS[other].credit)
         raise UserError(f"Source {name} needs a `path`, or the `id` of a hub data set. These need neither: {named}.")
-    for path in _paths(source):
-        if not path.exists():
+    for path in source.path:
+        if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111 (pathlib raises on odd paths)
             raise UserError(f"Source {name}: {path} does not exist. Give the path of a file or a folder.")
 
 
@@ -64,7 +65,7 @@ def read_source(
     from niels_gpt.data.sources.reading import read_records  # the file readers import this package
 
     size = 0
-    with closing(read_records(name, source, content, _paths(source), downloads, dropped)) as records:
+    with closing(read_records(name, source, content, downloads, dropped)) as records:
         for record in records:
             yield record
             if source.max_tokens is not None:
@@ -91,10 +92,6 @@ def credit_of(name: str, source: SourceSettings) -> str | None:
 
 def is_private(name: str, source: SourceSettings) -> bool:
     return kind_of(name, source) == "notes"
-
-
-def _paths(source: SourceSettings) -> list[Path]:
-    return [Path(path).expanduser() for path in source.path]
 
 
 def _utf8_size(record: Record) -> int:

@@ -1,11 +1,18 @@
-"""Chooses the reader for a source."""
+"""Joins each kind of source to its reader, from the hub or from this machine."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import chain, islice
 from pathlib import Path
 
-from niels_gpt.data.files.chats import read_chats
+from niels_gpt.data.files.chats import read_chats, row_chats
+from niels_gpt.data.files.oasst import is_oasst, oasst_chats
+from niels_gpt.data.files.rows import Row, read_tables
 from niels_gpt.data.files.texts import read_texts
-from niels_gpt.data.sources.kinds import Content, kind_of
+from niels_gpt.data.sources.corpora import corpus_of_files, corpus_of_rows
+from niels_gpt.data.sources.hub import HubSplit, download_parts
+from niels_gpt.data.sources.kinds import KINDS, Content, kind_of
+from niels_gpt.data.sources.notes import read_notes
 from niels_gpt.data.sources.records import Dropped, Record
 from niels_gpt.data.sources.stdlib import read_stdlib
 from niels_gpt.settings import SourceSettings
@@ -14,12 +21,46 @@ PRIMER = Path(__file__).with_name("primer.txt")
 
 
 def read_records(
-    name: str, source: SourceSettings, content: Content, paths: list[Path], downloads: Path, dropped: Dropped
-) -> Generator[Record]:
+    name: str, source: SourceSettings, content: Content, downloads: Path, dropped: Dropped
+) -> Generator[Record, None, None]:
     kind = kind_of(name, source)
     if kind == "stdlib":
         yield from read_stdlib()
+    elif kind == "primer":
+        yield from read_chats([str(PRIMER)], dropped)
+    elif kind == "notes":
+        yield from read_notes(source.path, dropped)
+    elif not source.path:
+        yield from _from_hub(name, source, content, downloads, dropped)
     elif content == "chat":
-        yield from read_chats([PRIMER] if kind == "primer" else paths, dropped, source.column, source.languages)
+        yield from read_chats(source.path, dropped, source.column, languages=source.languages)
+    elif kind == "files":
+        yield from read_texts(source.path, dropped, source.column)
     else:
-        yield from read_texts(paths, dropped, source.column)
+        yield from corpus_of_files(kind, source.path, source.column, dropped)
+
+
+def _from_hub(
+    name: str, source: SourceSettings, content: Content, downloads: Path, dropped: Dropped
+) -> Iterator[Record]:
+    kind = kind_of(name, source)
+    usual = KINDS[kind]
+    dataset = source.id or usual.id
+    assert dataset, "check_source asks for a path or an id"
+    config = source.config or (usual.config if dataset == usual.id else None)
+    split = HubSplit(dataset, config, source.split or "train", source.revision)
+    stage = "pretrain" if content == "text" else "sft"
+    cure = f"To read a local copy instead: --set {stage}.sources.{name}.path=PATH"
+    with closing(download_parts(split, downloads, cure)) as parts:
+        rows = (row for part in parts for row in read_tables([str(part)], dropped))
+        if content == "text":
+            yield from corpus_of_rows(kind, rows, source.column, dropped)
+        else:
+            yield from _chats(rows, source, dropped)
+
+
+def _chats(rows: Iterator[Row], source: SourceSettings, dropped: Dropped) -> Iterator[Record]:
+    first = list(islice(rows, 1))
+    if first and source.column is None and is_oasst(first[0].values):
+        return oasst_chats(chain(first, rows), source.languages, dropped)
+    return row_chats(chain(first, rows), dropped, source.column)
