@@ -4,24 +4,45 @@ from pathlib import Path
 
 from niels_gpt.checkpoint import SavedModel, read_checkpoint, saved_model
 from niels_gpt.console import say
-from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.run import Run
-from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.tokenizer import chat_format_of
+from niels_gpt.formats.bundle_import import import_bundle, import_petitgpt
+from niels_gpt.formats.model_folder import HUB_ID, ModelFolder
+from niels_gpt.formats.transformers_import import import_transformers
+from niels_gpt.run import RUNS, Run
+from niels_gpt.runtime.errors import UserError, read_json_object
+
+_KINDS = "a run directory, a checkpoint, a bundle, a Transformers folder or a hub id (owner/name)"
 
 
 def open_model(name: str) -> SavedModel:
-    """`name` is a run directory, a checkpoint or a bundle."""
+    """`name` is a run directory, a checkpoint, a bundle, a Transformers folder or a hub id."""
     path = Path(name).expanduser()
     if Run(path).exists():
         path = Run(path).final_checkpoint()
         say(f"Using {path}")
     if path.is_file():
+        if path.suffix in (".safetensors", ".json", ".gguf"):
+            raise UserError(f"{name} is a {path.suffix} file. Give {_KINDS}.")
         return saved_model(read_checkpoint(path), path)
-    if (path / "inference.py").is_file():
-        model, tokenizer = load_bundle(path)
-        definition = (path / "tokenizer.json").read_bytes().decode("utf-8-sig")
-        base = {"name": "a niels-gpt bundle", "licence": None}
-        return SavedModel(model, TextTokenizer(definition, chat_format_of(tokenizer)), base)
-    raise UserError(f"{name} is not a run directory, a checkpoint or a bundle")
+    if path.is_dir():
+        return _open_folder(ModelFolder(path))
+    if _may_be_hub_id(name):
+        return _open_folder(ModelFolder.from_hub(name))
+    raise UserError(f"{name} does not exist. Give {_KINDS}.")
+
+
+def _may_be_hub_id(name: str) -> bool:
+    """What looks like a mistyped path is not sent to the hub."""
+    path = Path(name)
+    return bool(HUB_ID.fullmatch(name)) and path.suffix != ".ckpt" and path.parent != RUNS and not path.parent.exists()
+
+
+def _open_folder(folder: ModelFolder) -> SavedModel:
+    config = folder.path / "config.json"
+    if not config.is_file():
+        raise UserError(f"{folder.hub_id or folder.path} has no config.json. Give {_KINDS}.")
+    values = read_json_object(config)
+    if "format_version" in values:
+        return import_bundle(folder)
+    if "d_model" in values and "model_type" not in values:
+        return import_petitgpt(folder, values)
+    return import_transformers(folder, values)

@@ -26,6 +26,9 @@ class ChatFormat:
     control_ids: list[int]
     default_system: str | None = None
     strip_content: bool = False
+    # For tokenizers that prepend a space to a whole text, but not after a control id. There this is encoded in front
+    # of the text, takes the space, and is dropped.
+    lead_in: str = ""
 
     @classmethod
     def from_dict(cls, values: Any, vocab_size: int, origin: object) -> "ChatFormat":
@@ -38,6 +41,7 @@ class ChatFormat:
                 all(type(token) is int and 0 <= token < vocab_size for token in ids)
                 and chat.after["assistant"][:1] == [chat.stop_id]
                 and isinstance(chat.default_system, str | None)
+                and isinstance(chat.lead_in, str)
             )
         except (TypeError, KeyError):
             valid = False
@@ -68,10 +72,15 @@ class ChatFormat:
             parts += [(part, answer and index == 0) for index, part in enumerate(self.after[role])]
         return parts
 
-    @staticmethod
-    def _encode(parts: list[tuple[Part, bool]], encode: Encode) -> tuple[list[int], list[bool]]:
+    def _encode(self, parts: list[tuple[Part, bool]], encode_alone: Encode) -> tuple[list[int], list[bool]]:
         ids: list[int] = []
         supervised: list[bool] = []
+
+        def encode(text: str) -> list[int]:
+            if ids and self.lead_in:
+                return encode_alone(self.lead_in + text)[len(encode_alone(self.lead_in)) :]
+            return encode_alone(text)
+
         header = answer = ""  # the text since the last control id; it is encoded as one string
         for part, is_answer in [*parts, (-1, False)]:
             if isinstance(part, str):

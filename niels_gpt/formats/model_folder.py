@@ -1,0 +1,106 @@
+"""The files of a model from elsewhere: a local folder, or a repository on the Hugging Face hub."""
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from niels_gpt.console import say
+from niels_gpt.runtime.errors import UserError
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_TIMEOUT_SECONDS = 10
+FRONT_MATTER_BYTES = 2**16
+
+# Enough to decide whether the weights are worth fetching.
+_DESCRIPTIONS = [
+    "README.md",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    hub_id: str | None = None
+    offline: bool = False
+
+    @classmethod
+    def from_hub(cls, hub_id: str) -> Self:
+        """Fetch the small files. A model that is in the hub's local cache opens without a network."""
+        from huggingface_hub import model_info
+        from huggingface_hub.errors import RepositoryNotFoundError
+
+        try:
+            model_info(hub_id, timeout=HUB_TIMEOUT_SECONDS)
+        except RepositoryNotFoundError:
+            raise UserError(
+                f"{hub_id} does not exist here, nor on the Hugging Face hub. Check its spelling; "
+                "for a private model, run `hf auth login`."
+            ) from None
+        except Exception as error:  # the HTTP client, and so its errors, differ between versions of the library
+            try:
+                return cls(_snapshot(hub_id, _DESCRIPTIONS, None, offline=True), hub_id, offline=True)
+            except UserError:
+                raise UserError(
+                    f"{hub_id} does not exist here, and the Hugging Face hub cannot be asked for it "
+                    f"({_summary(error)}). Check its spelling and the network."
+                ) from None
+        return cls(_snapshot(hub_id, _DESCRIPTIONS, None, offline=False), hub_id)
+
+    def fetch(self, patterns: list[str]) -> None:
+        """Bring further files, from the same commit as the first. A local folder has all that it will have."""
+        if self.hub_id:
+            say(f"Loading {self.hub_id} from {'the cache of ' if self.offline else ''}the Hugging Face hub")
+            _snapshot(self.hub_id, patterns, self.path.name, self.offline)
+
+    def credit(self) -> dict[str, Any]:
+        """The `base` of a SavedModel."""
+        return {"name": self.hub_id or self.path.resolve().name, "licence": _licence(self.path / "README.md")}
+
+
+def _snapshot(hub_id: str, patterns: list[str], commit: str | None, offline: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.utils import disable_progress_bars
+
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    try:
+        return Path(snapshot_download(hub_id, revision=commit, allow_patterns=patterns, local_files_only=offline))
+    except GatedRepoError:
+        raise UserError(f"{hub_id} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
+    except Exception as error:
+        raise UserError(
+            f"Cannot fetch {hub_id} ({_summary(error)}). Check the network and the free disk space, then try again."
+        ) from None
+
+
+def _summary(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def _licence(readme: Path) -> str | None:
+    """What the front matter of a model card states, if anything readable."""
+    if not readme.is_file():
+        return None
+    with readme.open("rb") as file:
+        text = file.read(FRONT_MATTER_BYTES).decode("utf-8-sig", errors="replace")
+    if not (front_matter := re.match(r"\s*---\s*?\n(.*?)\n---", text, re.DOTALL)):
+        return None
+    try:
+        values = yaml.load(front_matter[1], yaml.BaseLoader)  # strings, lists and dicts only
+    except (yaml.YAMLError, RecursionError):
+        return None
+    stated = (values.get("license_name") or values.get("license")) if isinstance(values, dict) else None
+    names = stated if isinstance(stated, list) else [stated]
+    return ", ".join(dict.fromkeys(name for name in names if isinstance(name, str))) or None

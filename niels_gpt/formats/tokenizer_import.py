@@ -1,0 +1,150 @@
+"""The tokenizer and the chat format of a Transformers folder."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from niels_gpt.console import say
+from niels_gpt.data.tokenizer import SPACE_MARK, TextTokenizer
+from niels_gpt.formats.sentinel_tokenizer import has_sentinels, without_sentinels
+from niels_gpt.formats.template_reading import read_template
+from niels_gpt.formats.template_sandbox import TemplateError
+from niels_gpt.formats.tokenizer_config import TokenizerConfig
+from niels_gpt.runtime.chat_format import NATIVE_FORMAT, ChatFormat
+from niels_gpt.runtime.errors import UserError, read_json_object
+from niels_gpt.runtime.tokenizer import load_tokenizer
+
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+CHATML = (
+    "{{ start }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# A chat model's `eos_token` ends a turn. These ended the documents that it was pretrained on.
+DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>")
+UNREACHABLE_SCORE = -1e4
+
+
+def import_tokenizer(folder: Path, end_ids: list[int]) -> tuple[TextTokenizer, list[int]]:
+    """The tokenizer, and the control ids whose role is new to the model. `end_ids` are where the model stops."""
+    config = TokenizerConfig.read(folder)
+    if config.auto_map:
+        raise UserError(f"{folder}: the tokenizer uses code of its own (auto_map), which niels-gpt does not run")
+    tokenizer = read_tokenizer_file(folder / "tokenizer.json")
+    _apply_llama_settings(tokenizer, config)
+    _add_declared_tokens(tokenizer, config, folder)
+    named = {name: tokenizer.token_to_id(spelling) for name, spelling in config.named_tokens().items()}
+    end_ids = [token for token in (named.get("eos_token"), *end_ids) if token in range(tokenizer.get_vocab_size())]
+
+    chat = _chat_format(tokenizer, config, folder)
+    markers = _turn_markers(chat)
+    # Base models often ship their chat model's template, and give that away by not stopping where it does.
+    untrained = markers if not config.chat_template or (end_ids and chat.stop_id not in end_ids) else []
+    if has_sentinels(tokenizer) and _turns(chat) == _turns(NATIVE_FORMAT):
+        return without_sentinels(tokenizer), untrained
+
+    ends = [*map(tokenizer.token_to_id, DOCUMENT_ENDS), *end_ids, chat.stop_id]
+    end = next(token for token in ends if token in [*_special_ids(tokenizer), *end_ids, chat.stop_id])
+    start = named["bos_token"] if named.get("bos_token") not in (None, *markers) else end
+    _make_special(tokenizer, map(tokenizer.id_to_token, [*chat.control_ids, start, end]))
+    chat = replace(chat, document_start=start, document_end=end, control_ids=_special_ids(tokenizer))
+    return keeping_text_as_text(tokenizer, chat, folder / "tokenizer.json"), untrained
+
+
+def read_tokenizer_file(path: Path) -> Tokenizer:
+    if not path.is_file():
+        raise UserError(f"{path} is missing. Load the tokenizer in Transformers and call save_pretrained to write it.")
+    tokenizer = load_tokenizer(json.dumps(read_json_object(path)), NATIVE_FORMAT, path)
+    tokenizer.encode_special_tokens = False
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.dropout = None
+    if sorted(tokenizer.get_vocab().values()) != list(range(tokenizer.get_vocab_size())):
+        raise UserError(f"{path} has gaps or repeats among its ids. Download it again.")
+    try:
+        tokenizer.encode("a 1 é 你 🙂")
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"{path} cannot encode all text: {error}") from None
+    return tokenizer
+
+
+def keeping_text_as_text(tokenizer: Tokenizer, chat: ChatFormat, origin: object) -> TextTokenizer:
+    """The tokenizer for caches and bundles, in which no text spells a control id."""
+    values = json.loads(tokenizer.to_str())
+    model, controls = values["model"], set(chat.control_ids)
+    if model["type"] == "Unigram":  # it would match a control piece like any other
+        for token in controls & set(range(len(model["vocab"]))):
+            model["vocab"][token][1] = UNREACHABLE_SCORE
+    imported = TextTokenizer(Tokenizer.from_str(json.dumps(values)).to_str(), chat, origin=origin)
+    for token in sorted(controls):
+        spelling = tokenizer.id_to_token(token)
+        unknown = token == model.get("unk_id") or spelling == model.get("unk_token")
+        if not unknown and token in imported.encode(f"{spelling}\n{spelling}"):
+            raise UserError(f"{origin} cannot write {spelling} as text, so users could forge it. Choose another model.")
+    return imported
+
+
+def _apply_llama_settings(tokenizer: Tokenizer, config: TokenizerConfig) -> None:
+    """Where a LlamaTokenizer prepends a space is settled by its config. Its `tokenizer.json` is often out of date."""
+    sentencepiece = isinstance(tokenizer.model, models.BPE) and tokenizer.model.byte_fallback
+    if config.tokenizer_class not in ("LlamaTokenizer", "LlamaTokenizerFast") or not sentencepiece:
+        return
+    scheme = "never" if config.add_prefix_space is False else "always" if config.legacy else "first"
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, scheme, split=False)
+    steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps if scheme == "never" else [*steps, decoders.Strip(" ", left=1)])
+
+
+def _add_declared_tokens(tokenizer: Tokenizer, config: TokenizerConfig, folder: Path) -> None:
+    for token, declared in sorted(config.added_tokens_decoder.items()):
+        tokenizer.add_tokens([AddedToken(**declared.model_dump())])
+        if tokenizer.token_to_id(declared.content) != token:
+            raise UserError(
+                f"{folder}: tokenizer_config.json gives {declared.content} the id {token}, "
+                "and tokenizer.json does not. Download both again."
+            )
+    _make_special(tokenizer, [name for name in config.special_tokens() if tokenizer.token_to_id(name) is not None])
+
+
+def _chat_format(tokenizer: Tokenizer, config: TokenizerConfig, folder: Path) -> ChatFormat:
+    template, variables = config.chat_template, config.named_tokens()
+    if not template:
+        say("The model has no chat template, so it gets ChatML. Fine-tuning on chats teaches it to answer.")
+        _make_special(tokenizer, CHATML_TOKENS)
+        opens_with_bos = tokenizer.encode("a").tokens[:1] == [config.bos_token]
+        template, variables = CHATML, {"start": variables["bos_token"] if opens_with_bos else ""}
+    try:
+        chat = read_template(template, tokenizer, variables)
+    except TemplateError as error:
+        raise UserError(
+            f"{folder}: niels-gpt cannot reproduce the chat template, which {error}. "
+            "Choose another model, or remove the template from a copy of this one, which then gets ChatML."
+        ) from None
+    if "strftime_now" in template:
+        say("The chat template would write today's date. It keeps its own fixed date instead.")
+    return chat
+
+
+def _turns(chat: ChatFormat) -> ChatFormat:
+    """The format without what a template does not tell."""
+    return replace(chat, document_start=0, document_end=0, control_ids=[])
+
+
+def _turn_markers(chat: ChatFormat) -> list[int]:
+    affixes = [*chat.before.values(), *chat.after.values()]
+    return sorted({part for parts in affixes for part in parts if isinstance(part, int)})
+
+
+def _special_ids(tokenizer: Tokenizer) -> list[int]:
+    return sorted(token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special)
+
+
+def _make_special(tokenizer: Tokenizer, spellings: Iterable[str]) -> None:
+    """Only special tokens stay text when a user types them. One that the tokenizer lacks gets the next id."""
+    added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    for spelling in spellings:
+        token = added.get(spelling) or AddedToken(spelling, normalized=False)
+        token.special = True
+        tokenizer.add_special_tokens([token])
