@@ -85,10 +85,8 @@ def _cells(rows: Iterable[Row], column: str) -> Iterator[tuple[str, str]]:
 
 def _opening_hash(file: InputFile) -> bytes:
     rows = read_rows(file, Dropped())
-    if rows is None:
-        opening = next(text_chunks(file), "")
-    else:
-        opening = next(filter(None, map(_longest_text, rows)), "")
+    texts = text_chunks(file) if rows is None else map(_longest_text, rows)
+    opening = next(filter(None, texts), "")
     return hashlib.sha256(with_lf(opening)[:_OPENING_CHARS].encode(errors="replace")).digest()
 
 

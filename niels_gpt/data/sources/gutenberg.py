@@ -14,22 +14,22 @@ _END = re.compile(
     re.MULTILINE | re.IGNORECASE,
 )
 _BRACKETED_NOTE = re.compile(
-    r"\[(?:Illustration|Transcriber|Blank page|Decoration)(?:[^\[\]]|\[[^\[\]]{0,200}\]){0,5000}\]", re.IGNORECASE
+    r"\[(?:Illustration|Picture|Transcriber|Blank page|Decoration)(?:[^\[\]]|\[[^\[\]]{0,200}\]){0,5000}\]",
+    re.IGNORECASE,
 )
-# Such a note runs to a row of stars or a wide gap. Where neither comes soon, it is taken to be one paragraph.
-_TRANSCRIBERS_NOTE = re.compile(
-    r"^[^\w\n]{0,80}(?:Transcriber['’]?s?['’]? notes?\b|Typographical errors corrected)"
-    r"(?:\s*.{0,5000}?(?=\n{4}|\n *\*[ *]{4,}\n|\Z)|.*?(?=\n\n|\Z))",
-    re.MULTILINE | re.IGNORECASE | re.DOTALL,
-)
+_NOTE_HEADING = r"(?ims)^[^\w\n]{0,80}+(?:Transcriber['’]?s?['’]? notes?\b|Typographical errors corrected)"
+_GAP = r"\n{4}|\n *\*[ *]{4,}\n"
+# A transcriber's note has no end mark. Before the book it is one paragraph, or a heading over a few up to a gap.
+_NOTE_BEFORE = re.compile(rf"{_NOTE_HEADING}(?::?\n\s*+.{{0,1000}}?(?={_GAP})|[:\s]*+.*?(?=\n\n|\Z))")
+_NOTE_AFTER = re.compile(rf"{_NOTE_HEADING}\s*+.{{0,5000}}?(?={_GAP}|\Z)")
 _CREDIT = re.compile(
     r"\A\W*(?:(?:Produced|Prepared|Transcribed|Scanned|Digiti[sz]ed) (?:and \w+ )?(?:by|from)|Credits:)"
     r"|\be-?(?:text|book)s?\b|Proofread|https?://|\w@\w",
     re.IGNORECASE,
 )
-_BOILERPLATE = re.compile(r"Project\s+Gutenberg|gutenberg\.(?:org|net)|pgdp\.net|\A[\s|+=-]*\Z", re.IGNORECASE)
-_ITALICS = re.compile(r"(?<![^\W_])(?<!_)_([^_\s][^_]{0,2000})_(?!_)")
-_COLUMNS = re.compile(r"\S {3,}\S|\||\.{5}")
+_BOILERPLATE = re.compile(r"project\s+gutenberg|gutenberg\.(?:org|net)|pgdp\.net")
+_ITALICS = re.compile(r"_(?<!__)([^_\s][^_]{0,2000})_(?!_)")
+_DASH_AT_BREAK = re.compile(r"\n(?:(?<=\S[-—]\n) *| *(?=--|—))")
 _CREDIT_PARAGRAPHS = 5  # how far into a book the credits reach
 
 
@@ -45,9 +45,11 @@ def extract_books(text: str) -> list[str]:
 def _clean(text: str) -> str:
     text = _END.split(text, maxsplit=1)[0]
     text = "\n".join(line.rstrip() for line in text.expandtabs().split("\n")).strip("\n")
-    text = _TRANSCRIBERS_NOTE.sub("", _BRACKETED_NOTE.sub("", text))
+    text = _BRACKETED_NOTE.sub("", text)
+    middle = text.find("\n\n", len(text) // 2)
+    text = _NOTE_BEFORE.sub("", text[:middle] + _NOTE_AFTER.sub("", text[middle:]))
     width = _wrap_width(text)
-    paragraphs = [paragraph for paragraph in re.split(r"\n(?: *\n)+", text) if not _BOILERPLATE.search(paragraph)]
+    paragraphs = [p for p in re.split(r"\n(?: *\n)+", text) if p.strip() and not _BOILERPLATE.search(p.lower())]
     paragraphs[:_CREDIT_PARAGRAPHS] = [p for p in paragraphs[:_CREDIT_PARAGRAPHS] if not _CREDIT.search(p)]
     return "\n\n".join(_ITALICS.sub(r"\1", _unwrap(paragraph, width)) for paragraph in paragraphs).strip("\n* ")
 
@@ -63,12 +65,12 @@ def _unwrap(paragraph: str, width: int) -> str:
     if len(lines) > 1 and not _is_prose(lines, width):
         return textwrap.dedent("\n".join(lines))
     # A line that ends in a hyphen or a dash was broken where there was no space.
-    return " ".join(re.sub(r"(?<=\S[-—])\n *|\n *(?=--|—)", "", "\n".join(lines)).split())
+    return " ".join(_DASH_AT_BREAK.sub("", "\n".join(lines)).split())
 
 
 def _is_prose(lines: list[str], width: int) -> bool:
     """Whether the lines end where the page did, unlike those of verse, lists and tables."""
-    if 2 * sum(bool(_COLUMNS.search(line)) for line in lines) > len(lines):
+    if 2 * sum("   " in line.lstrip() or "|" in line or "....." in line for line in lines) > len(lines):
         return False
     indents = {len(line) - len(line.lstrip()) for line in lines[1:]}
     capitals = sum(line.lstrip(" \"'“‘(_")[:1].isupper() or line.lstrip()[0].isdigit() for line in lines[1:])

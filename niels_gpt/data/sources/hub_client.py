@@ -18,6 +18,8 @@ from huggingface_hub import errors
 CONNECT_SECONDS = 5
 SILENCE_SECONDS = 30
 
+_OUTPUT = sys.stdout.buffer
+
 
 class Refusal(Exception):
     """A mistake in what was asked for, in words for the user."""
@@ -63,8 +65,8 @@ def _as_text(value: object) -> str | None:
 
 
 def _send(heading: dict[str, Any], body: bytes | bytearray = b"") -> None:
-    sys.stdout.buffer.write(json.dumps(heading).encode() + b"\n" + body)
-    sys.stdout.buffer.flush()
+    _OUTPUT.write(json.dumps(heading).encode() + b"\n" + body)
+    _OUTPUT.flush()
 
 
 def explain(error: BaseException) -> str:
@@ -76,7 +78,7 @@ def explain(error: BaseException) -> str:
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if isinstance(cause, Refusal):
             return str(cause)
-        if isinstance(cause, errors.GatedRepoError):
+        if isinstance(cause, errors.GatedRepoError) or "is a gated dataset" in str(cause):
             return "it is gated. Accept its terms on its page of the hub, and log in with `hf auth login`"
         if isinstance(cause, errors.RevisionNotFoundError):
             return "the hub has no such revision of it. Check `revision`"
@@ -97,6 +99,7 @@ def explain(error: BaseException) -> str:
 
 
 if __name__ == "__main__":
+    sys.stdout = sys.stderr  # a library's print must not land among the rows
     try:
         send_parts(json.loads(sys.argv[1]))
     except Exception as error:

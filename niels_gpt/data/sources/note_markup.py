@@ -16,7 +16,7 @@ _VERBATIM = re.compile(
     re.MULTILINE,
 )
 _PLACEHOLDER = re.compile(r"\0(\d+)\0")
-_COMMENT = re.compile(r"%%.{0,20000}?%%|<!--.{0,20000}?-->|<%.{0,5000}?%>", re.DOTALL)
+_COMMENT = re.compile(r"%%.{0,20000}?%%|<!--(?:(?!<!--).){0,20000}?-->|<%(?:(?!<%).){0,5000}?%>", re.DOTALL)
 _REFERENCE = re.compile(r"\(\((?P<uid>[\w-]{1,64})\)\)|!?\[\[[^\[\]|#\n]{0,500}#(?P<anchor>\^[\w-]+)\]\]")
 BLOCK_ANCHOR = re.compile(r"(?:^| )(\^[A-Za-z0-9-]{3,})$", re.MULTILINE)
 _TARGET = r"\((?:[^()\n]|\({1,2}[^()\n]{0,500}\){1,2}){0,2000}\)"

@@ -15,7 +15,7 @@ from niels_gpt.runtime.errors import UserError
 MAX_INDENT = 16  # deeper blocks are kept, at this depth
 
 _MARKDOWN = {".md", ".markdown", ".txt"}
-_FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(?=[^\s:][^:\n]*:|---)(?:.*\n){0,1000}?(?:---|\.\.\.)[ \t]*(?:\n|\Z)")
+_FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(?=\n*[^\s:][^:\n]*:|---)(?:.*\n){0,1000}?(?:---|\.\.\.)[ \t]*(?:\n|\Z)")
 _LIST_MARK = re.compile(r"^\s*(?:[-*>]|\d+\.) ")
 _FORMATS = "Notes are Markdown files, or a JSON export of Roam. Give other text with --text."
 

@@ -9,7 +9,7 @@ _HEADING = re.compile(r"(?:= ){1,6}([^=].*?)(?: =){1,6}")
 _REPAIRS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r" @([-,.])@ ", r"\1"),
+        (r" @([-,.])@(?: (?!@))?", r"\1"),
         (r" \( (?:[,;] )?\)", ""),  # what is left of a pronunciation
         (r" '(?: (?=s\b)|(?=(?:[stdm]|re|ve|ll)\b)|(?<=\b[B-HJ-Zb-z] ')(?=\w))", "'"),  # it 's, O 'Neill
         (r" ’ (?=(?:[stdm]|re|ve|ll)\b)", "’"),
