@@ -12,7 +12,6 @@ from niels_gpt.formats.chat_template import control_spellings, is_native, jinja_
 from niels_gpt.formats.gguf_unigram import plamo2_scores
 from niels_gpt.runtime.chat_format import PAD, UNK
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.tokenizer import encode_text
 
 BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
@@ -61,9 +60,9 @@ def convert_tokenizer(tokenizer: TextTokenizer, size: int) -> Vocabulary:
     if option := next(filter(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")), None):
         _refuse(f"it uses {option}")
     if model["type"] == "Unigram":
-        _as_unigram(vocabulary, model, tokenizer.runtime)
+        _as_unigram(vocabulary, model, tokenizer)
     elif model["byte_fallback"]:
-        _as_sentencepiece_bpe(vocabulary, model, tokenizer.runtime)
+        _as_sentencepiece_bpe(vocabulary, model, tokenizer)
     else:
         _as_byte_level_bpe(vocabulary, definition)
     if len(set(vocabulary.pieces)) < size:
@@ -120,7 +119,7 @@ def _list_pieces(tokenizer: TextTokenizer, size: int, byte_fallback: bool) -> Vo
     return Vocabulary(list(pieces), list(types))
 
 
-def _as_unigram(vocabulary: Vocabulary, model: dict[str, Any], tokenizer: Tokenizer) -> None:
+def _as_unigram(vocabulary: Vocabulary, model: dict[str, Any], tokenizer: TextTokenizer) -> None:
     """`plamo2` is llama.cpp's only unigram tokenizer with byte fallback."""
     vocabulary.model = "plamo2"
     _respell_spaces(vocabulary, tokenizer, " ")
@@ -128,7 +127,7 @@ def _as_unigram(vocabulary: Vocabulary, model: dict[str, Any], tokenizer: Tokeni
         _refuse("it is a unigram model that puts a space before each text")
     scores = plamo2_scores(
         {piece: model["vocab"][token][1] for piece, token in vocabulary.text_pieces().items()},
-        lambda text: [vocabulary.pieces[token] for token in encode_text(tokenizer, text)],
+        lambda text: [vocabulary.pieces[token] for token in tokenizer.encode(text)],
     )
     vocabulary.scores = [scores.get(piece, -1e4) for piece in vocabulary.pieces]  # so low that it is never chosen
     vocabulary.differences += [
@@ -138,7 +137,7 @@ def _as_unigram(vocabulary: Vocabulary, model: dict[str, Any], tokenizer: Tokeni
     ]
 
 
-def _as_sentencepiece_bpe(vocabulary: Vocabulary, model: dict[str, Any], tokenizer: Tokenizer) -> None:
+def _as_sentencepiece_bpe(vocabulary: Vocabulary, model: dict[str, Any], tokenizer: TextTokenizer) -> None:
     """llama.cpp has no list of merges here: it joins whichever two neighbours spell the best-scored piece."""
     vocabulary.model = "llama"
     pieces = vocabulary.text_pieces()
@@ -152,16 +151,20 @@ def _as_sentencepiece_bpe(vocabulary: Vocabulary, model: dict[str, Any], tokeniz
     _respell_spaces(vocabulary, tokenizer, SPACE_MARK)
 
 
-def _respell_spaces(vocabulary: Vocabulary, tokenizer: Tokenizer, wanted: str) -> None:
+def _respell_spaces(vocabulary: Vocabulary, tokenizer: TextTokenizer, wanted: str) -> None:
     """Find how a SentencePiece-style tokenizer writes a space, and whether it adds one; then write it as `wanted`."""
     if vocabulary.types.count(TokenType.BYTE) < len(BYTE_PIECES):
         _refuse("it has no byte fallback")
-    prepared = _prepare(tokenizer, _PROBE)
+    prepared = _prepare(tokenizer.runtime, _PROBE)
     space = SPACE_MARK if SPACE_MARK in "".join(prepared) else " "
     if prepared not in ([(prefix + _PROBE).replace(" ", space)] for prefix in ("", " ")):
         _refuse("its normalizer or pre_tokenizer does more than mark spaces")
-    vocabulary.adds_space = prepared[0].startswith(space)
-    if vocabulary.adds_space and _prepare(tokenizer, " x") == _prepare(tokenizer, "x"):
+    # llama.cpp adds its space at the start and after every control token, or nowhere. Chats decide.
+    if tokenizer.chat_format.lead_in:
+        vocabulary.differences.append("llama.cpp adds no space before text that opens a prompt.")
+    else:
+        vocabulary.adds_space = prepared[0].startswith(space)
+    if vocabulary.adds_space and _prepare(tokenizer.runtime, " x") == _prepare(tokenizer.runtime, "x"):
         vocabulary.differences.append("llama.cpp adds a space after a control token even where one follows already.")
     if space != wanted:
         for piece, token in vocabulary.text_pieces().items():
@@ -198,7 +201,7 @@ def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return [] if stage is None else stage.get(key, [stage])
 
 
-def _describe(step: dict[str, Any]) -> str | None:
+def _describe(step: dict[str, Any]) -> str:
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return "GPT-2 words" if step["use_regex"] else "bytes"
@@ -206,7 +209,7 @@ def _describe(step: dict[str, Any]) -> str | None:
             return "single digits"
         case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": pattern}}:
             return pattern
-    return None
+    return "unknown"
 
 
 def _refuse(reason: str) -> NoReturn:
