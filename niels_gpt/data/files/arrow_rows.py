@@ -48,7 +48,7 @@ def _batches(head: bytes, stream: IO[bytes]) -> Iterator[Any]:
     elif head.startswith(_ARROW_STREAM):
         batches = ipc.open_stream(stream)
     else:
-        table = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        table = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
         batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
     for batch in batches:
         for start in range(0, batch.num_rows, _BATCH_ROWS):

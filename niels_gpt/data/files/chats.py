@@ -20,7 +20,7 @@ from niels_gpt.runtime.errors import UserError
 __all__ = ["make_chat", "read_chats", "row_chats"]
 
 _SAMPLE_ROWS = 20
-_CHAT_IDS = ("conversation_id", "chat_id", "dialogue_id", "dialog_id", "thread_id", "session_id")
+_CHAT_IDS = ("conversation_id", "conv_id", "conversation", "chat_id", "chat", "dialogue_id", "thread_id", "session_id")
 _MAX_LITERAL_CHARS = 2**20
 _FORMATS = (
     "Chats need `messages` or `conversations`, a pair of columns such as `question` and `answer`, "
@@ -111,27 +111,36 @@ def _chat(row: Row, column: str | None, dropped: Dropped) -> Record | None:
 def _messages(values: dict[str, Any], column: str | None, origin: str) -> list[dict[str, Any]]:
     if column:
         return _message_list(values[column], column, origin)
-    question = _only(values, fields.QUESTION, origin) or _only(values, fields.OTHER_QUESTION, origin)
-    answer = _only(values, fields.ANSWER, origin) or _only(values, fields.OTHER_ANSWER, origin)
+    question = _filled_column(values, fields.QUESTION, fields.OTHER_QUESTION, origin)
+    answer = _filled_column(values, fields.ANSWER, fields.OTHER_ANSWER, origin)
     for name in fields.MESSAGES:
         # Beside a pair of columns, "conversation" may be an id or a title.
         if not _is_blank(values.get(name)) and (isinstance(_parsed(values[name]), list) or not (question and answer)):
             return _message_list(values[name], name, origin)
-    if not question or not answer:
-        return [{"role": "user"}, {"role": "assistant"}] if answer else []
-    prompt = values[question]
-    if isinstance(prompt, str):
-        context = [fields.as_text(values.get(name)) for name in fields.CONTEXT if name != question]
-        prompt = "\n\n".join(part.strip() for part in (prompt, *context) if part and part.strip())
+    if not answer:
+        return []
     return [
         *_history(values.get("history"), origin),
-        *_as_messages("user", prompt, origin),
+        *_as_messages("user", _prompt(values, question), origin),
         *_as_messages("assistant", values[answer], origin),
     ]
 
 
-def _only(values: dict[str, Any], names: Sequence[str], origin: str) -> str | None:
-    """Which of these alternative columns is filled."""
+def _prompt(values: dict[str, Any], question: str | None) -> Any:
+    """The question, then its context. Some Alpaca sets leave `instruction` empty and ask in `input`."""
+    if question is None:
+        return values.get("input")
+    names = [question, *(name for name in fields.CONTEXT if name != question and not _is_blank(values.get(name)))]
+    if len(names) == 1:
+        return values[question]
+    texts = [fields.as_text(values[name]) for name in names]
+    if None in texts:
+        return {name: values[name] for name in names}  # no text, so the chat is dropped and counted
+    return "\n\n".join(str(text).strip() for text in texts)
+
+
+def _filled_column(values: dict[str, Any], usual: Sequence[str], other: Sequence[str], origin: str) -> str | None:
+    names = other if values.keys().isdisjoint(usual) else usual
     filled = [name for name in names if not _is_blank(values.get(name))]
     if any(values[name] != values[filled[0]] for name in filled):
         raise UserError(f"{origin} fills the columns {fields.listed(filled)}, which mean the same. Keep one of them.")
@@ -142,13 +151,12 @@ def _message_list(cell: Any, name: str, origin: str) -> list[dict[str, Any]]:
     if _is_blank(cell):
         return []
     items = _parsed(cell)
-    messages = [fields.with_plain_names(_parsed(item), origin) for item in items] if isinstance(items, list) else [None]
-    if not all(isinstance(message, dict) for message in messages):
+    if not isinstance(items, list) or not all(isinstance(_parsed(item), dict) for item in items):
         raise UserError(
             f"{origin}: {name!r} is not a list of messages. "
             'Write it as [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}].'
         )
-    return messages
+    return [fields.with_plain_names(_parsed(item), origin) for item in items]
 
 
 def _as_messages(role: str, cell: Any, origin: str) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ SUFFIXES = {".csv", ".tsv"}
 _DELIMITERS = ",\t;|"
 _SAMPLE_ROWS = 50
 _DECLARATION = re.compile(r'"?sep=([^\n"])"?[,;\t]*\n', re.IGNORECASE)
+_CELL_END = re.compile(r'[,;\t\n"]')
 _COLUMN_NAME = re.compile(r"[\w.#-]*( [\w.#-]+)?")
 
 
@@ -41,8 +42,10 @@ def find_layout(head: str, suffix: str) -> Layout | None:
         head, delimiters = head[declared.end() :], declared[1]
     elif is_table:
         delimiters = _DELIMITERS
-    else:
+    elif _may_have_known_header(head):
         delimiters = _DELIMITERS.replace("|", "")  # a table in Markdown is text
+    else:
+        return None
     layouts = [layout for delimiter in delimiters if (layout := _layout(head, delimiter))]
     if not is_table:
         layouts = [layout for layout in layouts if _is_beyond_doubt(layout)]
@@ -65,6 +68,12 @@ def csv_rows(file: InputFile, layout: Layout, dropped: Dropped) -> Iterator[Row]
             )
         else:
             yield Row(dict(zip_longest(names, cells[: len(names)], fillvalue="")), origin)
+
+
+def _may_have_known_header(head: str) -> bool:
+    """A quick look, which spares nearly all prose from being parsed as a table."""
+    cells = set(_CELL_END.split(head[:2048].lower()))
+    return fields.has_chat(cells) or not cells.isdisjoint(fields.TEXT)
 
 
 def _layout(head: str, delimiter: str) -> Layout | None:

@@ -74,7 +74,7 @@ def with_lf(text: str) -> str:
 
 def has_lone_surrogate(text: str) -> bool:
     try:
-        return not (text.isascii() or text.encode())
+        return not (text.isascii() or text.encode("utf-32"))  # the quickest codec
     except UnicodeEncodeError:
         return True
 
@@ -100,8 +100,7 @@ def _decoded(file: InputFile) -> Iterator[str]:
             yield decoder.decode(chunk)
         yield decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
-        unread = error.object
-        yield from _as_windows_1252(file, encoding, unread, chunks)
+        yield from _as_windows_1252(file, encoding, error.object, chunks)
 
 
 def _as_windows_1252(file: InputFile, encoding: str, unread: bytes, chunks: Iterable[bytes]) -> Iterator[str]:

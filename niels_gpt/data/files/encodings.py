@@ -17,15 +17,20 @@ _BYTE_ORDER_MARKS = {
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _CONTROLS = bytes(set(range(32)) - set(b"\a\b\t\n\v\f\r\x1a\x1b"))
 _ASCII = bytes(range(128))
-_LOOKS_LIKE_TEXT = (b"%PDF-", b"{\\rtf")
+_DOCUMENT_MARKS = (b"%PDF-", b"{\\rtf", b"PK\x03\x04")  # these can begin with little but letters
 
-# Common in UTF-8, and never meant in Windows-1252: "Ã©", "â€", or "Ã" inside a word.
-_UTF8_TRACES = re.compile(rb"\xc3[\xa1-\xaa\xac-\xba\xbc]|\xe2\x80|[a-z][\xc2\xc3]")
+# Windows-1252 is valid UTF-8 by chance only where a quote, a dash or the like follows an accented letter.
+_TAIL = rb"[\x80-\xbf]"
+_TELLING_TAIL = rb"(?![\x85\x8a\x8b\x8e\x91-\x94\x96\x97\x99\x9a\x9b\x9e\xa0\xab\xad\xae\xb4\xb7\xbb])" + _TAIL
+_UTF8_TRACES = re.compile(
+    rb"[\xc2-\xdf]%b|[\xe0-\xf0](?:%b%b|%b%b)" % (_TELLING_TAIL, _TELLING_TAIL, _TAIL, _TAIL, _TELLING_TAIL)
+    + rb"|(?<![A-Z])[\xc2\xc3][\x80-\xbf]|[a-z][\xc2\xc3]|\xe2\x80"  # an accent or a quote, even if cut short
+)
 # What other code pages look like when they are read as Windows-1252.
 _UNDEFINED = re.compile(rb"[\x81\x8d\x8f\x90\x9d]")
 _ODD = re.compile(
-    rb"(?!(.)\1\1)(?=[\x80-\xff]*[\xc0-\xff]{2}|[\x82\x83].[\x82\x83])[\x80-\xff]{4,}"  # words in another script
-    rb"|(?<=[a-z])[\x8a\x8c\x8e\x9f\xc0-\xd6\xd8-\xde]"  # a capital inside a word
+    rb"(?!(.)\1\1)(?=[\x80-\xff]{0,16}[\xc0-\xff]{2}|[\x82\x83].[\x82\x83])[\x80-\xff]{4,}"  # words in another script
+    rb"|(?<=[a-z])[\x8a\x8c\x8e\x9f\xc0\xc1\xc4-\xd6\xd8-\xde]"  # a capital inside a word
     rb"|(?<=[A-Za-z])[\x80-\x84\x86-\x89\x98\xa1-\xa8\xac\xaf\xb1-\xb3\xb6\xb8\xb9\xbc-\xbf](?=[a-z])"  # a symbol there
 )
 
@@ -35,7 +40,7 @@ def unicode_encoding(head: bytes) -> str | None:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
-    if head.startswith(_LOOKS_LIKE_TEXT):
+    if head.startswith(_DOCUMENT_MARKS):
         return None
     controls = len(head) - len(head.translate(None, _CONTROLS))
     if controls * 100 <= len(head):

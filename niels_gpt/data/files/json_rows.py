@@ -55,6 +55,7 @@ def json_rows(file: InputFile) -> Iterator[Row]:
         yield from [first] if scanner.peek() else _unwrapped(first, file)
     while scanner.peek():
         yield scanner.row()
+        yield from scanner.whole_lines()
 
 
 def _items(scanner: "_Scanner") -> Iterator[Row]:
@@ -64,7 +65,7 @@ def _items(scanner: "_Scanner") -> Iterator[Row]:
         if count:
             scanner.take(",")
         count += 1
-        yield scanner.row(f", row {count}")
+        yield scanner.row(count)
     scanner.take("]")
 
 
@@ -108,12 +109,28 @@ class _Scanner:
             raise self._broken(f"expected {mark!r}" if found else "the file ends inside an array", self._line)
         self._at += 1
 
-    def row(self, detail: str = "") -> Row:
+    def row(self, number: int | None = None) -> Row:
+        """The next value. An array's items have a `number`, because the whole array may be on one line."""
         self.peek()
-        origin = f"{self._name}, line {self._line}{detail}"
-        values, end = self._value()
+        place = f"line {self._line}, row {number}" if number else f"line {self._line}"
+        origin = f"{self._name}, {place}"
+        values, end = self._value(place)
         self._advance(end)
         return Row(with_plain_names(values, origin), origin)
+
+    def whole_lines(self) -> Iterator[Row]:
+        """The fast path: objects that each fill a line of the buffer. `row` deals with anything else."""
+        text = self._text
+        while text.startswith("\n{", self._at):
+            try:
+                values, end = _decode(text, self._at + 1)
+            except (ValueError, RecursionError):
+                return
+            if text.find("\n", self._at + 1) != end:
+                return
+            self._at, self._line = end, self._line + 1
+            origin = f"{self._name}, line {self._line}"
+            yield Row(with_plain_names(values, origin), origin)
 
     def has_several_values(self) -> bool:
         """Whether another value follows this one in the first megabyte or so, as in JSON Lines of arrays."""
@@ -124,18 +141,18 @@ class _Scanner:
             return False
         return not _SPACE.fullmatch(self._text, end)
 
-    def _value(self) -> tuple[Any, int]:
+    def _value(self, place: str) -> tuple[Any, int]:
         while True:
             try:
                 values, end = _decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 if not (_may_go_on(error) and self._read_more()):
                     line = self._line + self._text.count("\n", self._at, error.pos)
-                    raise self._broken(error.msg.removesuffix(" at").removesuffix(" starting"), line) from None
+                    raise self._broken(error.msg.removesuffix(" at").removesuffix(" starting"), line, place) from None
             except RecursionError:
-                raise self._broken("it is nested too deeply", self._line) from None
+                raise self._broken("it is nested too deeply", self._line, place) from None
             except ValueError as error:
-                raise self._broken(str(error).partition(". ")[0], self._line) from None
+                raise self._broken(str(error).partition(". ")[0], self._line, place) from None
             else:
                 if end <= len(self._text) - _LONGEST_TOKEN or not self._read_more():
                     return values, end
@@ -162,6 +179,6 @@ class _Scanner:
             self._text, self._at = "".join([self._text[self._at :], *chunks]), 0
         return bool(chunks)
 
-    def _broken(self, cause: str, line: int) -> UserError:
-        begun = f" (in the row that begins on line {self._line})" if line != self._line else ""
-        return UserError(f"{self._name}, line {line} is not valid JSON: {cause}{begun}. Mend or remove that row.")
+    def _broken(self, cause: str, line: int, place: str | None = None) -> UserError:
+        begun = "" if place in (None, f"line {line}") else f" (in the value that begins at {place})"
+        return UserError(f"{self._name}, line {line} is not valid JSON: {cause}{begun}. Mend or remove it.")

@@ -14,7 +14,6 @@ from niels_gpt.runtime.errors import UserError
 
 _SAMPLE_ROWS = 20
 _SETTING = "--set pretrain.sources.NAME.column=COLUMN"
-_COLUMN_NAME = re.compile(r"\w{1,30}([ -]\w{1,30})?")
 _LETTER = re.compile(r"[^\W\d]")
 
 
@@ -84,10 +83,10 @@ def _text_column(sample: list[Row], asked: str | None) -> str:
             f"{origin} holds a chat, not a document. Give the file with --chat, or pretrain on one of its columns "
             f"({fields.listed(names)}) with {_SETTING}."
         )
-    worded = [name for name in names if any(_has_words(values.get(name)) for values in objects)]
+    worded = [name for name in names if any(_may_hold_words(values.get(name)) for values in objects)]
     candidates = [name for name in worded if name in fields.TEXT] or worded
-    # A name that reads like a sentence is the first text of a table without a header.
-    if len(candidates) == 1 and _COLUMN_NAME.fullmatch(candidates[0]):
+    # A name that is a phrase or a number is rather the first row of a table without a header.
+    if len(candidates) == 1 and candidates[0].isidentifier() and not any(name.isdigit() for name in names):
         return candidates[0]
     raise UserError(
         f"{origin}: cannot tell which column holds the text. The columns are {fields.listed(names)}. "
@@ -95,5 +94,6 @@ def _text_column(sample: list[Row], asked: str | None) -> str:
     )
 
 
-def _has_words(value: Any) -> bool:
-    return isinstance(value, str | bytes) and bool(_LETTER.search(fields.as_text(value) or ""))
+def _may_hold_words(value: Any) -> bool:
+    text = fields.as_text(value)
+    return text is None or bool(_LETTER.search(text))

@@ -3,6 +3,7 @@
 import gzip
 import io
 import lzma
+import re
 import shutil
 import tempfile
 import weakref
@@ -25,7 +26,7 @@ _GZIP = b"\x1f\x8b\x08"
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _SYSTEM_NAMES = {"__macosx", "desktop.ini", "thumbs.db"}
 # Office documents, e-books and checkpoints are zips too, but their members are nobody's text.
-_DOCUMENT_MEMBERS = {"[Content_Types].xml", "mimetype", "data.pkl"}
+_DOCUMENT_MEMBER = re.compile(r"\[Content_Types]\.xml|mimetype|[^/]+/byteorder")
 
 
 @dataclass(frozen=True)
@@ -105,11 +106,15 @@ def walk(paths: Sequence[str], dropped: Dropped) -> Iterator[InputFile]:
         if path.is_dir():
             for found in _folder(path, dropped):
                 relative = PurePosixPath(found.relative_to(path).as_posix())
-                yield from _unpack(InputFile(str(found), relative, False, partial(found.open, "rb")), dropped)
+                yield from _unpack(InputFile(str(found), relative, False, partial(_open, found)), dropped)
         elif path.is_file():
-            yield from _unpack(InputFile(given, PurePosixPath(path.name), True, partial(path.open, "rb")), dropped)
+            yield from _unpack(InputFile(given, PurePosixPath(path.name), True, partial(_open, path)), dropped)
         else:
             raise UserError(f"{given} is a pipe or a device, which cannot be read twice. Save it to a file first.")
+
+
+def _open(path: Path) -> IO[bytes]:
+    return path.open("rb")
 
 
 def _is_hidden(name: str) -> bool:
@@ -152,12 +157,11 @@ def _unpack(file: InputFile, dropped: Dropped, depth: int = 0) -> Iterator[Input
 
 
 def _members(file: InputFile, dropped: Dropped, depth: int) -> Iterator[InputFile]:
-    stream = file.open_seekable()
-    with _reading(file.name):
-        archive = zipfile.ZipFile(stream)
-    weakref.finalize(archive, stream.close)  # open for as long as one of its members is in use
+    with ExitStack() as opened, _reading(file.name):
+        archive = zipfile.ZipFile(opened.enter_context(file.open_seekable()))
+        weakref.finalize(archive, opened.pop_all().close)  # open for as long as one of its members is in use
     members = [(PurePosixPath(info.filename.replace("\\", "/")), info) for info in archive.infolist()]
-    if any(path.name in _DOCUMENT_MEMBERS and len(path.parts) <= 2 for path, _ in members):
+    if any(_DOCUMENT_MEMBER.fullmatch(str(path)) for path, _ in members):
         yield file
         return
     folder = PurePosixPath() if file.named else file.relative
