@@ -10,9 +10,11 @@ from torch import Tensor
 
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.lora import merge_adapters
+from niels_gpt.run import Run
 from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.runtime.errors import UserError, check_format_version
+from niels_gpt.runtime.errors import UserError, check_format_version, read_json_object
 from niels_gpt.runtime.model import GPT
+from niels_gpt.settings_files import RECORD_KEY
 
 FORMAT_VERSION = 1
 
@@ -23,10 +25,14 @@ class SavedModel:
     tokenizer: TextTokenizer
     # For weights that came from outside a checkpoint: {"name": ..., "licence": ... or None}. Never a local path.
     base: dict[str, Any] | None = None
-    # The training since, oldest first: {"stage": ..., "figures": {...}, "sources": [{"name", "credit", "private"}]}.
+    # The training since, oldest first: {"stage": ..., "figures": {...}, "sources": [{"credit", "private"}]}.
     stages: list[dict[str, Any]] = field(default_factory=list)
     # Control ids that were given a role on import and whose embedding rows have yet to learn it.
     untrained_ids: list[int] = field(default_factory=list)
+
+    @property
+    def trained(self) -> bool:
+        return bool(self.base or self.stages)
 
     def checkpoint_entries(self) -> dict[str, Any]:
         """What a checkpoint needs besides Lightning's own entries."""
@@ -72,3 +78,13 @@ def saved_model(checkpoint: dict[str, Any], origin: object) -> SavedModel:
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{origin} lacks part of a checkpoint ({error}). Use another checkpoint.") from None
+
+
+def sft_is_stale(run: Run) -> bool:
+    """Whether the run's pretraining has gone on since its SFT began."""
+    pretrain, sft = run.stage("pretrain"), run.stage("sft")
+    if not (pretrain.started and sft.resolved_settings.exists()):
+        return False
+    began, latest = read_json_object(sft.resolved_settings), read_checkpoint(pretrain.last)
+    same_origin = began.get("init") == latest.get("settings", {}).get("init")
+    return same_origin and began.get(RECORD_KEY, {}).get("pretrain_steps") != latest.get("global_step")

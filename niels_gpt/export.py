@@ -6,30 +6,49 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from niels_gpt.cli import run_command
-from niels_gpt.console import printable
+from niels_gpt.console import printable, say
 from niels_gpt.runtime.errors import UserError
+
+DEFAULT_FOLDERS = {"bundle": "bundle", "transformers": "bundle-transformers", "gguf": "bundle-gguf"}
 
 
 def export(args: argparse.Namespace) -> None:
-    from niels_gpt.formats.bundle import export_bundle
+    if args.dtype and args.format != "gguf":
+        raise UserError("--dtype is for --format gguf. The other formats hold FP32.")
+    from niels_gpt.checkpoint import sft_is_stale
     from niels_gpt.formats.loading import open_model
     from niels_gpt.run import Run
 
-    if args.run_dir and not Run(args.run_dir).exists():
+    run = Run(Path(args.model or args.run_dir).expanduser()) if args.model or args.run_dir else Run.newest()
+    if args.run_dir and not run.exists():
         raise UserError(f"{args.run_dir} is not a run directory. Give the one that `fit` used, or use --model.")
-    out = args.out or Path("bundle")
-    saved = open_model(args.model or str(args.run_dir or Run.newest().path))
-    export_bundle(saved, out)
+    saved = open_model(args.model or str(run.path))
+    if run.exists() and sft_is_stale(run):
+        say("This SFT checkpoint is stale: pretraining has gone on since. `fit --stage sft` brings it up to date.")
+    out = Path(args.out or DEFAULT_FOLDERS[args.format]).expanduser()
+    if args.format == "bundle":
+        from niels_gpt.formats.bundle import export_bundle
+
+        export_bundle(saved, out)
+    elif args.format == "transformers":
+        from niels_gpt.formats.transformers_export import export_transformers
+
+        export_transformers(saved, out)
+    else:
+        from niels_gpt.formats.gguf_export import export_gguf
+
+        export_gguf(saved, out, args.dtype or "f32")
     print(printable(str(out)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("niels-gpt export", description=__doc__, allow_abbrev=False)
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--run-dir", metavar="DIR", type=Path, help="default: the newest run in runs/")
+    source.add_argument("--run-dir", metavar="DIR", help="default: the newest run in runs/")
     source.add_argument("--model", metavar="M", help="a run, checkpoint, bundle, Transformers folder or hub id")
-    parser.add_argument("--out", metavar="DIR", type=Path, help="default: bundle")
-    parser.add_argument("--format", choices=["bundle"], default="bundle")
+    parser.add_argument("--out", metavar="DIR", help="default: bundle, bundle-transformers or bundle-gguf")
+    parser.add_argument("--format", choices=list(DEFAULT_FOLDERS), default="bundle", help="default: bundle")
+    parser.add_argument("--dtype", choices=["f32", "f16", "q8_0"], help="for GGUF (default: f32)")
     return run_command(parser, export, argv)
 
 

@@ -43,7 +43,9 @@ class Section(BaseModel):
 class SourceSettings(Section):
     path: Texts = []  # files or folders; for a hub source, a local copy
     weight: Annotated[float, Field(ge=0)] | None = None  # sources without one share a weight of 1, by size
-    kind: TextKind | ChatKind | None = None  # default: the source's name if that is a kind, else `hub` or `files`
+    kind: Literal[TextKind, ChatKind] | None = (
+        None  # default: the source's name if that is a kind, else `hub` or `files`
+    )
     id: Text | None = None  # a hub data set, with the next three
     config: Text | None = None
     split: Text | None = None
@@ -55,7 +57,7 @@ class SourceSettings(Section):
 
 
 class TokenizerSettings(Section):
-    vocab_size: Annotated[int, Field(ge=264, le=2**20)] = 16_000
+    vocab_size: Annotated[int, Field(ge=270, le=2**20)] = 16_000
     type: Literal["unigram", "bpe"] = "unigram"
     sample_bytes: Annotated[int, Field(ge=1000, le=64_000_000)] = 16_000_000
 
@@ -85,9 +87,21 @@ class DataSettings(Section):
     on_sentinel: Literal["error", "skip"] = "error"
 
 
+def _without_removed(sources: Any) -> Any:
+    """`name: null` takes a source out of the list that a preset gave."""
+    return (
+        {name: source for name, source in sources.items() if source is not None}
+        if isinstance(sources, dict)
+        else sources
+    )
+
+
+Sources = Annotated[dict[SourceName, SourceSettings], BeforeValidator(_without_removed)]
+
+
 class StageSettings(Section):
-    sources: dict[SourceName, SourceSettings] = {}
-    val_sources: dict[SourceName, SourceSettings] = {}  # if given, nothing is held out of `sources`
+    sources: Sources = {}
+    val_sources: Sources = {}  # if given, nothing is held out of `sources`
     val_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.02
     max_repeats: Positive = 4.0
 
@@ -112,7 +126,7 @@ class StageSettings(Section):
     grad_clip: Positive = 1.0
     lora_rank: Annotated[int, Field(ge=1, le=1024)] | None = None
 
-    eval_every: Count | None = None  # default: ten times over the budget
+    eval_every: Count | None = None  # default: up to ten times over the budget
     eval_tokens: Count | None = 65_536  # an even sample of the validation data; None is all of it
     checkpoint_every: Count | None = None  # besides each evaluation and `checkpoint_time`
     checkpoint_time: Seconds = 600.0
@@ -122,12 +136,12 @@ class StageSettings(Section):
 
 
 class PretrainSettings(StageSettings):
-    sources: dict[SourceName, SourceSettings] = {"stdlib": SourceSettings()}
+    sources: Sources = {"stdlib": SourceSettings()}
     sample_prompts: Texts = ["The", "Once upon a time"]
 
 
 class SFTSettings(StageSettings):
-    sources: dict[SourceName, SourceSettings] = {"primer": SourceSettings()}
+    sources: Sources = {"primer": SourceSettings()}
     sample_prompts: Texts = ["Who are you?", "What is the capital of France?"]
 
 

@@ -1,9 +1,15 @@
 import os
-from pathlib import Path
+import pydoc_data.topics
 
 import pytest
+import torch
+from helpers import ROOT, chat, chats, command, documents, tiny, write_chats, write_documents
 
-ROOT = Path(__file__).resolve().parent.parent
+# The models here are too small to gain from a second thread, and a busy core would stall it.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+IDENTITY = "I am a small language model."
 
 
 def missing(what):
@@ -19,3 +25,61 @@ def shared_data():
     if not folder.is_dir():
         missing("the sample data in ../shared/data")
     return folder
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "mps"))])
+def device(request):
+    if not {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}[request.param]:
+        pytest.skip(f"needs a {request.param} device")
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def text_folder(tmp_path_factory):
+    return write_documents(tmp_path_factory.mktemp("inputs") / "text", documents(60))
+
+
+@pytest.fixture(scope="session")
+def chat_file(tmp_path_factory):
+    return write_chats(tmp_path_factory.mktemp("inputs") / "chats.jsonl", chats(80))
+
+
+@pytest.fixture(scope="session")
+def chat_run(tmp_path_factory, text_folder):
+    """A run, not to be changed, whose model answers "Who are you?" with IDENTITY and stops."""
+    folder = tmp_path_factory.mktemp("chat")
+    taught = write_chats(folder / "taught.jsonl", [chat("Who are you?", IDENTITY), chat("Hello", "Hello there!")])
+    held_out = write_chats(folder / "held.jsonl", [chat("What are you?", IDENTITY)])
+    settings = tiny({"pretrain.steps": 20, "sft.steps": 80, "sft.lr": 0.02, "sft.val_sources.held.path": held_out})
+    command("fit", "--run-dir", folder / "run", "--text", text_folder, "--chat", taught, *settings)
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def trained_variants(tmp_path_factory):
+    """Checkpoints in which each of these choices meets both sides of every other."""
+    folder = tmp_path_factory.mktemp("variants")
+    text = write_documents(folder / "text", [topic[:2000] for topic in pydoc_data.topics.topics.values()])
+    checkpoints = {}
+    for name in (
+        "unigram-tied-plain-full",
+        "unigram-untied-qknorm-full",
+        "unigram-untied-plain-grouped",
+        "bpe-tied-qknorm-grouped",
+        "bpe-untied-plain-full",
+    ):
+        kind, head, norm, queries = name.split("-")
+        changes = {
+            "tokenizer.type": kind,
+            "tokenizer.vocab_size": 800,
+            "model.d_model": 64,
+            "model.n_heads": 4,
+            "model.n_kv_heads": 2 if queries == "grouped" else 4,
+            "model.tie_embeddings": head == "tied",
+            "model.qk_norm": norm == "qknorm",
+            "pretrain.seq_len": 128,
+        }
+        places = "--run-dir", folder / name, "--data-dir", folder / kind
+        command("fit", "--stage", "pretrain", "--text", text, "--steps", 60, *places, *tiny(changes))
+        checkpoints[name] = folder / name / "pretrain" / "best.ckpt"
+    return checkpoints

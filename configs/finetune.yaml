@@ -1,0 +1,12 @@
+# Teach an open chat model your own chats: fit --stage sft --config finetune --chat my.jsonl
+init: HuggingFaceTB/SmolLM2-135M-Instruct
+pretrain:
+  sources: {}  # --text PATH continues pretraining first
+  epochs: 1
+  batch_size: 4
+  eval_tokens: 8192
+sft:
+  sources: {}  # --chat PATH
+  epochs: 2
+  batch_size: 8
+  eval_tokens: 8192

@@ -1,0 +1,82 @@
+"""Reading a token cache: verified when opened, memory-mapped after that."""
+
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from niels_gpt.data.tokenizer import TextTokenizer
+from niels_gpt.runtime.checksums import sha256_file
+from niels_gpt.runtime.errors import UserError, check_format_version, read_json_object
+
+FORMAT_VERSION = 1
+META_FILE = "meta.json"
+
+# One row for each document or chat. `text_tokens` and `bytes` count what is scored, without control ids.
+INDEX = np.dtype([("hash", "<u8"), ("group", "<u8"), ("tokens", "<u4"), ("text_tokens", "<u4"), ("bytes", "<u4")])
+
+
+def token_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+
+
+def shard_file(folder: Path, shard: int, suffix: str) -> Path:
+    """`.bin` holds the ids, `.idx` the index and, for chats, `.mask` one byte for each id: 1 if supervised."""
+    return folder / f"{shard:05}{suffix}"
+
+
+def file_problem(path: Path, expected: dict[str, object]) -> str | None:
+    if not path.is_file():
+        return "is missing"
+    if path.stat().st_size != expected["bytes"]:
+        return f"is truncated or altered: it has {path.stat().st_size} bytes instead of {expected['bytes']}"
+    return "was altered: its hash differs" if sha256_file(path) != expected["sha256"] else None
+
+
+class Cache:
+    def __init__(self, folder: Path, tokenizer: TextTokenizer) -> None:
+        self.folder = folder
+        self._dtype = token_dtype(tokenizer.vocab_size)
+        self._mapped = lru_cache(maxsize=64)(self._map)  # each map keeps a file open
+        if not (folder / META_FILE).exists():
+            raise UserError(f"The cache {folder} is missing. Put it back, or start anew with --restart.")
+        try:
+            self._open(tokenizer)
+        except (KeyError, TypeError, ValueError) as error:
+            problem = str(error) if isinstance(error, UserError) else f"{folder / META_FILE} is damaged"
+            raise UserError(f"{problem.rstrip('.')}. To build the cache again, delete {folder}") from None
+
+    def _open(self, tokenizer: TextTokenizer) -> None:
+        meta = read_json_object(self.folder / META_FILE)
+        check_format_version(meta.get("format_version"), FORMAT_VERSION, self.folder / META_FILE)
+        if meta["tokenizer_sha256"] != tokenizer.sha256:
+            raise UserError(f"The cache {self.folder} was made by another tokenizer")
+        self.fingerprint: str = meta["fingerprint"]
+        self.dropped: dict[str, int] = dict(meta["dropped"])
+        self.sha256 = sha256_file(self.folder / META_FILE)
+        indexes = [np.empty(0, INDEX)]
+        for number, shard in enumerate(meta["shards"]):
+            files = {".bin": shard, ".idx": shard["index"]} | ({".mask": shard["mask"]} if meta["chats"] else {})
+            for suffix, expected in files.items():
+                if problem := file_problem(shard_file(self.folder, number, suffix), expected):
+                    raise UserError(f"The shard {shard_file(self.folder, number, suffix)} {problem}")
+            indexes.append(np.fromfile(shard_file(self.folder, number, ".idx"), INDEX))
+        self.index = np.concatenate(indexes)
+        if len(self.index) != meta["documents"]:
+            raise ValueError("shards are missing from the list")
+        self._first_documents = np.cumsum([len(index) for index in indexes])
+        self._starts = np.concatenate([[0], np.cumsum(self.index["tokens"], dtype=np.int64)])
+
+    def ids(self, document: int) -> np.ndarray:
+        return self._slice(document, ".bin")
+
+    def mask(self, document: int) -> np.ndarray:
+        return self._slice(document, ".mask")
+
+    def _slice(self, document: int, suffix: str) -> np.ndarray:
+        shard = int(np.searchsorted(self._first_documents, document, side="right")) - 1
+        start, stop = self._starts[document : document + 2] - self._starts[self._first_documents[shard]]
+        return self._mapped(shard, suffix)[start:stop]
+
+    def _map(self, shard: int, suffix: str) -> np.ndarray:
+        return np.memmap(shard_file(self.folder, shard, suffix), self._dtype if suffix == ".bin" else bool, mode="r")

@@ -1,0 +1,99 @@
+"""Writing a token cache, shard by shard. `meta.json` comes last, so a half-built cache is never used."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from niels_gpt.console import progress, say
+from niels_gpt.data.cache import FORMAT_VERSION, INDEX, META_FILE, Cache, file_problem, shard_file, token_dtype
+from niels_gpt.data.corpus import Corpus
+from niels_gpt.data.encoding import Encoder
+from niels_gpt.data.sources.records import Dropped
+from niels_gpt.runtime.errors import UserError, read_json_object
+from niels_gpt.storage import write_bytes, write_json
+
+PROGRESS_FILE = "progress.json"
+
+
+@dataclass
+class _Shard:
+    ids: bytearray = field(default_factory=bytearray)
+    mask: bytearray = field(default_factory=bytearray)
+    index: list[tuple[int, ...]] = field(default_factory=list)
+
+    def write(self, folder: Path, number: int) -> dict[str, Any]:
+        def described(suffix: str, data: bytes | bytearray) -> dict[str, Any]:
+            path = shard_file(folder, number, suffix)
+            write_bytes(path, data)
+            return {"file": path.name, "bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+        entry = described(".bin", self.ids) | {"index": described(".idx", np.array(self.index, INDEX).tobytes())}
+        return entry | ({"mask": described(".mask", self.mask)} if self.mask else {})
+
+
+def ensure_cache(caches: Path, name: str, corpus: Corpus, encoder: Encoder, shard_tokens: int) -> Cache:
+    """The cache of this content, built unless it exists. Its name holds a hash of all that decides its bytes."""
+    tokenizer = encoder.tokenizer
+    made_from = [FORMAT_VERSION, corpus.fingerprint, tokenizer.sha256, tokenizer.sentinels]
+    made_from += [tokenizer.chat_format.to_dict(), encoder.skip_sentinels, encoder.chat_limit, shard_tokens]
+    folder = caches / f"{name}-{hashlib.sha256(json.dumps(made_from).encode()).hexdigest()[:12]}"
+    if not (folder / META_FILE).exists():
+        _build(folder, name, corpus, encoder, shard_tokens)
+    cache = Cache(folder, tokenizer)
+    if cache.fingerprint != corpus.fingerprint:
+        raise UserError(f"The cache {folder} was made from other content. Delete it to build it again.")
+    return cache
+
+
+def _build(folder: Path, name: str, corpus: Corpus, encoder: Encoder, shard_tokens: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    done, shards, dropped = _earlier_progress(folder)
+    say(f"Tokenizing {name}" + (f", resuming after shard {len(shards)}" if shards else ""))
+    dtype, total, shard = token_dtype(encoder.tokenizer.vocab_size), len(corpus.entries), _Shard()
+    hashes, groups = corpus.entries["hash"], corpus.entries["group"]
+    with progress(f"tokenizing {name}") as update:
+        for at, encoded in enumerate(encoder.encode(name, corpus.records(corpus.entries[done:])), done):
+            if encoded.note:
+                dropped[encoded.note] += 1
+            if encoded.ids:
+                shard.ids += encoded.ids
+                shard.mask += encoded.mask
+                counts = len(encoded.ids) // dtype.itemsize, encoded.text_tokens, encoded.text_bytes
+                shard.index.append((encoded.new_hash or hashes[at], groups[at], *counts))
+            if len(shard.ids) >= shard_tokens * dtype.itemsize:
+                shards.append(shard.write(folder, len(shards)))
+                write_json(folder / PROGRESS_FILE, {"done": at + 1, "shards": shards, "dropped": dropped})
+                shard = _Shard()
+            if at % (total // 200 + 1) == 0:
+                update(at / total, f"{at:,} of {total:,}")
+    if shard.index:
+        shards.append(shard.write(folder, len(shards)))
+    meta = {
+        "format_version": FORMAT_VERSION,
+        "tokenizer_sha256": encoder.tokenizer.sha256,
+        "fingerprint": corpus.fingerprint,
+        "dtype": dtype.name,
+        "chats": encoder.chat_limit is not None,
+        "documents": sum(shard["index"]["bytes"] for shard in shards) // INDEX.itemsize,
+        "tokens": sum(shard["bytes"] for shard in shards) // dtype.itemsize,
+        "dropped": dropped,
+        "shards": shards,
+    }
+    write_json(folder / META_FILE, meta)
+    (folder / PROGRESS_FILE).unlink(missing_ok=True)
+
+
+def _earlier_progress(folder: Path) -> tuple[int, list[dict[str, Any]], Dropped]:
+    """Where an interrupted build got to. If what it left cannot be trusted, the build starts over."""
+    try:
+        state = read_json_object(folder / PROGRESS_FILE)
+        files = [file for shard in state["shards"] for file in (shard, shard["index"], shard.get("mask")) if file]
+        if not any(file_problem(folder / Path(file["file"]).name, file) for file in files):
+            return int(state["done"]), state["shards"], Dropped(state["dropped"])
+    except (ValueError, KeyError, TypeError):
+        pass
+    return 0, [], Dropped()

@@ -1,0 +1,87 @@
+"""A source, read once into a temporary file and ordered by content.
+
+Ordering by hash makes all that follows independent of file names and formats, and brings duplicates together.
+"""
+
+import hashlib
+import json
+import tempfile
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from niels_gpt.data.sources.records import Dropped, Record, cut_into_blocks
+from niels_gpt.runtime.chat_format import Message
+
+ENTRY = np.dtype([("hash", "u8"), ("group", "u8"), ("bytes", "u8"), ("origin_bytes", "u8"), ("offset", "u8")])
+
+
+def content_hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
+
+
+def chat_bytes(chat: list[Message]) -> bytes:
+    return json.dumps([[turn["role"], turn["content"]] for turn in chat], ensure_ascii=False).encode()
+
+
+class Corpus:
+    def __init__(self, records: Iterable[Record], dropped: Dropped, scratch: Path, *, to_split: bool) -> None:
+        self.dropped = dropped
+        self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115 - `close` does it
+        self._holds_chats = False
+        entries = self._append(records)
+        self.read_bytes = int(entries["bytes"].sum())
+        self.entries = self._unique(entries)
+        if to_split and not self._holds_chats:
+            self._cut_long_documents()
+        self.fingerprint = hashlib.sha256(self.entries["hash"].astype("<u8").tobytes()).hexdigest()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def records(self, entries: np.ndarray) -> Iterator[Record]:
+        for start in range(0, len(entries), 4096):
+            for _, _, size, origin_size, offset in entries[start : start + 4096].tolist():
+                self._file.seek(offset)
+                text, origin = self._file.read(size).decode(), self._file.read(origin_size).decode()
+                if self._holds_chats:
+                    yield Record([{"role": role, "content": content} for role, content in json.loads(text)], origin)
+                else:
+                    yield Record(text, origin)
+
+    def _append(self, records: Iterable[Record]) -> np.ndarray:
+        fields = array("Q")
+        offset = self._file.seek(0, 2)
+        for content, origin in records:
+            if isinstance(content, str):
+                data = content.encode()
+                key = group = content_hash(data)
+            else:
+                self._holds_chats = True
+                data = chat_bytes(content)
+                opening = next(turn["content"] for turn in content if turn["role"] == "user")
+                key, group = content_hash(data), content_hash(opening.encode())  # the threads of a tree stay together
+            label = origin.encode(errors="backslashreplace")
+            fields.extend((key, group, len(data), len(label), offset))
+            offset += self._file.write(data) + self._file.write(label)
+        return np.frombuffer(fields, ENTRY)
+
+    def _unique(self, entries: np.ndarray) -> np.ndarray:
+        _, first = np.unique(entries["hash"], return_index=True)
+        if len(first) < len(entries):
+            self.dropped["duplicates"] += len(entries) - len(first)
+        return entries[first]
+
+    def _cut_long_documents(self) -> None:
+        """A document that is over a fifth of its source leaves no fair split, so its blocks stand in for it."""
+        long = self.entries["bytes"] > self.entries["bytes"].sum() / 5
+        blocks = []
+        for text, origin in self.records(self.entries[long]):
+            assert isinstance(text, str)
+            size = min(max(len(text) // 50, 200), 16_384)
+            numbered = enumerate(cut_into_blocks([text], size), 1)
+            blocks += [Record(block, f"{origin}, block {number}") for number, block in numbered]
+        if blocks:
+            self.entries = self._unique(np.concatenate([self.entries[~long], self._append(blocks)]))

@@ -1,0 +1,73 @@
+"""Showing the data: a table of the sources, and examples as the model will see them."""
+
+from itertools import groupby
+from typing import TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from niels_gpt.console import printable, say
+from niels_gpt.data.examples import Example
+from niels_gpt.data.stage_data import StageData, describe
+from niels_gpt.data.tokenizer import TextTokenizer
+
+SUPERVISED_MARKS = "⟦⟧"
+
+
+def print_table(data: StageData, stream: TextIO) -> None:
+    table = Table(data.stage, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    unit = "documents" if data.stage == "pretrain" else "chats"
+    for heading in (unit, "held out", "tokens", "bytes/token", "share", "repeats"):
+        table.add_column(heading, justify="right")
+    usage = data.usage(data.planned_draws)
+    for name, source in data.sources.items():
+        train, val, index = data.train.get(name), data.val.get(name), source.cache.index
+        table.add_row(
+            Text(name),
+            f"{len(train.documents) if train else 0:,}",
+            f"{len(val.documents) if val else 0:,}",
+            f"{sum(part.tokens for part in (train, val) if part):,}",
+            f"{index['bytes'].sum() / max(1, index['text_tokens'].sum()):.2f}",
+            *((f"{usage[name]['share']:.1%}", f"{usage[name]['repeats']:.2f}") if train else ("-", "-")),
+        )
+    Console(file=stream, width=None if stream.isatty() else 160).print(table)
+    for name in data.sources:
+        if data.dropped[name]:
+            print(printable(f"Dropped from {name}: {describe(data.dropped[name])}"), file=stream)
+
+
+def warn_of_repeats(data: StageData) -> None:
+    limit = data.settings.max_repeats
+    if data.planned_draws > sum(data.limits.values()):
+        repeats = max(use["repeats"] for use in data.usage(data.planned_draws).values())
+        say(
+            f"All sources are spent before the budget is: the data will be repeated about "
+            f"{repeats:.1f} times, more than {data.stage}.max_repeats ({limit:g}). "
+            "The model may learn it by heart. More data or a smaller budget avoids that."
+        )
+        return
+    for name, weight in data.weights.items():
+        if data.shares[name] < weight * 0.99:
+            say(
+                f"Source {name} is spent after {limit:g} repeats, so it makes up {data.shares[name]:.1%} of the mix "
+                f"instead of {weight:.1%}. The other sources take the rest."
+            )
+
+
+def print_examples(data: StageData, tokenizer: TextTokenizer, number: int) -> None:
+    """The first `number` sequences that training draws from each source."""
+    for name, examples in data.train.items():
+        for place in range(min(number, len(examples))):
+            marked = f"; supervised text is in {SUPERVISED_MARKS}" if data.stage == "sft" else "; all is supervised"
+            print(f"\n--- {name}, example {place + 1}{marked}")
+            print(printable(_marked(examples.draw(place), tokenizer)))
+
+
+def _marked(example: Example, tokenizer: TextTokenizer) -> str:
+    if example.supervised is None:
+        return tokenizer.decode(example.ids.tolist())
+    spans = groupby(zip(example.supervised, example.ids.tolist(), strict=True), key=lambda pair: pair[0])
+    texts = [(supervised, tokenizer.decode([token for _, token in span])) for supervised, span in spans]
+    return "".join(text.join(SUPERVISED_MARKS) if supervised else text for supervised, text in texts)

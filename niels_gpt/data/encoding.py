@@ -1,0 +1,98 @@
+"""From documents and chats to the ids that a cache stores."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from niels_gpt.data.cache import token_dtype
+from niels_gpt.data.corpus import chat_bytes, content_hash
+from niels_gpt.data.sources.records import Record
+from niels_gpt.data.tokenizer import TextTokenizer
+from niels_gpt.runtime.chat_format import Message
+from niels_gpt.runtime.errors import UserError
+
+BATCH_CHARS = 2**23
+
+
+class Encoded(NamedTuple):
+    """What became of one record. Without `ids` it was left out. A `note` is counted either way."""
+
+    ids: bytes = b""
+    mask: bytes = b""
+    text_tokens: int = 0
+    text_bytes: int = 0
+    new_hash: int | None = None  # of a chat that lost turns
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: TextTokenizer
+    skip_sentinels: bool
+    chat_limit: int | None  # the tokens that a chat may have; None for documents
+
+    def encode(self, source: str, records: Iterable[Record]) -> Iterator[Encoded]:
+        """One result for each record, in order."""
+        contents = (self._scanned(source, record) for record in records)
+        skipped = Encoded(note="with a sentinel")
+        for batch in _batches(contents):
+            documents = self._documents([content for content in batch if isinstance(content, str)])
+            for content in batch:
+                yield (
+                    skipped if content is None else next(documents) if isinstance(content, str) else self._chat(content)
+                )
+
+    def _scanned(self, source: str, record: Record) -> str | list[Message] | None:
+        content = record.content
+        texts = [content] if isinstance(content, str) else [turn["content"] for turn in content]
+        for turn, text in enumerate(texts):
+            if hit := self.tokenizer.find_sentinel(text):
+                if self.skip_sentinels:
+                    return None
+                where = record.origin if isinstance(content, str) else f"{record.origin}, message {turn}"
+                raise UserError(
+                    f"Source {source}: {where} holds the tokenizer's sentinel {hit[0]} at offset {hit.start()}. "
+                    "Remove it, or leave such documents out with --set data.on_sentinel=skip"
+                )
+        return content
+
+    def _documents(self, texts: list[str]) -> Iterator[Encoded]:
+        chat_format, dtype = self.tokenizer.chat_format, token_dtype(self.tokenizer.vocab_size)
+        start, end = (
+            np.array(token, dtype).tobytes() for token in (chat_format.document_start, chat_format.document_end)
+        )
+        for text, ids in zip(texts, self.tokenizer.encode_batch(texts), strict=True):
+            yield Encoded(start + np.asarray(ids, dtype).tobytes() + end, b"", len(ids), len(text.encode()))
+
+    def _chat(self, chat: list[Message]) -> Encoded:
+        """Keep the exchanges that fit whole, so that no reply is cut short and then closed by a false stop."""
+        chat_format = self.tokenizer.chat_format
+        ids, supervised = chat_format.encode_chat(chat, self.tokenizer.encode)
+        ends = [
+            at + 1 for at, token in enumerate(ids[: self.chat_limit]) if supervised[at] and token == chat_format.stop_id
+        ]
+        if not ends:
+            return Encoded(note="too long for the context")
+        kept = chat[: 2 * len(ends) + (chat[0]["role"] == "system")]
+        shortened = len(kept) < len(chat)
+        return Encoded(
+            np.array(ids[: ends[-1]], token_dtype(self.tokenizer.vocab_size)).tobytes(),
+            bytes(supervised[: ends[-1]]),
+            sum(supervised[: ends[-1]]) - len(ends),
+            sum(len(turn["content"].encode()) for turn in kept if turn["role"] == "assistant"),
+            content_hash(chat_bytes(kept)) if shortened else None,
+            "lost their last turns to the context" if shortened else None,
+        )
+
+
+def _batches(contents: Iterable[str | list[Message] | None]) -> Iterator[list[str | list[Message] | None]]:
+    batch, size = [], 0
+    for content in contents:
+        batch.append(content)
+        size += len(content) + 200 if isinstance(content, str) else BATCH_CHARS // 256
+        if size >= BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
+    yield batch

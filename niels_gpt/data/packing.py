@@ -1,0 +1,72 @@
+"""Laying sequences of unequal length into rows with little padding."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from niels_gpt.data.examples import Example
+
+IGNORED = -100  # the target of padding and of what is not supervised
+WIDTH_STEP = 16  # few distinct shapes keep kernel and memory caches small
+WIDTHS_TRIED = 32
+
+
+@dataclass
+class Batch:
+    inputs: Tensor  # (B, T)
+    targets: Tensor  # (B, T)
+    positions: Tensor | None  # (B, T), restarting with each sequence; None if no row holds two
+    tokens: int  # inputs that are not padding
+    supervised: int
+
+    def micro_batches(self, max_tokens: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        rows, width = self.inputs.shape
+        size = max(1, max_tokens // width)
+        for start in range(0, rows, size):
+            part = slice(start, start + size)
+            yield self.inputs[part], self.targets[part], None if self.positions is None else self.positions[part]
+
+
+def pack(examples: Sequence[Example], max_width: int) -> Batch:
+    lengths = [len(example.ids) - 1 for example in examples]
+    width, rows = _tightest_layout(lengths, max_width)
+    inputs, positions = np.zeros((2, len(rows), width), np.int64)
+    targets = np.full((len(rows), width), IGNORED, np.int64)
+    for row, members in enumerate(rows):
+        start = 0
+        for member in members:
+            (ids, supervised), span = examples[member], slice(start, start + lengths[member])
+            inputs[row, span], targets[row, span], positions[row, span] = ids[:-1], ids[1:], range(lengths[member])
+            if supervised is not None:
+                targets[row, span][~supervised[1:]] = IGNORED
+            start = span.stop
+    shared = torch.from_numpy(positions) if len(rows) < len(examples) else None
+    return Batch(
+        torch.from_numpy(inputs), torch.from_numpy(targets), shared, sum(lengths), int((targets != IGNORED).sum())
+    )
+
+
+def _tightest_layout(lengths: list[int], max_width: int) -> tuple[int, list[list[int]]]:
+    if min(lengths) == max(lengths):
+        return lengths[0], [[member] for member in range(len(lengths))]
+    spread = np.linspace(max(lengths), min(max_width, sum(lengths)), WIDTHS_TRIED)
+    widths = sorted({min(max_width, -(-int(width) // WIDTH_STEP) * WIDTH_STEP) for width in spread})
+    layouts = [(width, _first_fit(lengths, width)) for width in widths]
+    # A token costs more in a wide row, through attention.
+    return min(layouts, key=lambda layout: len(layout[1]) * layout[0] * (1 + layout[0] / 8192))
+
+
+def _first_fit(lengths: list[int], width: int) -> list[list[int]]:
+    rows: list[list[int]] = []
+    room: list[int] = []
+    for member in sorted(range(len(lengths)), key=lambda member: -lengths[member]):
+        row = next((row for row, free in enumerate(room) if free >= lengths[member]), len(rows))
+        if row == len(rows):
+            rows.append([])
+            room.append(width)
+        rows[row].append(member)
+        room[row] -= lengths[member]
+    return rows

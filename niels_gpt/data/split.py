@@ -1,0 +1,64 @@
+"""Which documents train and which validate. It depends on their content and the seed alone."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from niels_gpt.data.sources.records import Dropped
+
+MAX_HELD_OUT_BYTES = 8_000_000  # of each source; more would not make the figure any better
+
+
+@dataclass
+class Split:
+    """Positions in a source's index."""
+
+    train: np.ndarray
+    val: np.ndarray
+    dropped: Dropped = field(default_factory=Dropped)
+
+
+def split_sources(
+    training: dict[str, np.ndarray], validation: dict[str, np.ndarray], fraction: float, seed: int
+) -> dict[str, Split]:
+    """Split indexes with the fields `hash`, `group` and `bytes`. A document is kept once, wherever it occurs."""
+    splits = {}
+    validating = seen = np.empty(0, "u8")
+    for indexes in (validation, training):
+        # Small sources go first: they would miss a shared document most.
+        for name, index in sorted(indexes.items(), key=lambda item: (len(item[1]), int(item[1]["hash"].sum()))):
+            hashes, first = np.unique(index["hash"], return_index=True)
+            kept = np.sort(first[~np.isin(hashes, seen)])
+            leaks = int(np.isin(hashes, validating).sum())
+            dropped = +Dropped({"also in validation": leaks, "duplicates": len(index) - len(kept) - leaks})
+            if indexes is validation:
+                held_out = np.ones(len(kept), bool)
+            elif validation:
+                held_out = np.zeros(len(kept), bool)
+            else:
+                held_out = _hold_out(index[kept], fraction, seed)
+            splits[name] = Split(kept[~held_out], kept[held_out], dropped)
+            seen = np.union1d(seen, hashes)
+        validating = seen
+    return splits
+
+
+def _hold_out(index: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Whole groups, drawn until they make up `fraction`: at least one, but never all."""
+    if len(index) < 2:
+        return np.zeros(len(index), bool)
+    groups, member_of = np.unique(index["group"], return_inverse=True)
+    if len(groups) == 1:
+        groups, member_of = np.unique(index["hash"], return_inverse=True)
+    sizes = np.bincount(member_of, weights=index["bytes"])
+    wanted = min(sizes.sum() * fraction, MAX_HELD_OUT_BYTES)
+    order = np.argsort(_scramble(groups, seed))
+    order = order[sizes[order] <= max(2 * wanted, 2 * sizes.min())]  # one huge group must not take over
+    count = min(int(np.searchsorted(np.cumsum(sizes[order]), wanted)) + 1, len(groups) - 1)
+    return np.isin(member_of, order[:count])
+
+
+def _scramble(hashes: np.ndarray, seed: int) -> np.ndarray:
+    """A seeded rank that does not depend on the other documents, so that adding some moves few across the split."""
+    key, multiplier = np.random.SeedSequence(seed).generate_state(2, np.uint64)
+    return (hashes ^ key) * (multiplier | np.uint64(1))

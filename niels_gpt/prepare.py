@@ -1,0 +1,26 @@
+"""Build the tokenizer and the caches that `fit` would use, and show the data."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from niels_gpt.cli import run_command, training_parser
+
+
+def prepare(args: argparse.Namespace) -> None:
+    from niels_gpt.configuration import resolve
+
+    request = resolve(args)  # before the slow imports, so that a mistake is answered at once
+    from niels_gpt import pipeline
+
+    pipeline.prepare(request, args.restart, args.show)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = training_parser("prepare", __doc__)
+    parser.add_argument("--show", metavar="N", type=int, default=0, help="print N examples of each source")
+    return run_command(parser, prepare, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,58 @@
+"""Everything that was decided for one stage before its first step."""
+
+import platform
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from niels_gpt import __version__
+from niels_gpt.checkpoint import SavedModel
+from niels_gpt.data.stage_data import StageData
+from niels_gpt.run import StageFolder
+from niels_gpt.settings import Settings, StageName, StageSettings
+from niels_gpt.settings_files import RECORD_KEY
+from niels_gpt.training.policy import Policy
+from niels_gpt.training.recipe import Recipe
+
+LIBRARIES = ("torch", "lightning", "sentencepiece", "tokenizers", "safetensors", "numpy", "datasets")
+
+
+@dataclass
+class StagePlan:
+    name: StageName
+    settings: Settings
+    folder: StageFolder
+    start: SavedModel  # its `stages` are those before this one
+    data: StageData
+    policy: Policy
+    recipe: Recipe
+    micro_batch_size: int
+    pretrain_steps: int | None  # for SFT, how far pretraining had come; further pretraining makes it stale
+    first_step: int = 0
+
+    @property
+    def options(self) -> StageSettings:
+        return self.settings.stage(self.name)
+
+    def resolved_settings(self) -> dict[str, Any]:
+        record = {
+            "stage": self.name,
+            "versions": {"niels-gpt": __version__, "python": platform.python_version()}
+            | {name: version(name) for name in LIBRARIES},
+            "device": self.policy.device.type,
+            "device_name": self.policy.device_name,
+            "threads": torch.get_num_threads(),
+            "precision": self.policy.precision,
+            "precision_reason": self.policy.reason,
+            "explicit_mask": self.policy.explicit_mask,
+            "model": self.start.model.config.to_dict(),
+            "seq_len": self.data.seq_len,
+            "micro_batch_size": self.micro_batch_size,
+            "recipe": asdict(self.recipe),
+            "pretrain_steps": self.pretrain_steps,
+            "tokenizer_sha256": self.start.tokenizer.sha256,
+            "caches": self.data.record(),
+        }
+        return self.settings.model_dump() | {RECORD_KEY: record}

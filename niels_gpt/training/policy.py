@@ -1,0 +1,54 @@
+"""Which precision a device trains in, and why."""
+
+from dataclasses import dataclass
+
+import torch
+
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.precision import cuda_has_bf16, find_device
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Policy:
+    device: torch.device
+    precision: str
+    reason: str
+    explicit_mask: bool = False
+
+    def autocast(self) -> torch.autocast:
+        enabled = self.precision != "fp32"
+        return torch.autocast(self.device.type, DTYPES[self.precision] if enabled else None, enabled=enabled)
+
+    def scaler(self) -> torch.amp.GradScaler:
+        """FP16 has too little range for small gradients, unless the loss is scaled up."""
+        return torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+
+    @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+
+
+def choose_policy(device_setting: str, precision: str) -> Policy:
+    device = find_device(device_setting)
+    best, reason = _best_precision(device)
+    if precision == "auto":
+        return Policy(device, best, reason)
+    if precision == "bf16" and best == "fp16":
+        raise UserError("This GPU only emulates BF16. Use precision=auto or precision=fp16.")
+    slow = device.type == "cpu" and precision not in ("fp32", best)
+    return Policy(device, precision, "as asked" + (", though this CPU will be slow in it" if slow else ""))
+
+
+def _best_precision(device: torch.device) -> tuple[str, str]:
+    if device.type == "cuda":
+        if cuda_has_bf16(device):
+            return "bf16", "this GPU has BF16"
+        return "fp16", "this GPU lacks BF16, so FP16 with a loss scaler"
+    if device.type == "mps":
+        return "bf16", "MPS has BF16"
+    flags = torch.cpu.get_capabilities()
+    if flags.get("avx512_bf16") or flags.get("amx_bf16"):
+        return "bf16", "this CPU has BF16 instructions"
+    return "fp32", "this CPU has no AVX-512 or AMX instructions for BF16"

@@ -1,0 +1,46 @@
+"""How far a stage has come through its budget, and the learning rate that goes with that."""
+
+import time
+from dataclasses import dataclass
+
+
+@dataclass
+class Budget:
+    steps: int | None
+    seconds: float | None
+    started: float  # on the monotonic clock, which stands still while a laptop sleeps; moved back by earlier sittings
+    reserve: float = 0.0  # the seconds kept for the last evaluation and checkpoints
+    preparing: float = 0.0  # the seconds that went before training could begin
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    def progress(self, step: int) -> float:
+        """From 0 to 1, by whichever budget runs out first."""
+        by_steps = step / self.steps if self.steps else 0.0
+        if self.seconds is None:
+            return min(by_steps, 1.0)
+        available = self.seconds - self.reserve - self.preparing
+        return min(max(by_steps, (self.elapsed() - self.preparing) / available), 1.0) if available > 0 else 1.0
+
+    def seconds_left(self, step: int) -> float:
+        progress = max(self.progress(step), 1e-9)
+        return (self.elapsed() - self.preparing) * (1 - progress) / progress + self.reserve
+
+
+@dataclass
+class Schedule:
+    """A warm-up, a plateau, then a straight line down to zero at the end of the budget."""
+
+    budget: Budget
+    warmup_steps: int
+    decay_fraction: float
+    warmup_start: int = 0  # a finished stage that gets a larger budget warms up again
+
+    def factor(self, step: int) -> float:
+        warmup = self.warmup_steps if self.warmup_start == 0 else max(self.warmup_steps, 20)
+        if self.budget.steps:
+            warmup = min(warmup, (self.budget.steps - self.warmup_start) // 4)
+        rising = (step - self.warmup_start + 1) / (warmup + 1)
+        falling = (1 - self.budget.progress(step)) / self.decay_fraction if self.decay_fraction else 1.0
+        return min(rising, 1.0) * min(falling, 1.0)

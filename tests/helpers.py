@@ -1,0 +1,106 @@
+"""Running the commands, in this process for speed or in a new one, and making small data for them."""
+
+import contextlib
+import importlib
+import io
+import json
+import os
+import pydoc_data.topics
+import random
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+
+TINY = {
+    "device": "cpu",
+    "precision": "fp32",
+    "tokenizer.vocab_size": 400,
+    "model.n_layers": 2,
+    "model.d_model": 32,
+    "model.n_heads": 2,
+    "model.d_ff": 64,
+    "pretrain.seq_len": 32,
+    "pretrain.batch_size": 4,
+    "pretrain.eval_tokens": 1024,
+    "pretrain.sample_tokens": 4,
+    "sft.seq_len": 128,
+    "sft.batch_size": 4,
+    "sft.sample_tokens": 4,
+}
+WORDS = sorted({word for word in pydoc_data.topics.topics["types"].split() if word.isalpha() and word.isascii()})
+
+
+def sets(values):
+    return [part for key, value in values.items() for part in ("--set", f"{key}={value}")]
+
+
+def tiny(changes=None):
+    return sets(TINY | (changes or {}))
+
+
+def command(name, *args, code=0):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            found = importlib.import_module(f"niels_gpt.{name}").main([str(arg) for arg in args])
+        except SystemExit as stop:
+            found = stop.code
+    assert found == code, err.getvalue()
+    return SimpleNamespace(out=out.getvalue(), err=err.getvalue())
+
+
+def python(*args, code=0, executable=sys.executable, env=None, **options):
+    done = subprocess.run(
+        [executable, *map(str, args)], capture_output=True, text=True, env=os.environ | (env or {}), **options
+    )
+    assert done.returncode == code, done.stderr
+    assert "Traceback" not in done.stderr
+    return SimpleNamespace(out=done.stdout, err=done.stderr)
+
+
+def documents(count, seed=0, words=120):
+    """Distinct texts, each with a first word that tells which it is."""
+    rng = random.Random(seed)
+    return [f"doc{seed}x{number} " + " ".join(rng.choices(WORDS, k=words)) + ".\n" for number in range(count)]
+
+
+def chat(*turns):
+    roles = ["user", "assistant"] * len(turns)
+    return [{"role": role, "content": content} for role, content in zip(roles, turns, strict=False)]
+
+
+def chats(count, seed=0):
+    rng = random.Random(seed)
+    return [
+        chat(*(f"{number} " + " ".join(rng.choices(WORDS, k=rng.randint(1, 5))) for _ in range(rng.choice([2, 2, 4]))))
+        for number in range(count)
+    ]
+
+
+def write_documents(folder, texts):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, text in enumerate(texts):
+        (folder / f"{number}.txt").write_text(text, "utf-8")
+    return folder
+
+
+def write_chats(path, conversations):
+    path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations))
+    return path
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def weights(path):
+    return torch.load(path, weights_only=True)["state_dict"]
