@@ -8,6 +8,7 @@ import torch
 from gguf_models import CHATS, own_tokenizer, random_model, same_but_for_ties
 from llama_cpp import F32_ATTENTION, serving
 
+from niels_gpt import export
 from niels_gpt.checkpoint import SavedModel
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.formats.bundle import export_bundle
@@ -50,7 +51,9 @@ def assert_runs_as_ours(saved, folder):
     with serving(folder, *F32_ATTENTION) as server:
         for messages in CHATS:
             prompt = saved.tokenizer.chat_format.encode_prompt(messages, saved.tokenizer.encode)
-            assert same_but_for_ties(saved.tokenizer, prompt, server.prompt_ids(messages))
+            their_prompt = server.prompt_ids(messages)
+            assert same_but_for_ties(saved.tokenizer, prompt, their_prompt)
+            assert sorted(prompt) == sorted(their_prompt)  # here a tie may only reorder the pieces of a run
             theirs, ours, error = continuations(saved, server, messages, 80)
             assert theirs == ours
             assert error < 1e-3
@@ -91,17 +94,17 @@ def test_smaller_types_stay_close(dtype, tolerance, tmp_path):
 
 
 @pytest.mark.llama_cpp
-@pytest.mark.parametrize("source", ["run", "bundle"])
-def test_a_chat_request_gets_the_bundles_answer_and_stops(source, chat_run, tmp_path):
+def test_a_chat_request_gets_the_bundles_answer_and_stops(chat_run, tmp_path):
     export_bundle(open_model(str(chat_run)), tmp_path / "bundle")
     expected = generate(*load_bundle(tmp_path / "bundle"), WHO)
     assert expected["stop_reason"] == "eos" and not expected["empty_output"]
-    export_gguf(open_model(str(chat_run if source == "run" else tmp_path / "bundle")), tmp_path / "gguf", "f32")
-    with serving(tmp_path / "gguf") as server:
-        answer = server.post("/v1/chat/completions", messages=WHO)
-    assert answer["choices"][0]["message"]["content"] == expected["output_text_for_scoring"]
-    assert answer["choices"][0]["finish_reason"] == "stop"
-    assert answer["usage"]["prompt_tokens"] == len(expected["prompt_token_ids"])
+    for source in (chat_run, tmp_path / "bundle"):
+        assert export.main(["--model", str(source), "--format", "gguf", "--out", str(tmp_path / "gguf")]) == 0
+        with serving(tmp_path / "gguf") as server:
+            answer = server.post("/v1/chat/completions", messages=WHO)
+        assert answer["choices"][0]["message"]["content"] == expected["output_text_for_scoring"]
+        assert answer["choices"][0]["finish_reason"] == "stop"
+        assert answer["usage"]["prompt_tokens"] == len(expected["prompt_token_ids"])
 
 
 @pytest.mark.llama_cpp
