@@ -15,7 +15,7 @@ def is_native(tokenizer: TextTokenizer) -> bool:
 
 def control_spellings(tokenizer: TextTokenizer) -> dict[int, str]:
     """How a template writes each control id. Our `[PAD]` and `[UNK]`, which no template writes, keep their names."""
-    spellings = {token: tokenizer.runtime.id_to_token(token) for token in tokenizer.chat_format.control_ids}
+    spellings = {token: str(tokenizer.runtime.id_to_token(token)) for token in tokenizer.chat_format.control_ids}
     if is_native(tokenizer):
         # A bundle has no spm.model, which is where the sentinels are kept.
         spellings |= tokenizer.sentinels or make_sentinels(bytes.fromhex(tokenizer.sha256))

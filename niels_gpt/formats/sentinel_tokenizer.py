@@ -29,10 +29,14 @@ def for_string_templates(tokenizer: TextTokenizer) -> Tokenizer:
             pair=["start", "$A", "start", "$B"],
             special_tokens=[{"id": "start", "ids": [BOS], "tokens": [spellings[BOS]]}],
         )
-    for token, spelling in spellings.items():
-        if encode_text(exported, spelling) != [token]:
-            raise UserError(f"The control token {spelling} does not encode to its single id {token}. Export a bundle.")
+    _check_spellings(exported, spellings, "The exported tokenizer")
     return exported
+
+
+def check_sentinels(tokenizer: Tokenizer, origin: object) -> None:
+    """A sentinel that was read as text would silently garble every chat."""
+    pieces = {token: str(tokenizer.id_to_token(token)) for token in SENTINEL_IDS}
+    _check_spellings(tokenizer, {token: piece for token, piece in pieces.items() if _SENTINEL.fullmatch(piece)}, origin)
 
 
 def has_sentinels(tokenizer: Tokenizer) -> bool:
@@ -44,6 +48,12 @@ def has_sentinels(tokenizer: Tokenizer) -> bool:
 def without_sentinels(tokenizer: Tokenizer) -> TextTokenizer:
     restored = _respelled(tokenizer.to_str(), {token: CONTROL_NAMES[token] for token in SENTINEL_IDS})
     return TextTokenizer(restored.to_str(), NATIVE_FORMAT)
+
+
+def _check_spellings(tokenizer: Tokenizer, spellings: dict[int, str], origin: object) -> None:
+    for token, spelling in spellings.items():
+        if encode_text(tokenizer, spelling) != [token] or token not in tokenizer.get_added_tokens_decoder():
+            raise UserError(f"{origin}: {spelling} does not encode to its single id {token}. Use a bundle instead.")
 
 
 def _respelled(definition: str, spellings: dict[int, str]) -> Tokenizer:

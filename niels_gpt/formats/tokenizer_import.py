@@ -1,6 +1,7 @@
 """The tokenizer and the chat format of a Transformers folder."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from niels_gpt.console import say
 from niels_gpt.data.tokenizer import SPACE_MARK, TextTokenizer
-from niels_gpt.formats.sentinel_tokenizer import has_sentinels, without_sentinels
+from niels_gpt.formats.sentinel_tokenizer import check_sentinels, has_sentinels, without_sentinels
 from niels_gpt.formats.template_reading import read_template
 from niels_gpt.formats.template_sandbox import TemplateError
 from niels_gpt.formats.tokenizer_config import TokenizerConfig
@@ -25,6 +26,7 @@ CHATML = (
 # A chat model's `eos_token` ends a turn. These ended the documents that it was pretrained on.
 DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>")
 UNREACHABLE_SCORE = -1e4
+_LOOKS_SPECIAL = re.compile(r"<[|｜].+[|｜]>")  # as Qwen's <|fim_prefix|> does, which is not flagged
 
 
 def import_tokenizer(folder: Path, end_ids: list[int]) -> tuple[TextTokenizer, list[int]]:
@@ -35,8 +37,9 @@ def import_tokenizer(folder: Path, end_ids: list[int]) -> tuple[TextTokenizer, l
     tokenizer = read_tokenizer_file(folder / "tokenizer.json")
     _apply_llama_settings(tokenizer, config)
     _add_declared_tokens(tokenizer, config, folder)
-    named = {name: tokenizer.token_to_id(spelling) for name, spelling in config.named_tokens().items()}
-    end_ids = [token for token in (named.get("eos_token"), *end_ids) if token in range(tokenizer.get_vocab_size())]
+    check_sentinels(tokenizer, folder / "tokenizer.json")
+    stated = [*_ids(tokenizer, [config.eos_token]), *end_ids]
+    end_ids = [token for token in stated if 0 <= token < tokenizer.get_vocab_size()]
 
     chat = _chat_format(tokenizer, config, folder)
     markers = _turn_markers(chat)
@@ -45,10 +48,10 @@ def import_tokenizer(folder: Path, end_ids: list[int]) -> tuple[TextTokenizer, l
     if has_sentinels(tokenizer) and _turns(chat) == _turns(NATIVE_FORMAT):
         return without_sentinels(tokenizer), untrained
 
-    ends = [*map(tokenizer.token_to_id, DOCUMENT_ENDS), *end_ids, chat.stop_id]
-    end = next(token for token in ends if token in [*_special_ids(tokenizer), *end_ids, chat.stop_id])
-    start = named["bos_token"] if named.get("bos_token") not in (None, *markers) else end
-    _make_special(tokenizer, map(tokenizer.id_to_token, [*chat.control_ids, start, end]))
+    special = _special_ids(tokenizer)
+    end = next((token for token in _ids(tokenizer, DOCUMENT_ENDS) if token in special), [*end_ids, chat.stop_id][0])
+    start = next((token for token in _ids(tokenizer, [config.bos_token]) if token not in markers), end)
+    _make_special(tokenizer, [str(tokenizer.id_to_token(token)) for token in (*chat.control_ids, start, end)])
     chat = replace(chat, document_start=start, document_end=end, control_ids=_special_ids(tokenizer))
     return keeping_text_as_text(tokenizer, chat, folder / "tokenizer.json"), untrained
 
@@ -105,7 +108,9 @@ def _add_declared_tokens(tokenizer: Tokenizer, config: TokenizerConfig, folder: 
                 f"{folder}: tokenizer_config.json gives {declared.content} the id {token}, "
                 "and tokenizer.json does not. Download both again."
             )
-    _make_special(tokenizer, [name for name in config.special_tokens() if tokenizer.token_to_id(name) is not None])
+    added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+    special = [*config.special_tokens(), *filter(_LOOKS_SPECIAL.fullmatch, added)]
+    _make_special(tokenizer, [spelling for spelling in special if tokenizer.token_to_id(spelling) is not None])
 
 
 def _chat_format(tokenizer: Tokenizer, config: TokenizerConfig, folder: Path) -> ChatFormat:
@@ -135,6 +140,10 @@ def _turns(chat: ChatFormat) -> ChatFormat:
 def _turn_markers(chat: ChatFormat) -> list[int]:
     affixes = [*chat.before.values(), *chat.after.values()]
     return sorted({part for parts in affixes for part in parts if isinstance(part, int)})
+
+
+def _ids(tokenizer: Tokenizer, spellings: Iterable[str | None]) -> list[int]:
+    return [token for token in map(tokenizer.token_to_id, filter(None, spellings)) if token is not None]
 
 
 def _special_ids(tokenizer: Tokenizer) -> list[int]:
