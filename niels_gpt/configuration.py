@@ -38,7 +38,8 @@ class Request:
     def store(self) -> None:
         """Later commands on this run start from these settings."""
         stored = {"format_version": FORMAT_VERSION, "config": self.config, "settings": self.settings.model_dump()}
-        write_json(self.run.settings_file, stored)
+        if not self.run.settings_file.exists() or read_json_object(self.run.settings_file) != stored:
+            write_json(self.run.settings_file, stored)
 
 
 def resolve(args: argparse.Namespace) -> Request:

@@ -25,7 +25,7 @@ def fit(request: Request, restart: bool, started: float) -> None:
     """Train the stages that are not finished. The first one's clock began at `started`."""
     with _working_on(request, restart) as planner:
         for stage in request.stages:
-            checkpoint = _checkpoint_to_resume(request, stage)
+            checkpoint = None if restart else _checkpoint_to_resume(request, stage)
             if checkpoint and has_finished(stage, checkpoint, request.settings):
                 summary = checkpoint["tally"]["summary"]
                 say(f"{stage} has already finished, after {summary['steps']:,} steps. A larger budget trains on.")
@@ -33,10 +33,13 @@ def fit(request: Request, restart: bool, started: float) -> None:
                 plan = planner.resumed_stage(stage, checkpoint) if checkpoint else planner.new_stage(stage)
                 if stage != request.stages[-1] and not request.run.stage("sft").started:
                     planner.new_stage("sft", plan.start)  # a fault in the chats should not wait for hours
+                if not checkpoint and plan.folder.started:
+                    say(f"Moved the earlier {stage} stage to {move_aside(plan.folder.path)}")
                 request.store()
                 checkpoint = None  # frees the mapped file
                 summary = _train(plan, started)
                 started = time.monotonic()
+            request.store()
             path = request.run.stage(stage).summary
             if not path.exists():
                 write_json(path, summary)
@@ -52,7 +55,7 @@ def prepare(request: Request, restart: bool, show: int) -> None:
     with _working_on(request, restart) as planner:
         plan = None
         for stage in request.stages:
-            plan = planner.new_stage(stage, plan and plan.start)
+            plan = planner.new_stage(stage, plan.start if plan else None)
             print_table(plan.data, sys.stdout)
             warn_of_repeats(plan.data)
             print_examples(plan.data, plan.start.tokenizer, show)
@@ -68,12 +71,14 @@ def _working_on(request: Request, restart: bool) -> Iterator[Planner]:
     for stage in request.stages:
         if restart or not run.stage(stage).started:
             active_sources(request.settings, stage)
+    if request.stages == ["sft"] and not run.exists():
+        planner.check_starting_point()  # before a folder is made for nothing
     if restart and request.stages[0] == "pretrain" and run.exists():
         with locked(run.path, "run", wait=False):
             say(f"Moved the earlier run to {move_aside(run.path)}")
+        run.path.mkdir()
+        request.store()  # they came in part from the run that has gone
     with locked(run.path, "run", wait=False):
-        if restart and run.stage("sft").path.exists():
-            say(f"Moved the earlier SFT stage to {move_aside(run.stage('sft').path)}")
         yield planner
 
 
@@ -82,7 +87,7 @@ def _checkpoint_to_resume(request: Request, stage: StageName) -> dict[str, Any] 
     if not folder.started:
         return None
     if stage == "sft" and sft_is_stale(run):
-        say(f"Further pretraining has made SFT stale, so it starts anew. Moved it to {move_aside(folder.path)}")
+        say("Further pretraining has made SFT stale, so it starts anew.")
         return None
     checkpoint = read_checkpoint(folder.last)
     if not {"tally", "settings", "optimizer_states"} <= checkpoint.keys():
@@ -99,15 +104,12 @@ def _train(plan: StagePlan, started: float) -> dict[str, Any]:
     model, check = plan.start.model, plan.settings.self_check
     if check == "always" or (check == "auto" and plan.policy.device.type != "cpu"):
         plan = replace(plan, policy=checked_policy(plan.policy, model.config, plan.data.seq_len))
-    budgets = [
-        plan.data.max_steps and f"{plan.data.max_steps:,} steps",
-        plan.options.time and format_duration(plan.options.time),
-    ]
+    budgets = [f"{plan.data.max_steps:,} steps"] if plan.data.max_steps else []
+    budgets += [format_duration(plan.options.time)] if plan.options.time else []
     say(f"Device {plan.policy.device_name}, precision {plan.policy.precision}: {plan.policy.reason}")
     say(
         f"{plan.name}: {sum(weight.numel() for weight in model.parameters()):,} parameters, {plan.recipe.optimizer}, "
-        f"for {' or '.join(filter(None, budgets))}"
-        + (f", resuming from step {plan.first_step:,}" if plan.first_step else "")
+        f"for {' or '.join(budgets)}" + (f", resuming from step {plan.first_step:,}" if plan.first_step else "")
     )
     summary = train_stage(plan, started)
     if summary["best"]["val_loss"] >= (summary["initial_val_loss"] or float("inf")):

@@ -41,7 +41,7 @@ class Planner:
         else:
             model = self._adopt(start.model)
         micro_batch_size = self._micro_batch_size(stage, model, None)
-        data, tokenizer = self._preparation(stage, model, micro_batch_size).fresh(start and start.tokenizer)
+        data, tokenizer = self._preparation(stage, model, micro_batch_size).fresh(start.tokenizer if start else None)
         start = replace(start, model=model) if start else SavedModel(model, tokenizer)
         return self._plan(stage, start, data, self.policy, micro_batch_size, pretrain_steps)
 
@@ -58,6 +58,13 @@ class Planner:
         data = self._preparation(stage, start.model, micro_batch_size).as_recorded(start.tokenizer, record["caches"])
         plan = self._plan(stage, start, data, policy, micro_batch_size, record["pretrain_steps"])
         return replace(plan, first_step=checkpoint["global_step"])
+
+    def check_starting_point(self) -> None:
+        best = self.request.run.stage("pretrain").best
+        if not (self.request.settings.init or best.exists()):
+            raise UserError(
+                f"SFT needs a model to start from, and {best} does not exist. Run --stage pretrain first, or give --init."
+            )
 
     def _plan(
         self,
@@ -80,11 +87,8 @@ class Planner:
             if not init or init == checkpoint.get("settings", {}).get("init"):
                 latest = read_checkpoint(pretrain.last) if pretrain.started else checkpoint
                 return saved_model(checkpoint, pretrain.best), latest["global_step"]
-        if stage == "sft" and not init:
-            raise UserError(
-                f"SFT needs a model to start from, and {pretrain.best} does not exist. "
-                "Run --stage pretrain first, or give --init."
-            )
+        if stage == "sft":
+            self.check_starting_point()
         return (open_model(init) if init else None), None
 
     def _adopt(self, model: GPT) -> GPT:

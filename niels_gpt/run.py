@@ -71,6 +71,9 @@ class Run:
         raise UserError(f"{self.path} has no checkpoint. Train it first: fit --run-dir {self.path}")
 
     def _stored_choice(self, stage: StageFolder) -> Any:
-        if stage != self.stage("sft") or not stage.resolved_settings.exists():
+        if stage != self.stage("sft") or not self.settings_file.exists():
             return "best"
-        return read_json_object(stage.resolved_settings).get("export", {}).get("checkpoint")
+        try:
+            return read_json_object(self.settings_file)["settings"]["export"]["checkpoint"]
+        except (KeyError, TypeError):
+            raise UserError(f"{self.settings_file} is damaged. Name a checkpoint with --model.") from None

@@ -83,3 +83,9 @@ def trained_variants(tmp_path_factory):
         command("fit", "--stage", "pretrain", "--text", text, "--steps", 60, *places, *tiny(changes))
         checkpoints[name] = folder / name / "pretrain" / "best.ckpt"
     return checkpoints
+
+
+@pytest.fixture(scope="session")
+def bundle(chat_run):
+    command("export", "--run-dir", chat_run, "--out", chat_run.parent / "bundle")
+    return chat_run.parent / "bundle"

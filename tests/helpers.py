@@ -14,6 +14,10 @@ from types import SimpleNamespace
 
 import torch
 
+from niels_gpt.cli import training_parser
+from niels_gpt.configuration import resolve
+from niels_gpt.planning import Planner
+
 ROOT = Path(__file__).resolve().parent.parent
 
 TINY = {
@@ -104,3 +108,11 @@ def read_lines(path):
 
 def weights(path):
     return torch.load(path, weights_only=True)["state_dict"]
+
+
+def plan_of(stage, *args):
+    """What `fit` would train that stage on."""
+    planner = Planner(resolve(training_parser("fit", None).parse_args([str(arg) for arg in args])))
+    planner.request.run.path.mkdir(exist_ok=True)
+    plan = planner.new_stage("pretrain")
+    return plan if stage == "pretrain" else planner.new_stage("sft", plan.start)

@@ -63,7 +63,7 @@ class StageData:
         self.shares = resolve_weights(amounts, sizes)
 
     def _steps_within(self, steps: int | None, draws: float | None) -> int | None:
-        return min(filter(None, (steps, draws and math.ceil(draws / self.settings.batch_size))), default=None)
+        return min(filter(None, (steps, math.ceil((draws or 0) / self.settings.batch_size))), default=None)
 
     def _refuse_if_empty(self) -> None:
         for name, source in self.sources.items():
@@ -102,11 +102,8 @@ class StageData:
         return resolve_weights({name: self.sources[name].settings.weight for name in self.val}, sizes)
 
     def credits(self) -> list[dict[str, Any]]:
-        trained_on = [self.sources[name].settings for name in self.train]
-        return [
-            {"credit": credit_of(name, source), "private": is_private(name, source)}
-            for name, source in zip(self.train, trained_on, strict=True)
-        ]
+        used = {name: self.sources[name].settings for name in self.train}
+        return [{"credit": credit_of(*source), "private": is_private(*source)} for source in used.items()]
 
     def record(self) -> dict[str, Any]:
         """What a resume needs to find the same data in the same order."""

@@ -116,7 +116,6 @@ def validate_messages(messages: Any) -> None:
         raise UserError("Messages must be a non-empty JSON array")
     if not all(isinstance(message, dict) and message.keys() == {"role", "content"} for message in messages):
         raise UserError("Each message must contain only role and content")
-    due = "user"
     for index, message in enumerate(messages):
         role, content = message["role"], message["content"]
         if role not in ROLES:
@@ -124,16 +123,16 @@ def validate_messages(messages: Any) -> None:
         if not isinstance(content, str) or not content.strip():
             raise UserError(f"message {index} must have content that is a string and not blank")
         check_unicode(content, f"message {index}")
-        if index == 0 and role == "system":
-            continue
-        if role != due:
+    roles = [message["role"] for message in messages]
+    first = int(roles[0] == "system")
+    if roles[-1] == "assistant" or roles == ["system"]:
+        raise UserError(f"chat must end with a non-empty user turn; got {roles[-1]!r}")
+    for index in range(first, len(roles)):
+        if roles[index] != (due := ("user", "assistant")[(index - first) % 2]):
             raise UserError(
-                f"message {index} has role {role!r} where {due!r} is due: "
+                f"message {index} has role {roles[index]!r} where {due!r} is due: "
                 "after an optional system turn, user and assistant alternate"
             )
-        due = "assistant" if due == "user" else "user"
-    if messages[-1]["role"] != "user":
-        raise UserError(f"chat must end with a non-empty user turn; got {messages[-1]['role']!r}")
 
 
 def check_unicode(text: str, origin: str) -> None:

@@ -24,6 +24,7 @@ from niels_gpt.training.modules import PretrainModule, SFTModule
 from niels_gpt.training.plan import StagePlan
 from niels_gpt.training.schedule import Budget, Schedule
 from niels_gpt.training.supervisor import Supervisor
+from niels_gpt.training.untrained_rows import seed_stop_row
 
 CLASSES = {"pretrain": (PretrainModule, PretrainDataModule), "sft": (SFTModule, SFTDataModule)}
 
@@ -79,6 +80,8 @@ def train_stage(plan: StagePlan, started: float) -> dict[str, Any]:
 def _modules(plan: StagePlan, started: float) -> tuple[PretrainModule, PretrainDataModule]:
     options, model = plan.options, plan.start.model
     model.activation_checkpointing = options.activation_checkpointing
+    if plan.name == "sft" and not plan.first_step:
+        seed_stop_row(plan.start)
     if options.lora_rank:
         torch.manual_seed(plan.settings.seed)
         add_adapters(model, options.lora_rank, plan.start.untrained_ids)

@@ -21,13 +21,11 @@ def checked_policy(policy: Policy, config: ModelConfig, seq_len: int) -> Policy:
     """The first of these that passes: `policy`, with an explicit mask, in FP32, and both."""
     torch.manual_seed(0)
     model = GPT(replace(config, n_layers=1, dropout=0.0))  # random throughout: zeros would hide faults
-    for table in filter(None, (model.tok_emb, model.lm_head)):
-        torch.nn.init.normal_(table.weight, std=config.d_model**-0.5)
     ids = torch.randint(config.vocab_size, (2, min(max(seq_len, 4), MAX_TOKENS) + 1))
     cpu = Policy(torch.device("cpu"), "fp32", "the reference", explicit_mask=True)
     reference = _loss_and_gradients(_placed(model, cpu), ids, cpu)
 
-    faults = []
+    faults: list[str] = []
     for precision in dict.fromkeys((policy.precision, "fp32")):
         for explicit_mask in (False, True):
             candidate = replace(policy, precision=precision, explicit_mask=explicit_mask)

@@ -3,6 +3,7 @@
 import gzip
 import io
 import lzma
+import os
 import re
 import shutil
 import tempfile
@@ -25,6 +26,8 @@ MAX_ARCHIVE_DEPTH = 4
 _GZIP = b"\x1f\x8b\x08"
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _SYSTEM_NAMES = {"__macosx", "desktop.ini", "thumbs.db"}
+# By what they hold. With `--text .` they lie among the user's files.
+_OUR_FOLDERS = ((".run.lock",), (".data.lock",), ("SHA256SUMS", "model.safetensors"), ("SHA256SUMS", "model.gguf"))
 # Office documents, e-books and checkpoints are zips too, but their members are nobody's text.
 _DOCUMENT_MEMBER = re.compile(r"\[Content_Types]\.xml|mimetype|[^/]+/byteorder")
 
@@ -139,6 +142,8 @@ def _folder(root: Path, dropped: Dropped) -> Iterator[Path]:
             for child in children:
                 if _is_hidden(child.name):
                     dropped["hidden files and folders"] += 1
+                elif any(all(os.path.exists(child / name) for name in names) for names in _OUR_FOLDERS):  # noqa: PTH110
+                    dropped["folders of runs, caches and models"] += 1
                 else:
                     pending.append(child)
 

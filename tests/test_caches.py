@@ -1,0 +1,190 @@
+import gzip
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import chat, command, documents, read_json, sets, tiny, write_chats, write_documents
+
+from niels_gpt.data import cache_building
+from niels_gpt.data.tokenizer import TextTokenizer
+
+SMALL_SHARDS = {"data.shard_tokens": 2000}
+
+
+def prepare(run, *args, code=0, changes=None):
+    return command("prepare", "--stage", "pretrain", "--run-dir", run, *args, *tiny(changes), code=code)
+
+
+def cache_of(run, name="*"):
+    (folder,) = (run / "data/cache").glob(f"{name}-*")
+    return folder
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def stored(folder, suffix=".bin", dtype="<u2"):
+    return np.concatenate([np.fromfile(file, dtype) for file in sorted(folder.glob(f"*{suffix}"))])
+
+
+def test_shards_hold_each_document_once_as_the_meta_file_says(tmp_path):
+    texts = [*documents(30), "  odd \u2581 [EOS]\t你好 \n\n"]
+    prepare(tmp_path, "--text", write_documents(tmp_path / "t", texts + texts[:3]), changes=SMALL_SHARDS)
+    folder, tokenizer = cache_of(tmp_path), TextTokenizer.load(tmp_path / "data/tokenizer")
+    ids = stored(folder)
+    found = [part.tolist() for part in np.split(ids, np.flatnonzero(ids == 2)[1:])]
+    assert sorted(found) == sorted([2, *tokenizer.runtime.encode(text).ids, 3] for text in texts)
+    meta = read_json(folder / "meta.json")
+    assert (meta["format_version"], meta["tokenizer_sha256"]) == (1, tokenizer.sha256)
+    assert len(meta["shards"]) > 2
+    for shard in meta["shards"]:
+        data = (folder / shard["file"]).read_bytes()
+        assert (len(data), hashlib.sha256(data).hexdigest()) == (shard["bytes"], shard["sha256"])
+
+
+def test_names_order_and_formats_of_files_change_nothing(tmp_path):
+    texts = documents(30)
+    prepare(tmp_path / "a", "--text", write_documents(tmp_path / "first", texts))
+    (tmp_path / "other").mkdir()
+    for number, text in enumerate(texts[10:]):
+        (tmp_path / f"other/{99 - number}.txt.gz").write_bytes(
+            gzip.compress(text.replace("\n", "\r\n").encode("utf-16"))
+        )
+    (tmp_path / "other/rest.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts[:10]))
+    prepare(tmp_path / "b", "--text", tmp_path / "other")
+    assert contents(tmp_path / "a/data/tokenizer") == contents(tmp_path / "b/data/tokenizer")
+    assert contents(cache_of(tmp_path / "a")) == contents(cache_of(tmp_path / "b"))
+
+
+def test_runs_and_bundles_inside_a_text_folder_are_not_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_documents(tmp_path / "work", documents(20)))
+    command("fit", "--stage", "pretrain", "--text", ".", "--steps", 1, *tiny())
+    write_documents(tmp_path / "work/bundle", ["a model card"])
+    for name in ("SHA256SUMS", "model.safetensors"):
+        (tmp_path / "work/bundle" / name).touch()
+    command("prepare", "--stage", "pretrain")
+    assert read_json(cache_of(tmp_path / "work/runs/quickstart") / "meta.json")["documents"] == 20
+
+
+def test_a_changed_source_is_rebuilt_alone_even_at_the_same_size_and_date(tmp_path):
+    first, second = (write_documents(tmp_path / name, documents(10, seed)) for seed, name in enumerate(("one", "two")))
+    run = tmp_path / "run"
+    prepare(run, "--text", first, second)
+    tokenizer, file = contents(run / "data/tokenizer"), second / "0.txt"
+    before = file.stat()
+    file.write_text(file.read_text().replace("doc", "DOC"))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    log = command("fit", "--stage", "pretrain", "--run-dir", run, "--steps", 1).err
+    assert "Tokenizing two" in log
+    assert "Tokenizing one" not in log
+    assert contents(run / "data/tokenizer") == tokenizer
+    used = read_json(run / "pretrain/resolved_settings.json")["record"]["caches"]["two"]["folder"]
+    assert "DOC1x0" in TextTokenizer.load(run / "data/tokenizer").decode(stored(run / "data/cache" / used).tolist())
+
+
+def edit_meta(**changes):
+    return lambda folder: (folder / "meta.json").write_text(json.dumps(read_json(folder / "meta.json") | changes))
+
+
+def rewrite(name, change):
+    return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
+
+
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (rewrite("00000.bin", lambda data: data[:-2]), "00000.bin is truncated"),
+        (rewrite("00000.bin", lambda data: data[:9] + bytes([data[9] ^ 1]) + data[10:]), "00000.bin was altered"),
+        (rewrite("00000.idx", lambda data: data[::-1]), "00000.idx was altered"),
+        (lambda folder: (folder / "00000.bin").unlink(), "00000.bin is missing"),
+        (rewrite("meta.json", lambda data: data[:50]), "meta.json is not valid JSON"),
+        (edit_meta(shards=[]), "meta.json is damaged"),
+        (edit_meta(tokenizer_sha256="0" * 64), "made by another tokenizer"),
+        (edit_meta(format_version=2), "format_version 2, from a newer niels-gpt"),
+    ],
+)
+def test_training_refuses_a_damaged_cache(tmp_path, chat_run, started, damage, message):
+    run = shutil.copytree(chat_run, tmp_path / "run")
+    if not started:
+        shutil.rmtree(run / "pretrain")
+    damage(cache_of(run, "text"))
+    assert message in command("fit", "--stage", "pretrain", "--run-dir", run, "--steps", 21, code=2).err
+
+
+def test_a_stage_refuses_a_data_folder_with_another_tokenizer(tmp_path, chat_run):
+    run = shutil.copytree(chat_run, tmp_path / "run")
+    prepare(tmp_path / "other", "--text", write_documents(tmp_path / "t", documents(20, seed=5)))
+    flags = "--stage", "sft", "--run-dir", run, "--steps", 99, "--data-dir", tmp_path / "other/data"
+    assert "holds another tokenizer" in command("fit", *flags, code=2).err
+
+
+def test_a_sentinel_in_any_source_stops_the_build_or_is_skipped(tmp_path, text_folder):
+    prepare(tmp_path, "--text", text_folder)
+    sentinel = TextTokenizer.load(tmp_path / "data/tokenizer").sentinels[5]
+    texts = write_documents(tmp_path / "tainted", [f"0123456789{sentinel} and more", *documents(20)])
+    talk = write_chats(tmp_path / "talk.jsonl", [chat("a", "b"), chat("c", "d"), chat("e", f"xy{sentinel}")])
+    error = prepare(tmp_path, "--text", texts, code=2).err
+    assert all(part in error for part in ("Source tainted", "0.txt", "offset 10", "data.on_sentinel=skip"))
+    error = command("prepare", "--run-dir", tmp_path, "--chat", talk, code=2).err
+    assert all(part in error for part in ("Source talk", "line 3, message 1", "offset 2"))
+    flags = "--run-dir", tmp_path, "--text", texts, "--chat", talk, *sets({"data.on_sentinel": "skip"})
+    assert command("prepare", *flags).out.count("1 with a sentinel") == 2
+
+
+def test_a_long_chat_loses_whole_turns_and_masks_cover_the_answers(tmp_path, text_folder):
+    long = "word " * 200
+    talk = [chat("a", "b", "c", "d", "e", long, "f", "g"), chat("h", long), chat(long, "i"), chat("j", "k")]
+    flags = "--run-dir", tmp_path, "--text", text_folder, "--chat", write_chats(tmp_path / "talk.jsonl", talk)
+    shown = command("prepare", *flags, "--show", 1, *tiny()).out
+    tokenizer, folder = TextTokenizer.load(tmp_path / "data/tokenizer"), cache_of(tmp_path, "talk")
+    ids, mask = stored(folder), stored(folder, ".mask", bool)
+    assert sorted(tokenizer.decode(ids.tolist()).split("[BOS]")[1:]) == [
+        "<|user|>a<|assistant|>b[EOS]<|user|>c<|assistant|>d[EOS]",
+        "<|user|>j<|assistant|>k[EOS]",
+    ]
+    assert sorted(tokenizer.decode(ids[mask].tolist()).split("[EOS]")) == ["", "b", "d", "k"]
+    assert "2 too long for the context" in shown
+    assert "1 lost their last turns" in shown
+    assert "<|assistant|>⟦b[EOS]⟧<|user|>" in shown or "<|assistant|>⟦k[EOS]⟧" in shown
+
+
+def test_an_interrupted_build_resumes_from_its_last_whole_shard(tmp_path, text_folder, monkeypatch):
+    prepare(tmp_path / "whole", "--text", text_folder, changes=SMALL_SHARDS)
+    write = cache_building.write_bytes
+
+    def interrupted(path, data):
+        if path.name == "00002.idx":
+            raise KeyboardInterrupt
+        write(path, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cache_building, "write_bytes", interrupted)
+        prepare(tmp_path / "cut", "--text", text_folder, changes=SMALL_SHARDS, code=130)
+    folder = cache_of(tmp_path / "cut")
+    assert not (folder / "meta.json").exists()
+    first_shard = (folder / "00000.bin").stat().st_ino
+    assert "resuming after shard 2" in prepare(tmp_path / "cut", "--text", text_folder, changes=SMALL_SHARDS).err
+    assert (folder / "00000.bin").stat().st_ino == first_shard
+    assert contents(folder) == contents(cache_of(tmp_path / "whole"))
+
+
+def test_two_builds_of_one_folder_do_not_collide(tmp_path, text_folder):
+    flags = ["--stage", "pretrain", "--text", text_folder, "--data-dir", tmp_path / "data", *tiny(SMALL_SHARDS)]
+    builds = [
+        subprocess.Popen(
+            [sys.executable, "-m", "niels_gpt.prepare", "--run-dir", tmp_path / name, *flags], stderr=subprocess.PIPE
+        )
+        for name in "ab"
+    ]
+    logs = b"".join(build.communicate()[1] for build in builds)
+    assert [build.returncode for build in builds] == [0, 0]
+    assert (logs.count(b"Training a tokenizer"), logs.count(b"Tokenizing")) == (1, 1)
+    prepare(tmp_path / "alone", "--text", text_folder, changes=SMALL_SHARDS)
+    assert contents(cache_of(tmp_path)) == contents(cache_of(tmp_path / "alone"))
