@@ -63,7 +63,8 @@ class Planner:
         best = self.request.run.stage("pretrain").best
         if not (self.request.settings.init or best.exists()):
             raise UserError(
-                f"SFT needs a model to start from, and {best} does not exist. Run --stage pretrain first, or give --init."
+                f"SFT needs a model to start from, and {best} does not exist. "
+                "Run --stage pretrain first, or give --init."
             )
 
     def _plan(

@@ -59,7 +59,7 @@ class SourceSettings(Section):
 class TokenizerSettings(Section):
     vocab_size: Annotated[int, Field(ge=270, le=2**20)] = 16_000
     type: Literal["unigram", "bpe"] = "unigram"
-    sample_bytes: Annotated[int, Field(ge=1000, le=64_000_000)] = 16_000_000
+    sample_bytes: Annotated[int, Field(ge=1000, le=32_000_000)] = 16_000_000
 
 
 class ModelSettings(Section):

@@ -70,7 +70,7 @@ def choose_recipe(settings: StageSettings, start: SavedModel) -> Recipe:
     else:
         scale, narrowing = CONTINUING if trained else 1.0, (TUNED_WIDTH / config.d_model) ** 0.5
         lr = scale * (0.02 if optimizer == "muon" else 0.003 * narrowing)
-        embedding_lr, head_lr = scale * 0.3, scale * narrowing * (0.01 if config.tie_embeddings else 0.004)
+        embedding_lr, head_lr = scale * 0.3, scale * narrowing * (0.02 if config.tie_embeddings else 0.006)
     factor = (settings.lr or lr) / lr
     warmup_steps = 10 if trained or optimizer == "adamw" else 0
     return Recipe(
