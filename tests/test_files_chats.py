@@ -89,6 +89,9 @@ def test_other_ways_to_write_a_chat(read):
     assert read(as_lines(LONG, LONG)) == read(json.dumps([LONG, LONG])) == ([LONG] * 2, {})
     assert read(as_lines({"prompt": LONG[:-1], "completion": LONG[-1:]})) == ([LONG], {})
     assert read(as_csv(*({"chat_id": number, **m} for number in (1, 2) for m in LONG))) == ([LONG] * 2, {})
+    assert read(as_csv(*({"id": number, **m} for number in (1, 2) for m in LONG))) == ([LONG] * 2, {})
+    assert read(as_csv(*({"id": number, **m} for number, m in enumerate(LONG)))) == ([LONG], {})
+    assert read(f"<dialogue>\n{primer}</dialogue>\n" * 2) == ([LONG] * 2, {})
     assert read(as_lines({"chosen": LONG, "rejected": []}), "Chosen") == ([LONG], {})
     assert read(as_lines({"question": "1 - 1?", "answer": 0})) == ([chat("1 - 1?", "0")], {})
 
@@ -106,6 +109,8 @@ def answered(**fields):
         (answered(weight=0), "chats with an answer labelled as bad"),
         ({**answered(), "label": False}, "chats with an answer labelled as bad"),
         ({"prompt": "Hi", "completion": "Go away", "label": "FALSE"}, "chats with an answer labelled as bad"),
+        ({**answered(), "label": 0}, "chats with an answer labelled as bad"),
+        ({**answered(), "Label": "Bad"}, "chats with an answer labelled as bad"),
         (answered(content=[{"type": "image_url", "image_url": {}}]), "chats with content that is not text"),
         ({"question": "Hi", "context": ["A", "B"], "answer": "Hello"}, "chats with content that is not text"),
         (answered(content=None), "chats with a blank turn"),

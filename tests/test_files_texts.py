@@ -50,10 +50,14 @@ FORMATS = {
     "pretty objects.json": "".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapper.json": json.dumps({"version": "1", "Data": ROWS}),
     "other wrapper.json": json.dumps({"posts": ROWS}),
+    "columns.json": json.dumps({"id": [0, 1, 2, 3], "Text": TEXTS}),
+    "pandas.json": json.dumps({"Text": dict(enumerate(TEXTS))}),
     "comma.csv": as_csv(),
     "semicolon.csv": as_csv(delimiter=";").encode("cp1252"),
     "declared.csv": "sep=|\r\n" + as_csv(delimiter="|"),
     "titled.csv": "My texts,\r\n,\r\n" + as_csv() + ",\r\n\r\n",
+    "title with a comma.csv": "My texts, March 2024\r\n" + as_csv(),
+    "dated.csv": "Exported;2024-03-01\r\n" + as_csv(delimiter=";"),
     "tab.tsv": as_csv(delimiter="\t").encode("utf-16"),
     "table.parquet": as_arrow(pq.ParquetWriter),
     "table.parquet.gz": gzip.compress(as_arrow(pq.ParquetWriter)),
@@ -110,6 +114,7 @@ def test_prose_stays_as_it_is(read, text):
         ("a.csv", 'id, text\n1, "One, two"\n', None, ["One, two"]),
         ("a.csv", ",text,\n0,One,\n", None, ["One"]),
         ("a.csv", "kind,sentence\nstory,One\n", "sentence", ["One"]),
+        ("a.csv", "kind, sentence\nstory, One\n", "sentence", ["One"]),
         ("a.csv", f"text\n{'long ' * 50_000}\n", None, ["long " * 50_000]),
         ("a.tsv", 'id\ttext\n1\t"Hi," she said\n2\t"Bye\n', None, ['"Hi," she said', '"Bye']),
     ],
@@ -125,6 +130,7 @@ def test_what_is_left_out_is_counted(read):
     assert read("a.jsonl", as_lines(rows)) == (["Kept"], dropped)
     dropped = {"rows above a table's header": 1, "blank rows": 2, "repeated headers": 1}
     assert read("a.csv", "Title\n\nid;text\n1;A\n;\nid;text\n2;B\n") == (["A", "B"], dropped)
+    assert read("a.csv", "My texts\ncontent\nOne\n") == (["One"], {"rows above a table's header": 1})
     for name, data in [("a.txt", ""), ("a.txt", "\ufeff"), ("a.json", "[]"), ("a.csv", "id,text\n")]:
         assert read(name, data) == ([], {"empty files": 1})
 
@@ -135,7 +141,7 @@ def test_what_is_left_out_is_counted(read):
         ("a.csv", "english,french\nYes,Oui\n", r"'english', 'french'.*pretrain.sources.NAME.column="),
         ("a.csv", "The first sentence.\nThe second.\n", "needs a header row"),
         ("a.csv", "1,Hello\n2,Goodbye\n", "needs a header row"),
-        ("a.json", '[{"title": "Page", "children": [{"string": "The text"}]}]', "cannot tell which column"),
+        ("a.json", '[{"title": "Page", "children": [{"string": "The text"}]}]', "page of Roam.*--notes"),
         ("a.csv", 'id,text\n1,"A\nB"\n2,C,D\n3,E\n', "a.csv, line 4 has 3 cells"),
         ("a.csv", 'id,text\n1,A\n2,"B\n3,C\n', "a.csv, line 3 begins a row that is not valid CSV"),
         ("a.csv", "text,Text\nA,B\n", "two fields named 'text'"),

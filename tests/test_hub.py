@@ -108,6 +108,13 @@ def test_a_lasting_fault_is_explained_and_the_download_resumes(hub, read, tmp_pa
         read("fineweb_edu")
 
 
+def test_a_hub_that_is_busy_at_first_is_asked_again(hub, read):
+    hub.publish("a/b", {"train.jsonl": json_lines([{"text": "A."}])})
+    hub.fail("a/b/revision/main", 429, times=2)
+    assert read("mine", id="a/b") == ["A."]
+    assert hub.fetched("a/b/revision/main") >= 3
+
+
 def test_wikitext_articles_span_files(hub, read):
     lines = ["", " = One = \n", "", " It 's well @-@ known . \n", " More . \n", "", " = Two = \n", "", " End . \n"]
     files = {"README.md": card(**{"wikitext-103-raw-v1": {"train": "103/train-*", "test": "103/test-*"}})}

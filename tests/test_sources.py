@@ -50,6 +50,12 @@ def test_a_source_that_cannot_work_is_refused(name, settings, content, message):
         check_source(name, SourceSettings(**settings), content)
 
 
+def test_a_suggested_setting_names_its_source(tmp_path):
+    (tmp_path / "a.csv").write_text("english,french\nYes,Oui\n")
+    with pytest.raises(UserError, match=r"--set pretrain\.sources\.mine\.column="):
+        read("mine", tmp_path)
+
+
 def test_kind_decides_before_name_and_name_before_id():
     assert is_streamed("wikitext", SourceSettings(path="copy")) and is_streamed("mine", SourceSettings(id="a/b"))
     assert not is_streamed("wikitext", SourceSettings(kind="files")) and not is_streamed(

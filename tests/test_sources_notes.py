@@ -94,6 +94,13 @@ def test_a_vault_zipped_or_not(tmp_path):
         assert dropped.total() == 4
 
 
+def test_an_anchor_belongs_to_its_page(tmp_path):
+    (tmp_path / "Tea.md").write_text("Green. ^summary\n\nSee [[#^summary]]")
+    (tmp_path / "Wine.md").write_text("Red. ^summary\n\nDry. ^taste")
+    (tmp_path / "all.md").write_text("![[drinks/tea#^summary]] ![[Wine.md#^summary]] ![[Renamed#^taste]]")
+    assert read("notes", tmp_path) == ["Green.\n\nSee Green.", "Red.\n\nDry.", "Green. Red. Dry."]
+
+
 @pytest.mark.parametrize(
     ("content", "message"), [('{"a": 1}', "holds no notes"), ('[{"title": "a", "children": ["b"]}]', "not a page")]
 )

@@ -5,7 +5,7 @@ import json
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, pairwise
 from typing import Any
 
 from niels_gpt.data.files import fields
@@ -21,6 +21,7 @@ __all__ = ["make_chat", "read_chats", "row_chats"]
 
 _SAMPLE_ROWS = 20
 _CHAT_IDS = ("conversation_id", "conv_id", "conversation", "chat_id", "chat", "dialogue_id", "thread_id", "session_id")
+_BAD_LABELS = {"false", "0", "0.0", "bad", "rejected"}
 _MAX_LITERAL_CHARS = 2**20
 _FORMATS = (
     "Chats need `messages` or `conversations`, a pair of columns such as `question` and `answer`, "
@@ -62,9 +63,10 @@ def row_chats(rows: Iterable[Row], dropped: Dropped, column: str | None = None) 
             raise UserError(f"{sample[0].origin} has no column {column!r}. Set `column` to one of: {names}.")
         raise UserError(
             f"{sample[0].origin} holds no chat (its columns: {names}). {_FORMATS} Rename the columns, name the one "
-            "with the messages (--set sft.sources.NAME.column=COLUMN), or give plain text with --text."
+            "with the messages (--set sft.sources.NAME.column=COLUMN), or leave the file out. "
+            "Give plain text with --text."
         )
-    for row in _gathered(chain(sample, rows)):
+    for row in _gathered(chain(sample, rows), _chat_id_columns(sample)):
         if not _holds_chat(row.values, column):
             dropped["rows without a chat"] += 1
         elif chat := _chat(row, column, dropped):
@@ -77,9 +79,15 @@ def _holds_chat(values: Any, column: str | None) -> bool:
     return isinstance(values, dict) and (column in values if column else fields.has_chat(values))
 
 
-def _gathered(rows: Iterable[Row]) -> Iterator[Row]:
+def _chat_id_columns(sample: list[Row]) -> tuple[str, ...]:
+    """A bare `id` numbers either the chats or the messages. If it repeats, it is the chats."""
+    ids = [row.values.get("id") for row in sample if fields.is_message(row.values)]
+    return (*_CHAT_IDS, "id") if any(first == second for first, second in pairwise(ids)) else _CHAT_IDS
+
+
+def _gathered(rows: Iterable[Row], id_columns: Sequence[str]) -> Iterator[Row]:
     """Rows that are single messages become one row for each chat."""
-    for (are_messages, _), group in groupby(rows, _chat_key):
+    for (are_messages, _), group in groupby(rows, lambda row: _chat_key(row, id_columns)):
         if are_messages:
             messages = list(group)
             yield Row([message.values for message in messages], messages[0].origin)
@@ -87,8 +95,8 @@ def _gathered(rows: Iterable[Row]) -> Iterator[Row]:
             yield from group
 
 
-def _chat_key(row: Row) -> tuple[bool, Any]:
-    return (True, first_of(row.values, _CHAT_IDS)) if fields.is_message(row.values) else (False, None)
+def _chat_key(row: Row, id_columns: Sequence[str]) -> tuple[bool, Any]:
+    return (True, first_of(row.values, id_columns)) if fields.is_message(row.values) else (False, None)
 
 
 def _chat(row: Row, column: str | None, dropped: Dropped) -> Record | None:
@@ -207,4 +215,4 @@ def _is_answer(message: dict[str, Any]) -> bool:
 
 
 def _is_labelled_bad(values: dict[str, Any]) -> bool:
-    return fields.is_false(first_of(values, ("label", "kto_tag"))) or values.get("weight") in (0, "0", "0.0")
+    return any(fields.plain_name(str(values.get(name))) in _BAD_LABELS for name in ("label", "kto_tag", "weight"))

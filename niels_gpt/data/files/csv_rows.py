@@ -20,6 +20,7 @@ SUFFIXES = {".csv", ".tsv"}
 
 _DELIMITERS = ",\t;|"
 _SAMPLE_ROWS = 50
+_MAX_TITLE_ROWS = 3  # where a header is in doubt
 _DECLARATION = re.compile(r'"?sep=([^\n"])"?[,;\t]*\n', re.IGNORECASE)
 _CELL_END = re.compile(r'[,;\t\n"]')
 _COLUMN_NAME = re.compile(r"[\w.#-]*( [\w.#-]+)?")
@@ -96,17 +97,25 @@ def _is_known_header(cells: list[str], above: list[list[str]]) -> bool:
     names = [fields.plain_name(cell).strip('"') for cell in cells]
     if fields.has_chat(set(names) - set(fields.MESSAGES)):
         return True
-    # A lone word such as "story" is a value, not a name, if it stands below a row that is as full.
-    is_first = all(_filled(row) < _filled(cells) for row in above)
+    # A lone word such as "story" is a value, not a name, if it stands below a row that could be the header.
+    may_follow_title = len(above) <= _MAX_TITLE_ROWS and not _reads_like_a_title(cells)
+    is_first = all(_filled(row) < _filled(cells) or (may_follow_title and _reads_like_a_title(row)) for row in above)
     return ("text" in names and _filled(cells) == 1 and all(_filled(row) == 1 for row in above)) or (
         is_first and not set(names).isdisjoint(fields.TEXT + fields.MESSAGES)
     )
 
 
+def _reads_like_a_title(cells: list[str]) -> bool:
+    """One phrase, a phrase that was split at its comma, or a label and a date."""
+    if _filled(cells) == 1:
+        return " " in "".join(cells).strip()
+    return any(cell.startswith(" ") or cell[:1].isdigit() for cell in cells[1:])
+
+
 def _is_beyond_doubt(layout: Layout) -> bool:
     names = layout.header
     plain = len(names) > 1 and not layout.padded and all(_COLUMN_NAME.fullmatch(name) for name in names)
-    return plain and layout.known and layout.regular >= 0.9 and layout.skipped_rows <= 3
+    return plain and layout.known and layout.regular >= 0.9 and layout.skipped_rows <= _MAX_TITLE_ROWS
 
 
 def _merit(layout: Layout) -> tuple[bool, bool, float, int]:

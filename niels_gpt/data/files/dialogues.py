@@ -12,7 +12,7 @@ from niels_gpt.runtime.errors import UserError
 
 # Only at the margin, so that indented code such as `user: str` stays inside its turn.
 _TURN = re.compile(r"(system|user|assistant)[ \xa0]?:", re.IGNORECASE)
-_SEPARATOR = "<dialogue>"
+_SEPARATORS = ("<dialogue>", "</dialogue>")
 
 
 def has_dialogues(file: InputFile) -> bool:
@@ -41,4 +41,4 @@ def read_dialogues(file: InputFile, dropped: Dropped) -> Iterator[Record]:
 
 
 def _is_separator(line: str) -> bool:
-    return line.strip().lower() == _SEPARATOR
+    return line.strip().lower() in _SEPARATORS

@@ -70,7 +70,7 @@ def _items(scanner: "_Scanner") -> Iterator[Row]:
 
 
 def _unwrapped(row: Row, file: InputFile) -> Iterator[Row]:
-    """The rows of a wrapper such as {"data": [...]}, or else the object itself."""
+    """The rows of a wrapper such as {"data": [...]} or of a table saved by column, or else the object itself."""
     values = row.values if isinstance(row.values, dict) else {}
     tables = [
         items
@@ -78,12 +78,29 @@ def _unwrapped(row: Row, file: InputFile) -> Iterator[Row]:
         if isinstance(items, list) and (name in _WRAPPERS or (items and isinstance(items[0], dict | list)))
     ]
     is_row = any(isinstance(values.get(name), str | dict) for name in _ROW_FIELDS)
-    if is_row or len(tables) != 1 or any(map(fields.is_message, tables[0][:1])):
+    if (is_row or not tables) and (by_column := _rows_of_columns(values)):
+        tables = [by_column]
+    elif is_row or len(tables) != 1 or any(map(fields.is_message, tables[0][:1])):
         yield row
         return
     for number, item in enumerate(tables[0], 1):
         origin = f"{file.name}, row {number}"
         yield Row(with_plain_names(item, origin), origin)
+
+
+def _rows_of_columns(values: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rows of a table saved by column: {"text": {"0": ...}} as pandas does, or {"text": [...]}."""
+    columns = []
+    for cells in values.values():
+        if isinstance(cells, dict) and all(map(str.isdigit, cells)):
+            columns.append(cells)
+        elif isinstance(cells, list) and not any(isinstance(cell, dict | list) for cell in cells):
+            columns.append(dict(enumerate(cells)))
+        else:
+            return []
+    if not columns or any(column.keys() != columns[0].keys() for column in columns):
+        return []
+    return [{name: column[key] for name, column in zip(values, columns, strict=True)} for key in columns[0]]
 
 
 def _may_go_on(error: json.JSONDecodeError) -> bool:

@@ -78,6 +78,8 @@ def _text_column(sample: list[Row], asked: str | None) -> str:
     is_chat = is_oasst(objects[0]) or fields.is_message(objects[0])
     if "text" in names and not is_chat:
         return "text"
+    if {"title", "children"} <= set(names):
+        raise UserError(f"{origin} is a page of Roam, not a document. Give the export with --notes.")
     if is_chat or fields.has_chat(names):
         raise UserError(
             f"{origin} holds a chat, not a document. Give the file with --chat, or pretrain on one of its columns "
@@ -90,7 +92,7 @@ def _text_column(sample: list[Row], asked: str | None) -> str:
         return candidates[0]
     raise UserError(
         f"{origin}: cannot tell which column holds the text. The columns are {fields.listed(names)}. "
-        f"Name it with {_SETTING}, or call it 'text'. A CSV file needs a header row."
+        f"Name it with {_SETTING}, call it 'text', or leave the file out. A CSV file needs a header row."
     )
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from niels_gpt.data.sources.kinds import KINDS, Content, kind_of
@@ -65,13 +65,22 @@ def read_source(
     from niels_gpt.data.sources.reading import read_records  # the file readers import this package
 
     size = 0
-    with closing(read_records(name, source, content, downloads, dropped)) as records:
+    with _naming(name), closing(read_records(name, source, content, downloads, dropped)) as records:
         for record in records:
             yield record
             if source.max_tokens is not None:
                 size += _utf8_size(record)
                 if size >= source.max_tokens * BYTES_PER_TOKEN:
                     return
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """The file readers do not know their source, and write NAME for it in the settings that they suggest."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(str(error).replace(".sources.NAME.", f".sources.{name}.")) from None
 
 
 def is_streamed(name: str, source: SourceSettings) -> bool:

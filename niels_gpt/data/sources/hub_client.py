@@ -7,6 +7,7 @@ part, {"commit", "file", "row", "complete", "bytes"}, which is followed by that 
 import json
 import os
 import sys
+import time
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -17,6 +18,7 @@ from huggingface_hub import errors
 
 CONNECT_SECONDS = 5
 SILENCE_SECONDS = 30
+BUSY_PAUSE_SECONDS = (1, 2, 4, 8)
 
 _OUTPUT = sys.stdout.buffer
 
@@ -32,21 +34,38 @@ def send_parts(request: dict[str, Any]) -> None:
     datasets.config.USE_PARQUET_EXPORT = False
     huggingface_hub.get_session().timeout = SILENCE_SECONDS
 
-    # This request is not retried, so that a missing network shows at once.
-    info = huggingface_hub.dataset_info(request["id"], revision=request["revision"], timeout=CONNECT_SECONDS)
-    # Without the prefix, a local folder that is named like the data set would be read instead.
-    splits = datasets.load_dataset(f"hf://datasets/{info.id}", request["config"], revision=info.sha, streaming=True)
+    commit, splits = _open_when_free(request)
     if request["split"] not in splits:
         raise Refusal(f"it has no split {request['split']!r}. Set `split` to one of: {', '.join(splits)}")
 
     part = bytearray()
-    position = {"commit": info.sha, "file": request["file"], "row": request["row"]}
+    position = {"commit": commit, "file": request["file"], "row": request["row"]}
     for position["file"], position["row"], row in _rows(splits[request["split"]], request["file"], request["row"]):
         part += json.dumps(row, ensure_ascii=False, default=_as_text).encode() + b"\n"
         if len(part) >= request["part_bytes"]:
             _send({**position, "complete": False, "bytes": len(part)}, part)
             part.clear()
     _send({**position, "complete": True, "bytes": len(part)}, part)
+
+
+def _open_when_free(request: dict[str, Any]) -> tuple[str | None, Any]:
+    """A busy hub is asked again. A failed connection is not, so that a missing network shows at once."""
+    for pause in BUSY_PAUSE_SECONDS:
+        try:
+            return _open(request)
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code != 429 and error.response.status_code < 500:
+                raise
+        time.sleep(pause)
+    return _open(request)
+
+
+def _open(request: dict[str, Any]) -> tuple[str | None, Any]:
+    """The commit, and its splits as streams."""
+    info = huggingface_hub.dataset_info(request["id"], revision=request["revision"] or "main", timeout=CONNECT_SECONDS)
+    # Without the prefix, a local folder that is named like the data set would be read instead.
+    path = f"hf://datasets/{info.id}"
+    return info.sha, datasets.load_dataset(path, request["config"], revision=info.sha, streaming=True)
 
 
 def _rows(split: Any, first_file: int, rows_read: int) -> Iterator[tuple[int, int, dict[str, Any]]]:

@@ -17,7 +17,7 @@ _VERBATIM = re.compile(
 )
 _PLACEHOLDER = re.compile(r"\0(\d+)\0")
 _COMMENT = re.compile(r"%%.{0,20000}?%%|<!--(?:(?!<!--).){0,20000}?-->|<%(?:(?!<%).){0,5000}?%>", re.DOTALL)
-_REFERENCE = re.compile(r"\(\((?P<uid>[\w-]{1,64})\)\)|!?\[\[[^\[\]|#\n]{0,500}#(?P<anchor>\^[\w-]+)\]\]")
+_REFERENCE = re.compile(r"\(\((?P<uid>[\w-]{1,64})\)\)|!?\[\[(?P<page>[^\[\]|#\n]{0,500})#(?P<anchor>\^[\w-]+)\]\]")
 BLOCK_ANCHOR = re.compile(r"(?:^| )(\^[A-Za-z0-9-]{3,})$", re.MULTILINE)
 _TARGET = r"\((?:[^()\n]|\({1,2}[^()\n]{0,500}\){1,2}){0,2000}\)"
 _BEFORE_REFERENCES = [
@@ -43,11 +43,17 @@ _PAGE_LINK = re.compile(r"[#!]?\[\[([^\[\]\n]{1,500})\]\]")
 _EMPTY_LINE = re.compile(r"^[ \t]*+(?:[-*>]|#+|- \[[ x]\])[ \t]*(?:\n|\Z)", re.MULTILINE)
 
 
+def anchor_id(page: str, anchor: str) -> str:
+    """Obsidian's anchors are unique only within a page. A link may name that with its folder and extension."""
+    return page.strip().rpartition("/")[2].lower().removesuffix(".md") + anchor
+
+
 class Markup:
     """Cleans the text of one note. `blocks` holds the text of every block that can be referred to, by its id."""
 
-    def __init__(self, blocks: Mapping[str, str], dropped: Dropped) -> None:
+    def __init__(self, blocks: Mapping[str, str], dropped: Dropped, page: str = "") -> None:
         self._blocks = blocks
+        self._page = page
         self._dropped = dropped
         self._verbatim: list[str] = []
         self._references = 0
@@ -74,8 +80,12 @@ class Markup:
         self._verbatim.append(found[0])
         return f"\0{len(self._verbatim) - 1}\0"
 
+    def _anchored(self, page: str, anchor: str) -> str:
+        """A block is still found by its anchor alone after its file was renamed."""
+        return anchor_id(page, anchor) if anchor_id(page, anchor) in self._blocks else anchor
+
     def _quote(self, found: re.Match[str], quoting: tuple[str, ...]) -> str:
-        block_id = found["uid"] or found["anchor"]
+        block_id = found["uid"] or self._anchored(found["page"] or self._page, found["anchor"])
         if block_id not in self._blocks:
             # Roam's ids are nine random characters; double brackets around a word are an aside.
             if found["uid"] and (len(block_id) != 9 or re.fullmatch(r"[A-Z]?[a-z]+", block_id)):

@@ -8,7 +8,7 @@ from niels_gpt.data.files.decoding import is_binary, read_text, with_lf
 from niels_gpt.data.files.rows import Row, read_rows
 from niels_gpt.data.files.walk import InputFile, walk
 from niels_gpt.data.sources.corpora import as_documents
-from niels_gpt.data.sources.note_markup import BLOCK_ANCHOR, Markup
+from niels_gpt.data.sources.note_markup import BLOCK_ANCHOR, Markup, anchor_id
 from niels_gpt.data.sources.records import Dropped, Record
 from niels_gpt.runtime.errors import UserError
 
@@ -30,6 +30,7 @@ class _Page(NamedTuple):
     title: str  # Markdown has none: a file's name is not its content
     body: str | list[_Block]
     origin: str
+    file_name: str = ""  # by which Obsidian links to it
 
 
 def read_notes(paths: Sequence[str], dropped: Dropped) -> Iterator[Record]:
@@ -38,7 +39,7 @@ def read_notes(paths: Sequence[str], dropped: Dropped) -> Iterator[Record]:
         raise UserError(f"There are no notes in {', '.join(paths)}. {_FORMATS}")
     blocks = _blocks_by_id(pages)
     for page in pages:
-        markup = Markup(blocks, dropped)
+        markup = Markup(blocks, dropped, page.file_name)
         body = markup.to_text(page.body) if isinstance(page.body, str) else _outline(page.body, markup)
         if any(re.search(r"\w", line) and not re.match(r"#+ ", line) for line in body.split("\n")):
             text = f"{markup.to_text(page.title)}\n\n{body}".lstrip("\n")
@@ -54,7 +55,7 @@ def _pages(file: InputFile, dropped: Dropped) -> Iterator[_Page]:
         if "excalidraw-plugin:" in front_matter:
             dropped["drawings"] += 1
         else:
-            yield _Page("", text.removeprefix(front_matter), file.name)
+            yield _Page("", text.removeprefix(front_matter), file.name, file.relative.name)
     elif _is_roam_export(file):
         yield from map(_roam_page, read_rows(file, dropped) or ())
     elif file.named:
@@ -95,7 +96,8 @@ def _blocks_by_id(pages: list[_Page]) -> dict[str, str]:
     blocks: list[tuple[str, str]] = []
     for page in pages:
         if isinstance(page.body, str):
-            blocks += _anchored_blocks(page.body)
+            for anchor, text in _anchored_blocks(page.body):
+                blocks += [(anchor_id(page.file_name, anchor), text), (anchor, text)]
         else:
             blocks += [(block.id, block.text) for block in page.body if block.id]
     return dict(sorted(blocks))  # where an id is used twice, the order of the files does not decide
