@@ -8,7 +8,6 @@ model:
   n_heads: 3
   d_ff: 512
   max_seq_len: 512
-  qk_norm: true
   tie_embeddings: false
 pretrain:
   sources:

@@ -75,7 +75,7 @@ class ModelSettings(Section):
     max_seq_len: Annotated[int, Field(ge=8)] = 512
     dropout: float = 0.0
     tie_embeddings: bool = False
-    qk_norm: bool = True
+    qk_norm: bool = False
     rope_theta: float = 10_000.0
     rope_pct: float = 1.0
     rope_scaling: dict[str, Any] | None = None

@@ -1,7 +1,10 @@
 """From documents and chats to the ids that a cache stores."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +16,10 @@ from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runtime.chat_format import Message
 from niels_gpt.runtime.errors import UserError
 
-BATCH_CHARS = 2**23
+BATCH_CHARS = 2**22
+BATCHES_AHEAD = 2
+
+Scanned = str | list[Message] | None  # None is a record that is left out for holding a sentinel
 
 
 class Encoded(NamedTuple):
@@ -35,16 +41,23 @@ class Encoder:
 
     def encode(self, source: str, records: Iterable[Record]) -> Iterator[Encoded]:
         """One result for each record, in order."""
-        contents = (self._scanned(source, record) for record in records)
-        skipped = Encoded(note="with a sentinel")
-        for batch in _batches(contents):
-            documents = self._documents([content for content in batch if isinstance(content, str)])
-            for content in batch:
-                yield (
-                    skipped if content is None else next(documents) if isinstance(content, str) else self._chat(content)
-                )
+        batches = _batches(self._scanned(source, record) for record in records)
+        # The tokenizers release the GIL, so the next batches keep every core busy while this one is stored.
+        with ThreadPoolExecutor(BATCHES_AHEAD) as pool:
+            pending = deque(pool.submit(self._batch, batch) for batch in islice(batches, BATCHES_AHEAD))
+            while pending:
+                pending.extend(pool.submit(self._batch, batch) for batch in islice(batches, 1))
+                yield from pending.popleft().result()
 
-    def _scanned(self, source: str, record: Record) -> str | list[Message] | None:
+    def _batch(self, batch: list[Scanned]) -> list[Encoded]:
+        documents = self._documents([content for content in batch if isinstance(content, str)])
+        skipped = Encoded(note="with a sentinel")
+        return [
+            skipped if content is None else next(documents) if isinstance(content, str) else self._chat(content)
+            for content in batch
+        ]
+
+    def _scanned(self, source: str, record: Record) -> Scanned:
         content = record.content
         texts = [content] if isinstance(content, str) else [turn["content"] for turn in content]
         for turn, text in enumerate(texts):
@@ -87,7 +100,7 @@ class Encoder:
         )
 
 
-def _batches(contents: Iterable[str | list[Message] | None]) -> Iterator[list[str | list[Message] | None]]:
+def _batches(contents: Iterable[Scanned]) -> Iterator[list[Scanned]]:
     batch, size = [], 0
     for content in contents:
         batch.append(content)
