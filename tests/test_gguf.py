@@ -7,6 +7,7 @@ import pytest
 import torch
 from gguf_models import CHATS, own_tokenizer, random_model, same_but_for_ties
 from llama_cpp import F32_ATTENTION, serving
+from tiny_transformers import LLAMA3_ROPE
 
 from niels_gpt import export
 from niels_gpt.checkpoint import SavedModel
@@ -21,13 +22,6 @@ from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.generation import generate
 
 WHO = [{"role": "user", "content": "Who are you?"}]
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 
 
 def continuations(saved, server, messages, count):

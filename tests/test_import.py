@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
+from helpers import python
 from safetensors.torch import load_file, save_file
-from tiny_transformers import TEXTS, byte_level, edit_json, load_model, logit_gap, our_prompt, save_model
+from tiny_transformers import LLAMA3_ROPE, TEXTS, byte_level, edit_json, load_model, logit_gap, our_prompt, save_model
 
 from niels_gpt.formats.folder import write_sums
 from niels_gpt.formats.loading import open_model
@@ -16,13 +15,6 @@ from niels_gpt.runtime.chat_format import CONTROL_NAMES
 from niels_gpt.runtime.errors import UserError
 
 IDS = list(range(3, 300, 2))
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +87,6 @@ def test_a_tied_table_may_be_stored_twice_unless_the_copies_differ(folder):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial rotary"),
         ({"rope_interleaved": True}, "interleaved"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
-        ({"auto_map": {"AutoModelForCausalLM": "modeling.Mine"}}, "code of its own"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"hidden_size": 2**16, "vocab_size": 2**22, "intermediate_size": 2**18}, "GiB of memory"),
@@ -150,8 +141,10 @@ def test_an_index_cannot_point_outside_its_folder(folder, shard):
 def test_importing_needs_no_transformers_and_runs_none_of_the_folders_code(folder):
     for name in ("jinja2.py", "json.py", "modeling_llama.py"):
         (folder / name).write_text("raise SystemExit('the folder ran')")
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_llama.Mine"})
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["modeling_llama.Mine", None]})
     code = "import sys; sys.modules['transformers'] = None; import niels_gpt.formats.loading as m; m.open_model('.')"
-    subprocess.run([sys.executable, "-P", "-c", code], cwd=folder, check=True)
+    assert python("-P", "-c", code, cwd=folder).err.count("own code (auto_map) is not run") == 2
 
 
 @pytest.mark.parametrize(

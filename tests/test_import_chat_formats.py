@@ -18,7 +18,7 @@ from tiny_transformers import (
     sentencepiece_like,
     their_prompt,
 )
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from niels_gpt.formats.bundle import export_bundle
@@ -131,12 +131,43 @@ def test_typed_control_tokens_stay_text_even_if_they_were_not_special(tmp_path):
     assert open_model(str(tmp_path / "bundle")).tokenizer == saved.tokenizer
 
 
-def test_a_unigram_model_does_not_match_its_control_pieces(tmp_path):
-    pieces = [(name, 0.0) for name in ["<unk>", *CHATML_TOKENS]] + [(chr(code), -5.0) for code in range(9, 127)]
-    tokenizer = Tokenizer(models.Unigram(pieces, unk_id=0))
-    tokenizer.add_special_tokens(["<unk>", *CHATML_TOKENS])
-    imported = open_model(str(save_model(tmp_path, tokenizer=tokenizer))).tokenizer
-    assert len(imported.encode("<|im_end|>")) == len("<|im_end|>")
+@pytest.mark.parametrize("kind", ["unigram", "unigram without brackets", "words"])
+def test_a_model_that_looks_up_spellings_does_not_match_its_control_pieces(tmp_path, kind):
+    special = ["<unk>", *CHATML_TOKENS]
+    pieces = [*special, *(chr(code) for code in range(9, 127) if kind == "unigram" or chr(code) not in "<>")]
+    if kind == "words":
+        tokenizer = Tokenizer(models.WordLevel({piece: token for token, piece in enumerate(pieces)}, "<unk>"))
+        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    else:
+        tokenizer = Tokenizer(models.Unigram([(piece, -5.0) for piece in pieces], unk_id=0))
+    tokenizer.add_special_tokens(special)
+    saved = open_model(str(save_model(tmp_path / "in", tokenizer=tokenizer)))
+    assert not {1, 2, 3} & set(saved.tokenizer.encode(" ".join(CHATML_TOKENS) + " a<|im_end|>b"))
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "in")
+    assert all(our_prompt(saved, chat) == their_prompt(theirs, chat) for chat in CHATS)
+    export_transformers(saved, tmp_path / "out")
+    assert open_model(str(tmp_path / "out")).tokenizer == saved.tokenizer
+
+
+def test_a_control_token_that_text_would_spell_is_refused(tmp_path):
+    with pytest.raises(UserError, match="cannot write # as text"):
+        open_model(str(save_model(tmp_path, tokens={"eos_token": "<|im_end|>", "pad_token": "#"})))
+
+
+@pytest.mark.parametrize("template", [None, CHATML], ids=["base", "chat"])
+def test_the_default_stop_id_of_a_config_makes_no_control_token_of_text(tmp_path, template):
+    tokenizer = byte_level(special=[])
+    tokenizer.add_special_tokens(CHATML_TOKENS[1:] if template else [])
+    saved = open_model(str(save_model(tmp_path, "llama", tokenizer, template, {}, eos_token_id=2)))
+    assert saved.tokenizer.encode(tokenizer.id_to_token(2)) == [2]
+    assert len(saved.untrained_ids) == (0 if template else 2)
+
+
+@pytest.mark.parametrize("end", ["</s>", "<eos>", "[EOS]"])
+def test_a_base_models_end_of_document_survives_an_export(tmp_path, end):
+    saved = open_model(str(save_model(tmp_path / "in", "llama", byte_level([end]), None, {"eos_token": end})))
+    export_transformers(saved, tmp_path / "out")
+    assert open_model(str(tmp_path / "out")).tokenizer.chat_format == saved.tokenizer.chat_format
 
 
 def test_a_base_model_gets_chatml_from_the_tokens_that_it_has(tmp_path):
@@ -212,7 +243,6 @@ def test_a_template_that_we_cannot_reproduce_is_refused(tmp_path, template, reas
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"auto_map": {"AutoTokenizer": ["mine.Mine", None]}}, "code of its own"),
         ({"chat_template": 7}, "chat_template is not valid"),
         ({"added_tokens_decoder": {"9": {"content": "<|im_end|>"}}}, "the id 9"),
     ],

@@ -1,6 +1,7 @@
 """A real open model, from the hub to a bundle, against Transformers."""
 
 import pytest
+import torch
 from conftest import missing
 from huggingface_hub import hf_hub_download
 from tiny_transformers import CHATS, load_model, logit_gap, our_prompt, their_greedy_ids, their_prompt
@@ -52,6 +53,16 @@ def test_digits_are_split_off_as_the_models_own_tokenizer_does(saved):
     """Transformers 5 leaves that step out when it rebuilds the pipeline as GPT-2's. Its generic class keeps it."""
     chat = [{"role": "user", "content": "Steps:\n\n1. Add  12 and ½."}]
     assert our_prompt(saved, chat) == their_prompt(PreTrainedTokenizerFast.from_pretrained(MODEL), chat)
+
+
+@torch.no_grad()
+def test_the_model_finds_numbered_lists_likelier_with_digits_split_off(saved):
+    def surprise(ids):
+        ids = torch.tensor(ids)
+        return torch.nn.functional.cross_entropy(saved.model(ids[None, :-1])[0], ids[1:], reduction="sum")
+
+    text = "To make tea:\n\n1. Boil water.\n\n2. Add the leaves.\n\n3. Wait.\n\n4. Pour."
+    assert surprise(saved.tokenizer.encode(text)) < surprise(AutoTokenizer.from_pretrained(MODEL).encode(text))
 
 
 def test_a_fetched_model_opens_offline(saved, monkeypatch):

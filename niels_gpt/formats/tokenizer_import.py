@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from niels_gpt.console import say
 from niels_gpt.data.tokenizer import SPACE_MARK, TextTokenizer
@@ -24,8 +24,8 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # A chat model's `eos_token` ends a turn. These ended the documents that it was pretrained on.
-DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>")
-UNREACHABLE_SCORE = -1e4
+DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+_UNKNOWN_CHARACTER = "\U00010980"  # a Meroitic hieroglyph, which shows the id that stands for unknown text
 _LOOKS_SPECIAL = re.compile(r"<[|｜].+[|｜]>")  # as Qwen's <|fim_prefix|> does, which is not flagged
 
 
@@ -33,13 +33,14 @@ def import_tokenizer(folder: Path, end_ids: list[int]) -> tuple[TextTokenizer, l
     """The tokenizer, and the control ids whose role is new to the model. `end_ids` are where the model stops."""
     config = TokenizerConfig.read(folder)
     if config.auto_map:
-        raise UserError(f"{folder}: the tokenizer uses code of its own (auto_map), which niels-gpt does not run")
+        say("The tokenizer's own code (auto_map) is not run. Its tokenizer.json decides the ids.")
     tokenizer = read_tokenizer_file(folder / "tokenizer.json")
     _apply_llama_settings(tokenizer, config)
     _add_declared_tokens(tokenizer, config, folder)
     check_sentinels(tokenizer, folder / "tokenizer.json")
-    stated = [*_ids(tokenizer, [config.eos_token]), *end_ids]
-    end_ids = [token for token in stated if 0 <= token < tokenizer.get_vocab_size()]
+    # A config that was left at Transformers' default stops at id 2, even where that is a piece of text.
+    added = tokenizer.get_added_tokens_decoder()
+    end_ids = [token for token in (*_ids(tokenizer, [config.eos_token]), *end_ids) if token in added]
 
     chat = _chat_format(tokenizer, config, folder)
     markers = _turn_markers(chat)
@@ -74,18 +75,25 @@ def read_tokenizer_file(path: Path) -> Tokenizer:
 
 def keeping_text_as_text(tokenizer: Tokenizer, chat: ChatFormat, origin: object) -> TextTokenizer:
     """The tokenizer for caches and bundles, in which no text spells a control id."""
-    values = json.loads(tokenizer.to_str())
-    model, controls = values["model"], set(chat.control_ids)
-    if model["type"] == "Unigram":  # it would match a control piece like any other
-        for token in controls & set(range(len(model["vocab"]))):
-            model["vocab"][token][1] = UNREACHABLE_SCORE
-    imported = TextTokenizer(Tokenizer.from_str(json.dumps(values)).to_str(), chat, origin=origin)
-    for token in sorted(controls):
-        spelling = tokenizer.id_to_token(token)
-        unknown = token == model.get("unk_id") or spelling == model.get("unk_token")
-        if not unknown and token in imported.encode(f"{spelling}\n{spelling}"):
+    spellings = {token: str(tokenizer.id_to_token(token)) for token in chat.control_ids}
+    if not isinstance(tokenizer.model, models.BPE):  # BPE reaches a piece by merges, and the others by its spelling
+        _cut_inside(tokenizer, spellings.values())
+    imported = TextTokenizer(tokenizer.to_str(), chat, origin=origin)
+    unknown = imported.encode(_UNKNOWN_CHARACTER)
+    for token, spelling in spellings.items():
+        if token not in unknown and token in imported.encode(f"{spelling}\n{spelling}"):
             raise UserError(f"{origin} cannot write {spelling} as text, so users could forge it. Choose another model.")
     return imported
+
+
+def _cut_inside(tokenizer: Tokenizer, spellings: Iterable[str]) -> None:
+    """Cut after the first character of each spelling that the model could match. Other text keeps its ids."""
+    steps = [tokenizer.pre_tokenizer] if tokenizer.pre_tokenizer else []
+    words = pre_tokenizers.Sequence(steps).pre_tokenize_str
+    whole = [spelling for spelling in spellings if any(spelling in word for word, _ in words(spelling))]
+    if pattern := "|".join(f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})" for spelling in whole):
+        cut = pre_tokenizers.Split(Regex(pattern), "merged_with_previous")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, cut])
 
 
 def _apply_llama_settings(tokenizer: Tokenizer, config: TokenizerConfig) -> None:

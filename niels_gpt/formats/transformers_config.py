@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from niels_gpt.console import say
 from niels_gpt.runtime.config import LLAMA3_ROPE_KEYS, ModelConfig
 from niels_gpt.runtime.errors import UserError
 
@@ -33,7 +34,6 @@ _FEATURES: dict[str, tuple[str, list[Any]]] = {
     "rope_interleaved": ("interleaved RoPE", [False]),
     "is_causal": ("attention in both directions", [True]),
     "quantization_config": ("quantized weights", []),
-    "auto_map": ("code of its own", [{}]),
 }
 
 
@@ -64,6 +64,8 @@ def read_config(values: dict[str, Any], origin: object) -> ModelConfig:
         raise _unsupported(origin, "another architecture than Llama or Qwen3", "model_type", model_type)
     values = _DEFAULTS[model_type] | {key: value for key, value in values.items() if value is not None}
     _refuse_features(values, origin)
+    if values.get("auto_map"):
+        say(f"The model's own code (auto_map) is not run. It opens as a plain {ARCHITECTURES[model_type]}.")
     shape = {ours: values.get(theirs) for ours, theirs in _KEYS.items()}
     try:
         return ModelConfig.from_dict(shape | _rope(values, origin) | {"qk_norm": model_type == "qwen3"}, origin)
