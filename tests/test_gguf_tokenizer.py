@@ -135,6 +135,13 @@ def test_byte_level_tokenizers_give_the_same_ids(family, tmp_path):
 
 
 @pytest.mark.llama_cpp
+def test_bytes_without_merges_give_the_same_ids(tmp_path):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = changed(byte_level("gpt2"), model=models.BPE({byte: token for token, byte in enumerate(alphabet)}, []))
+    assert_same_prompt_ids(with_chatml(tokenizer), tmp_path / "gguf")
+
+
+@pytest.mark.llama_cpp
 @pytest.mark.parametrize("style", ["legacy", "always", "first", "never"])
 def test_sentencepiece_style_bpe_gives_the_same_ids(style, tmp_path):
     legacy = normalizers.Sequence([normalizers.Prepend(SPACE_MARK), normalizers.Replace(" ", SPACE_MARK)])

@@ -14,6 +14,7 @@ from niels_gpt.runtime.chat_format import PAD, UNK
 from niels_gpt.runtime.errors import UserError
 
 BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+IDLE_MERGE = f"{SPACE_MARK} {SPACE_MARK}"  # llama.cpp insists on a merge, and no byte is spelled like this
 
 # llama.cpp has its pre-tokenizers built in, and a file names one. The keys are its steps, and `ignore_merges`.
 LLAMA3_WORDS = (
@@ -188,9 +189,7 @@ def _as_byte_level_bpe(vocabulary: Vocabulary, definition: dict[str, Any]) -> No
     if (steps, model["ignore_merges"]) not in PRE_TOKENIZERS:
         _refuse("its pre_tokenizer is not that of GPT-2, SmolLM, Qwen or Llama 3")
     vocabulary.model, vocabulary.pre_tokenizer = "gpt2", PRE_TOKENIZERS[steps, model["ignore_merges"]]
-    vocabulary.merges = [f"{left} {right}" for left, right in model["merges"]]
-    if not vocabulary.merges:
-        _refuse("it has no merges")
+    vocabulary.merges = [f"{left} {right}" for left, right in model["merges"]] or [IDLE_MERGE]
     for step in _steps(definition["normalizer"], "normalizers"):
         if step["type"] != "NFC":
             _refuse(f"it has a {step['type']} normalizer")
