@@ -10,11 +10,10 @@ from torch import Tensor
 
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.lora import merge_adapters
-from niels_gpt.run import Run
+from niels_gpt.provenance import Base, Provenance, Stage, checked_provenance
 from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.runtime.errors import UserError, check_format_version, read_json_object
+from niels_gpt.runtime.errors import UserError, check_format_version
 from niels_gpt.runtime.model import GPT
-from niels_gpt.settings_files import RECORD_KEY
 
 FORMAT_VERSION = 1
 
@@ -23,12 +22,13 @@ FORMAT_VERSION = 1
 class SavedModel:
     model: GPT  # FP32, on the CPU
     tokenizer: TextTokenizer
-    # For weights that came from outside a checkpoint: {"name": ..., "licence": ... or None}. Never a local path.
-    base: dict[str, Any] | None = None
-    # The training since, oldest first: {"stage": ..., "figures": {...}, "sources": [{"credit", "private"}]}.
-    stages: list[dict[str, Any]] = field(default_factory=list)
-    # Control ids that were given a role on import and whose embedding rows have yet to learn it.
+    base: Base | None = None
+    stages: list[Stage] = field(default_factory=list)
     untrained_ids: list[int] = field(default_factory=list)
+
+    @property
+    def provenance(self) -> Provenance:
+        return {"base": self.base, "stages": self.stages, "untrained_ids": self.untrained_ids}
 
     @property
     def trained(self) -> bool:
@@ -40,13 +40,11 @@ class SavedModel:
             "format_version": FORMAT_VERSION,
             "model_config": self.model.config.to_dict(),
             "tokenizer": self.tokenizer.to_dict(),
-            "base": self.base,
-            "stages": self.stages,
-            "untrained_ids": self.untrained_ids,
+            "provenance": self.provenance,
         }
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, cure: str = "Use another checkpoint.") -> dict[str, Any]:
     """The entries of a checkpoint that is whole. Tensors are mapped, not read."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -56,7 +54,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         raise UserError(f"{path} does not exist") from None
     except Exception:  # a damaged file can raise nearly anything
-        raise UserError(f"{path} is damaged, or is not a niels-gpt checkpoint. Use another checkpoint.") from None
+        raise UserError(f"{path} is damaged, or is not a niels-gpt checkpoint. {cure}") from None
     version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
     check_format_version(version, FORMAT_VERSION, path)
     return checkpoint
@@ -72,19 +70,7 @@ def saved_model(checkpoint: dict[str, Any], origin: object) -> SavedModel:
         return SavedModel(
             GPT.from_weights(config, merge_adapters(weights), origin),
             TextTokenizer.from_dict(checkpoint["tokenizer"], origin),
-            checkpoint["base"],
-            checkpoint["stages"],
-            checkpoint["untrained_ids"],
+            **checked_provenance(checkpoint["provenance"], origin),
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{origin} lacks part of a checkpoint ({error}). Use another checkpoint.") from None
-
-
-def sft_is_stale(run: Run) -> bool:
-    """Whether the run's pretraining has gone on since its SFT began."""
-    pretrain, sft = run.stage("pretrain"), run.stage("sft")
-    if not (pretrain.started and sft.resolved_settings.exists()):
-        return False
-    began, latest = read_json_object(sft.resolved_settings), read_checkpoint(pretrain.last)
-    same_origin = began.get("init") == latest.get("settings", {}).get("init")
-    return same_origin and began.get(RECORD_KEY, {}).get("pretrain_steps") != latest.get("global_step")

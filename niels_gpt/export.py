@@ -7,7 +7,7 @@ from pathlib import Path
 
 from niels_gpt.cli import run_command
 from niels_gpt.console import printable, say
-from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.errors import UserError, read_json_object
 
 DEFAULT_FOLDERS = {"bundle": "bundle", "transformers": "bundle-transformers", "gguf": "bundle-gguf"}
 
@@ -15,16 +15,18 @@ DEFAULT_FOLDERS = {"bundle": "bundle", "transformers": "bundle-transformers", "g
 def export(args: argparse.Namespace) -> None:
     if args.dtype and args.format != "gguf":
         raise UserError("--dtype is for --format gguf. The other formats hold FP32.")
-    from niels_gpt.checkpoint import sft_is_stale
     from niels_gpt.formats.loading import open_model
-    from niels_gpt.run import Run
+    from niels_gpt.run import Run, never_improved
 
     run = Run(Path(args.model or args.run_dir).expanduser()) if args.model or args.run_dir else Run.newest()
     if args.run_dir and not run.exists():
         raise UserError(f"{args.run_dir} is not a run directory. Give the one that `fit` used, or use --model.")
     saved = open_model(args.model or str(run.path))
-    if run.exists() and sft_is_stale(run):
+    if run.sft_is_stale():
         say("This SFT checkpoint is stale: pretraining has gone on since. `fit --stage sft` brings it up to date.")
+    summary = run.final_checkpoint().with_name("summary.json") if run.exists() else None
+    if summary and summary.exists() and never_improved(read_json_object(summary)):
+        say("On its validation data, this checkpoint is no better than the model that its stage began with.")
     out = Path(args.out or DEFAULT_FOLDERS[args.format]).expanduser()
     if args.format == "bundle":
         from niels_gpt.formats.bundle import export_bundle

@@ -15,7 +15,7 @@ def fit(args: argparse.Namespace) -> None:
     request = resolve(args)  # before the slow imports, so that a mistake is answered at once
     from niels_gpt import pipeline
 
-    pipeline.fit(request, args.restart, started)
+    pipeline.fit(args, request, started)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,46 +1,38 @@
 """What `fit` and `prepare` do, stage by stage."""
 
+import argparse
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from niels_gpt.checkpoint import read_checkpoint, sft_is_stale
-from niels_gpt.configuration import Request
+from niels_gpt.configuration import Request, resolve
 from niels_gpt.console import format_duration, printable, say
-from niels_gpt.data.display import print_examples, print_table, warn_of_repeats
-from niels_gpt.data.preparation import active_sources
-from niels_gpt.planning import Planner
-from niels_gpt.resuming import has_finished, refuse_changes
+from niels_gpt.data.display import print_examples, print_table, warn_of_limits
+from niels_gpt.data.reading import active_sources
+from niels_gpt.formats.loading import open_model
+from niels_gpt.planning import check_sft_can_start, plan_new_stage, plan_resumed_stage
+from niels_gpt.resuming import changes_since_start, checkpoint_to_resume, finished_summary
+from niels_gpt.run import never_improved
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.settings import StageName
+from niels_gpt.settings import STAGES, StageName
 from niels_gpt.storage import locked, move_aside, write_json
+from niels_gpt.training.machine import explaining_lack_of_memory
 from niels_gpt.training.plan import StagePlan
+from niels_gpt.training.policy import choose_policy
 from niels_gpt.training.self_check import checked_policy
 
 
-def fit(request: Request, restart: bool, started: float) -> None:
+def fit(args: argparse.Namespace, request: Request, started: float) -> None:
     """Train the stages that are not finished. The first one's clock began at `started`."""
-    with _working_on(request, restart) as planner:
+    with _working_on(request, args.restart):
         for stage in request.stages:
-            checkpoint = None if restart else _checkpoint_to_resume(request, stage)
-            if checkpoint and has_finished(stage, checkpoint, request.settings):
-                summary = checkpoint["tally"]["summary"]
-                say(f"{stage} has already finished, after {summary['steps']:,} steps. A larger budget trains on.")
-            else:
-                plan = planner.resumed_stage(stage, checkpoint) if checkpoint else planner.new_stage(stage)
-                if stage != request.stages[-1] and not request.run.stage("sft").started:
-                    planner.new_stage("sft", plan.start)  # a fault in the chats should not wait for hours
-                if not checkpoint and plan.folder.started:
-                    say(f"Moved the earlier {stage} stage to {move_aside(plan.folder.path)}")
-                request.store()
-                checkpoint = None  # frees the mapped file
-                summary = _train(plan, started)
-                started = time.monotonic()
-            request.store()
-            path = request.run.stage(stage).summary
+            with explaining_lack_of_memory(stage):
+                summary = _fit_stage(resolve(args, stage), stage, args.restart, started)
+            path, started = request.run.stage(stage).summary, time.monotonic()
             if not path.exists():
                 write_json(path, summary)
             print(
@@ -51,56 +43,83 @@ def fit(request: Request, restart: bool, started: float) -> None:
             )
 
 
-def prepare(request: Request, restart: bool, show: int) -> None:
-    with _working_on(request, restart) as planner:
+def prepare(args: argparse.Namespace, request: Request) -> None:
+    with _working_on(request, args.restart):
         plan = None
         for stage in request.stages:
-            plan = planner.new_stage(stage, plan.start if plan else None)
+            with explaining_lack_of_memory(stage):
+                plan = plan_new_stage(request, stage, plan.start if plan else None)
             print_table(plan.data, sys.stdout)
-            warn_of_repeats(plan.data)
-            print_examples(plan.data, plan.start.tokenizer, show)
+            warn_of_limits(plan.data)
+            print_examples(plan.data, plan.start.tokenizer, args.show)
             print()
+            if args.restart:
+                _move_stage_aside(plan)
+        if any(changes_since_start(request, stage) for stage in request.stages):
+            say("The run began with other settings, and keeps them. `fit --restart` with these flags starts anew.")
+        else:
+            request.store()
+
+
+def _fit_stage(request: Request, stage: StageName, restart: bool, started: float) -> dict[str, Any]:
+    checkpoint = None if restart else checkpoint_to_resume(request, stage)
+    if not restart and (summary := finished_summary(request, stage, checkpoint)):
         request.store()
+        return summary
+    plan = plan_resumed_stage(request, stage, checkpoint) if checkpoint else plan_new_stage(request, stage)
+    if stage != request.stages[-1] and not request.run.stage("sft").started:
+        plan_new_stage(request, "sft", plan.start)  # so that a fault in the chats does not wait for hours
+    if not checkpoint:
+        _move_stage_aside(plan)
+    del checkpoint  # its file is about to be replaced
+    request.store()
+    return _train(plan, started)
 
 
 @contextmanager
-def _working_on(request: Request, restart: bool) -> Iterator[Planner]:
-    """Make the quick checks, take the run's lock, and move aside what a restart replaces."""
-    run, planner = request.run, Planner(request)
-    planner.policy  # noqa: B018 - refuses a device that is absent
+def _working_on(request: Request, restart: bool) -> Iterator[None]:
+    """Make the quick checks, move aside a run that restarts, and take the lock."""
+    run, settings = request.run, request.settings
+    choose_policy(settings.device, settings.precision)
     for stage in request.stages:
-        if restart or not run.stage(stage).started:
-            active_sources(request.settings, stage)
+        if restart or not run.stage(stage).best.exists():
+            active_sources(settings, stage)
     if request.stages == ["sft"] and not run.exists():
-        planner.check_starting_point()  # before a folder is made for nothing
-    if restart and request.stages[0] == "pretrain" and run.exists():
-        with locked(run.path, "run", wait=False):
-            say(f"Moved the earlier run to {move_aside(run.path)}")
-        run.path.mkdir()
-        request.store()  # they came in part from the run that has gone
+        check_sft_can_start(request)
+    nothing_to_keep = request.stages[0] == "pretrain" or (settings.init and not run.stage("pretrain").path.exists())
+    if restart and nothing_to_keep and run.exists():
+        _move_run_aside(request)
     with locked(run.path, "run", wait=False):
-        yield planner
+        yield
 
 
-def _checkpoint_to_resume(request: Request, stage: StageName) -> dict[str, Any] | None:
-    run, folder = request.run, request.run.stage(stage)
-    if not folder.started:
-        return None
-    if stage == "sft" and sft_is_stale(run):
-        say("Further pretraining has made SFT stale, so it starts anew.")
-        return None
-    checkpoint = read_checkpoint(folder.last)
-    if not {"tally", "settings", "optimizer_states"} <= checkpoint.keys():
-        raise UserError(f"{folder.last} holds no training state. Put the run's own file back, or use --restart.")
-    refuse_changes(stage, checkpoint["settings"], request.settings)
-    return checkpoint
+def _move_run_aside(request: Request) -> None:
+    run, settings = request.run, request.settings
+    stages = [settings.stage(name) for name in STAGES]
+    inputs = [
+        path for stage in stages for source in (stage.sources | stage.val_sources).values() for path in source.path
+    ]
+    for path in map(Path, filter(None, [".", settings.init, *inputs])):
+        if path.exists() and path.resolve().is_relative_to(run.path.resolve()):
+            raise UserError(f"--restart would move {path.resolve()} away with the run. Use another --run-dir.")
+    if settings.init:
+        open_model(settings.init)  # a mistyped name must not cost the run its place
+    with locked(run.path, "run", wait=False):
+        say(f"Moved the earlier run to {move_aside(run.path)}")
+    run.path.mkdir()
+    request.store()  # they came in part from the run that has gone
+
+
+def _move_stage_aside(plan: StagePlan) -> None:
+    if plan.folder.started or plan.folder.best.exists():
+        say(f"Moved the earlier {plan.name} stage to {move_aside(plan.folder.path)}")
 
 
 def _train(plan: StagePlan, started: float) -> dict[str, Any]:
     from niels_gpt.training.fitting import train_stage  # Lightning takes seconds to import
 
     print_table(plan.data, sys.stderr)
-    warn_of_repeats(plan.data)
+    warn_of_limits(plan.data)
     model, check = plan.start.model, plan.settings.self_check
     if check == "always" or (check == "auto" and plan.policy.device.type != "cpu"):
         plan = replace(plan, policy=checked_policy(plan.policy, model.config, plan.data.seq_len))
@@ -111,9 +130,11 @@ def _train(plan: StagePlan, started: float) -> dict[str, Any]:
         f"{plan.name}: {sum(weight.numel() for weight in model.parameters()):,} parameters, {plan.recipe.optimizer}, "
         f"for {' or '.join(budgets)}" + (f", resuming from step {plan.first_step:,}" if plan.first_step else "")
     )
+    if plan.settings.init and "stdlib" in plan.data.train:
+        say("This continues pretraining on Python's documentation. To train on chats alone, give --stage sft.")
     summary = train_stage(plan, started)
-    if summary["best"]["val_loss"] >= (summary["initial_val_loss"] or float("inf")):
+    if never_improved(summary):
         say(f"The validation loss never fell below its start. Try a lower {plan.name}.lr, or more data.")
     if summary["skipped_steps"]:
-        say(f"{summary['skipped_steps']} steps were skipped because their gradients were not finite.")
+        say(f"Steps skipped because their gradients were not finite: {summary['skipped_steps']}")
     return summary

@@ -13,7 +13,7 @@ def prepare(args: argparse.Namespace) -> None:
     request = resolve(args)  # before the slow imports, so that a mistake is answered at once
     from niels_gpt import pipeline
 
-    pipeline.prepare(request, args.restart, args.show)
+    pipeline.prepare(args, request)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

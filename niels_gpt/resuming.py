@@ -1,14 +1,20 @@
 """What a started stage allows: which settings may change, and whether anything is left to do."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from niels_gpt.runtime.errors import UserError
-from niels_gpt.settings import Settings, StageName
-from niels_gpt.settings_files import Values
+from niels_gpt.checkpoint import read_checkpoint
+from niels_gpt.configuration import Request
+from niels_gpt.console import say
+from niels_gpt.data.preparation import recorded_sources
+from niels_gpt.data.reading import Reader
+from niels_gpt.runtime.errors import UserError, read_json_object
+from niels_gpt.settings import BUDGETS, StageName
+from niels_gpt.settings_files import RECORD_KEY, Values
+from niels_gpt.storage import locked
 
-BUDGETS = ("steps", "time", "epochs")
 # These decide what the weights, the optimizer's state or the stored best loss mean.
 FIXED_IN_A_STAGE = (
     *("sources", "val_sources", "val_fraction", "max_repeats", "seq_len", "batch_size"),
@@ -16,55 +22,77 @@ FIXED_IN_A_STAGE = (
 )
 
 
-def refuse_changes(stage: StageName, earlier: Values, settings: Settings) -> None:
-    old, new = (_flattened(_fixed(stage, values)) for values in (earlier, settings.model_dump()))
-    differences = [
-        f"  {key}: {old.get(key)} -> {new.get(key)}"
-        for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key) and not _merely_moved(key, old, new) and _worth_naming(key, old, new)
-    ]
-    if differences:
-        restart = "--restart" if stage == "pretrain" else "--stage sft --restart"
+def checkpoint_to_resume(request: Request, stage: StageName) -> dict[str, Any] | None:
+    folder = request.run.stage(stage)
+    if stage == "sft" and request.run.sft_is_stale():
+        say("Further pretraining has made SFT stale, so it starts anew.")
+        return None
+    if not folder.started:
+        return None
+    restart = "--restart" if stage == "pretrain" else "--stage sft --restart"
+    checkpoint = read_checkpoint(folder.last, cure=f"Start anew with {restart}, or from {folder.best} with --init.")
+    if not {"tally", "settings", "optimizer_states"} <= checkpoint.keys():
+        raise UserError(f"{folder.last} holds no training state. Put the run's own file back, or use {restart}.")
+    if changes := _changes(stage, checkpoint["settings"], request.settings.model_dump()):
         raise UserError(
-            f"The {stage} stage began with other settings:\n" + "\n".join(differences) + "\n"
+            f"The {stage} stage began with other settings:\n  " + "\n  ".join(changes) + "\n"
             f"Leave them as they were to resume, use another --run-dir, or start anew with {restart}."
         )
+    return checkpoint
 
 
-def has_finished(stage: StageName, checkpoint: dict[str, Any], settings: Settings) -> bool:
-    """Whether the stage ran to its end, and its budget has not grown since."""
+def changes_since_start(request: Request, stage: StageName) -> list[str]:
+    """The settings that a resume would refuse."""
+    folder = request.run.stage(stage)
+    if not folder.started:
+        return []
+    return _changes(stage, read_checkpoint(folder.last)["settings"], request.settings.model_dump())
+
+
+def finished_summary(request: Request, stage: StageName, checkpoint: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The summary of a stage that has nothing left to do, which is then said."""
+    folder, settings = request.run.stage(stage), request.settings
+    if checkpoint is None:
+        if folder.started or not folder.summary.exists() or (stage == "sft" and request.run.sft_is_stale()):
+            return None
+        say(f"{stage} has already finished. Without {folder.last} it cannot train on; --restart starts anew.")
+        return read_json_object(folder.summary)
     if (summary := checkpoint["tally"]["summary"]) is None:
-        return False
-    old, new = checkpoint["settings"][stage], settings.stage(stage)
-    if all(old[budget] == getattr(new, budget) for budget in BUDGETS):
-        return True
+        return None
+    old, new = checkpoint["settings"][stage], settings.stage(stage).model_dump()
     spent = {"steps": summary["steps"], "time": summary["seconds"], "epochs": summary["epochs"]}
-    return any(spent[budget] >= (getattr(new, budget) or math.inf) for budget in BUDGETS)
+    if any(old[key] != new[key] for key in BUDGETS) and all(spent[key] < (new[key] or math.inf) for key in BUDGETS):
+        return None
+    say(f"{stage} has already finished, after {summary['steps']:,} steps. A larger budget trains on.")
+    record, data_folder = checkpoint["settings"][RECORD_KEY]["caches"], request.run.data_folder(settings)
+    with locked(data_folder, "data", wait=True):
+        for name, source in recorded_sources(settings, stage, record).items():
+            Reader(stage, settings, data_folder).is_unchanged(name, source, record[name]["fingerprint"])
+    return summary
 
 
-def _fixed(stage: StageName, values: Values) -> Values:
-    shared = ["seed", "init", *(["model", "tokenizer"] if stage == "pretrain" and not values["init"] else [])]
-    return {key: values[key] for key in shared} | {stage: {key: values[stage][key] for key in FIXED_IN_A_STAGE}}
+def _changes(stage: StageName, old: Values, new: Values) -> list[str]:
+    shared = ["seed", "init", *(["model", "tokenizer"] if stage == "pretrain" and not old["init"] else [])]
+    before, after = (
+        {key: values[key] for key in shared} | {stage: {key: values[stage].get(key) for key in FIXED_IN_A_STAGE}}
+        for values in (old, new)
+    )
+    return list(_differences(before, after, ""))
 
 
-def _flattened(values: Values, prefix: str = "") -> Values:
-    flat: Values = {}
-    for key, value in values.items():
-        if isinstance(value, dict):
-            flat |= _flattened(value, f"{prefix}{key}.")
-            if prefix.endswith("sources."):
-                flat[prefix + key] = "present"
-        elif key != "credit":
-            flat[prefix + key] = value
-    return flat
+def _differences(old: Values, new: Values, prefix: str) -> Iterator[str]:
+    for key in sorted(old.keys() | new.keys()):
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, dict) and isinstance(after, dict):
+            yield from _differences(before, after, f"{prefix}{key}.")
+        elif prefix.endswith("sources."):
+            yield f"{prefix}{key} was {'removed' if after is None else 'added'}"
+        elif before != after and key != "credit" and not _merely_moved(key, before, after):
+            yield f"{prefix}{key}: {before} -> {after}"
 
 
-def _merely_moved(key: str, old: Values, new: Values) -> bool:
-    """A path that is gone may be given anew. Whether the content is the same is checked when it is read."""
-    return key.endswith(".path") and key in new and not all(Path(path).exists() for path in old.get(key, ()))
-
-
-def _worth_naming(key: str, old: Values, new: Values) -> bool:
-    """A source that was added or removed is one difference, not one for each of its options."""
-    parent = key.rpartition(".")[0]
-    return (parent in old) == (parent in new)
+def _merely_moved(key: str, before: Any, after: Any) -> bool:
+    """A path that is gone may be given anew. Whether a source's content is the same is checked when it is read."""
+    if key not in ("path", "init") or not (before and after):
+        return False
+    return any(Path(path).is_absolute() and not Path(path).exists() for path in ([before] if key == "init" else before))

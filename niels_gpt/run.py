@@ -4,10 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from niels_gpt.runtime.checksums import sha256_file
 from niels_gpt.runtime.errors import UserError, read_json_object
 from niels_gpt.settings import STAGES, Settings, StageName
+from niels_gpt.settings_files import RECORD_KEY
 
 RUNS = Path("runs")
+
+
+def never_improved(summary: dict[str, Any]) -> bool:
+    """Whether a stage's best checkpoint is no better than the model that it began with."""
+    initial = summary.get("initial_val_loss")
+    return initial is not None and summary["best"]["val_loss"] >= initial
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,11 @@ class StageFolder:
     @property
     def started(self) -> bool:
         return self.last.exists()
+
+    def state(self) -> str:
+        """Changes whenever the stage trains on."""
+        steps = read_json_object(self.summary).get("steps") if self.summary.exists() else "unfinished"
+        return f"{sha256_file(self.best)} {steps}"
 
 
 @dataclass(frozen=True)
@@ -60,6 +73,13 @@ class Run:
 
     def exists(self) -> bool:
         return self.settings_file.exists() or any(self.stage(name).path.is_dir() for name in STAGES)
+
+    def sft_is_stale(self) -> bool:
+        """Whether SFT began from this run's pretraining, and that has changed since."""
+        pretrain, settings = self.stage("pretrain"), self.stage("sft").resolved_settings
+        if not (pretrain.best.exists() and settings.exists()):
+            return False
+        return read_json_object(settings).get(RECORD_KEY, {}).get("pretraining") not in (None, pretrain.state())
 
     def final_checkpoint(self) -> Path:
         """SFT's if there is one, else pretraining's; the best, unless the settings ask for the last."""

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 
 StageName = Literal["pretrain", "sft"]
 STAGES: tuple[StageName, ...] = ("pretrain", "sft")
+BUDGETS = ("steps", "time", "epochs")
 
 TextKind = Literal["files", "hub", "stdlib", "fineweb_edu", "wikitext", "tinystories", "gutenberg", "notes"]
 ChatKind = Literal["files", "hub", "primer", "dolly", "oasst1", "smoltalk"]
@@ -57,7 +58,7 @@ class SourceSettings(Section):
 
 
 class TokenizerSettings(Section):
-    vocab_size: Annotated[int, Field(ge=270, le=2**20)] = 16_000
+    vocab_size: Annotated[int, Field(ge=265, le=2**20)] = 16_000
     type: Literal["unigram", "bpe"] = "unigram"
     sample_bytes: Annotated[int, Field(ge=1000, le=32_000_000)] = 16_000_000
 
@@ -112,7 +113,7 @@ class StageSettings(Section):
 
     seq_len: Annotated[int, Field(ge=2)] | None = None  # default: the model's context, at most 2,048
     batch_size: Size = 16
-    micro_batch_size: Size | None = None  # default: about 2,048 tokens on a CPU, 16,384 on a GPU
+    micro_batch_size: Size | None = None  # default: from the device and the model
     activation_checkpointing: bool = False
 
     # What is None here follows from where the weights come from: see `training/recipe.py`.

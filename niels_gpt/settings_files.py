@@ -1,5 +1,6 @@
 """Reading presets, YAML files and the values of `--set`."""
 
+import os
 import re
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,6 +10,7 @@ import yaml
 
 from niels_gpt.resources import CONFIGS
 from niels_gpt.runtime.errors import UserError, read_json
+from niels_gpt.settings import parse_duration
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_VALUES = 100_000  # with YAML aliases expanded
@@ -65,7 +67,7 @@ def preset_names() -> list[str]:
 
 def read_config(config: str) -> Values:
     """The values that a preset or a file names, over those of the preset that it `extends`."""
-    path = CONFIGS / f"{config}.yaml" if config in preset_names() else Path(config).expanduser()
+    path = CONFIGS / f"{config}.yaml" if config in preset_names() else Path(os.path.expanduser(config))  # noqa: PTH111
     if not path.is_file():
         nearest = "".join(f" Did you mean {name}?" for name in get_close_matches(config, preset_names(), 1))
         raise UserError(f"--config {config} is neither a file nor a preset ({', '.join(preset_names())}).{nearest}")
@@ -100,6 +102,25 @@ def changes_since(old: Values, new: Values) -> Values:
         if isinstance(value, dict) and isinstance(old.get(key), dict) and not _lists_sources(key):
             changed[key] = changes_since(old[key], value)
     return changed
+
+
+def without_withdrawn(values: Values, old: Values, new: Values) -> Values:
+    """`values` without what they have from the config `old` and `new` no longer names. That takes its default again."""
+    kept = dict(values)
+    for key, given in old.items():
+        if isinstance(given, dict) and isinstance(kept.get(key), dict) and not _lists_sources(key):
+            kept[key] = without_withdrawn(kept[key], given, new[key] if isinstance(new.get(key), dict) else {})
+        elif key not in new and key in kept and _still_as_given(key, kept[key], given):
+            del kept[key]
+    return kept
+
+
+def _still_as_given(key: str, value: Any, given: Any) -> bool:
+    if _lists_sources(key):
+        return value.keys() == {name for name, source in given.items() if source is not None}
+    if isinstance(given, str) and key.endswith("time"):
+        return value == parse_duration(given)
+    return value in (given, [given]) or (isinstance(given, str) and value == os.path.abspath(given))  # noqa: PTH100
 
 
 def _lists_sources(key: str) -> bool:

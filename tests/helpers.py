@@ -16,7 +16,7 @@ import torch
 
 from niels_gpt.cli import training_parser
 from niels_gpt.configuration import resolve
-from niels_gpt.planning import Planner
+from niels_gpt.planning import plan_new_stage
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -112,7 +112,7 @@ def weights(path):
 
 def plan_of(stage, *args):
     """What `fit` would train that stage on."""
-    planner = Planner(resolve(training_parser("fit", None).parse_args([str(arg) for arg in args])))
-    planner.request.run.path.mkdir(exist_ok=True)
-    plan = planner.new_stage("pretrain")
-    return plan if stage == "pretrain" else planner.new_stage("sft", plan.start)
+    request = resolve(training_parser("fit", None).parse_args([str(arg) for arg in args]))
+    request.run.path.mkdir(exist_ok=True)
+    plan = plan_new_stage(request, "pretrain")
+    return plan if stage == "pretrain" else plan_new_stage(request, "sft", plan.start)

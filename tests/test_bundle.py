@@ -228,6 +228,18 @@ def test_a_config_that_cannot_be_honoured_is_refused(inference, copy, changes, m
         inference.load_bundle(copy)
 
 
+def test_altered_code_is_never_run(copy):
+    (copy / "src/model.py").write_text("raise SystemExit(99)")
+    assert "src/model.py" in python(copy / "inference.py", "--prompt", "Hi", code=2).err
+    with pytest.raises(ValueError, match="does not match its checksum"):
+        import_inference(copy).load_bundle(copy)
+
+
+def test_a_bundle_carries_its_figures_and_credits_into_the_next_export(bundle, tmp_path):
+    command("export", "--model", bundle, "--out", tmp_path / "again")
+    assert contents(tmp_path / "again") == contents(bundle)
+
+
 def test_checksums_cannot_point_outside_the_folder(inference, copy):
     with (copy / "SHA256SUMS").open("a") as sums:
         sums.write(f"{'0' * 64}  ../other.py\n")
@@ -239,7 +251,7 @@ def test_an_edited_readme_and_stray_files_are_ignored_and_two_bundles_coexist(in
     (copy / "README.md").write_text("mine")
     (copy / "src/.DS_Store").touch()
     other = import_inference(copy)
-    assert other.generate is not inference.generate
+    assert type(other.load_bundle(copy)[0]) is not type(inference.load_bundle(copy)[0])
     assert "src" not in sys.modules
     assert other.generate(*other.load_bundle(copy), QUESTION)["output_text_for_scoring"] == IDENTITY
 

@@ -135,7 +135,7 @@ def test_a_sentinel_in_any_source_stops_the_build_or_is_skipped(tmp_path, text_f
     error = command("prepare", "--run-dir", tmp_path, "--chat", talk, code=2).err
     assert all(part in error for part in ("Source talk", "line 3, message 1", "offset 2"))
     flags = "--run-dir", tmp_path, "--text", texts, "--chat", talk, *sets({"data.on_sentinel": "skip"})
-    assert command("prepare", *flags).out.count("1 with a sentinel") == 2
+    assert command("prepare", *flags).out.count("with a sentinel: 1") == 2
 
 
 def test_a_long_chat_loses_whole_turns_and_masks_cover_the_answers(tmp_path, text_folder):
@@ -150,8 +150,8 @@ def test_a_long_chat_loses_whole_turns_and_masks_cover_the_answers(tmp_path, tex
         "<|user|>j<|assistant|>k[EOS]",
     ]
     assert sorted(tokenizer.decode(ids[mask].tolist()).split("[EOS]")) == ["", "b", "d", "k"]
-    assert "2 too long for the context" in shown
-    assert "1 lost their last turns" in shown
+    assert "chats too long for the context: 2" in shown
+    assert "ends of chats beyond the context: 1" in shown
     assert "<|assistant|>⟦b[EOS]⟧<|user|>" in shown or "<|assistant|>⟦k[EOS]⟧" in shown
 
 

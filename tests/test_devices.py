@@ -23,11 +23,24 @@ ATTENTION = F.scaled_dot_product_attention
 )
 def test_cuda_takes_bf16_only_where_it_is_not_emulated(monkeypatch, real, precision, profile):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: real or including_emulation)
     policy = choose_policy("auto", "auto")
     assert (policy.device.type, policy.precision) == ("cuda", precision)
     assert choose_profile(None, policy.device) == profile
+
+
+def test_a_card_whose_driver_cannot_start_is_not_a_device(monkeypatch, capsys):
+    def fail():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", fail)
+    assert choose_policy("auto", "auto").device.type != "cuda"
+    assert "too old" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="not available"):
+        choose_policy("cuda", "auto")
 
 
 def test_mps_takes_bf16(monkeypatch):

@@ -92,6 +92,16 @@ def test_lora_trains_adapters_and_new_control_rows_and_is_merged_exactly(tmp_pat
     assert sum(state["exp_avg"].numel() for state in moments.values()) < sum(map(torch.numel, change.values())) / 8
 
 
+def test_a_model_that_got_worse_is_not_exported_in_silence_and_another_can_take_its_place(tmp_path, chat_file):
+    log = fine_tune(tmp_path, save_model(tmp_path / "base"), chat_file, "--steps", 3, *sets({"sft.lr": 1})).err
+    assert "never fell" in log
+    flags = "--run-dir", tmp_path / "run", "--out", tmp_path / "out", "--format", "transformers"
+    assert "no better than" in command("export", *flags).err
+    other = save_model(tmp_path / "other", tokenizer=byte_level([*CHATML_TOKENS, "<|extra|>"]))
+    fine_tune(tmp_path, other, chat_file, "--stage", "sft", "--steps", 1, "--restart")
+    assert (tmp_path / "run.old-1/sft/last.ckpt").exists()
+
+
 def test_a_bundle_is_a_starting_point(tmp_path, bundle, chat_file):
     fine_tune(tmp_path, bundle, chat_file, "--steps", 1)
     assert open_model(str(tmp_path / "run")).tokenizer == open_model(str(bundle)).tokenizer

@@ -87,7 +87,7 @@ def test_given_validation_text_leaves_training_and_is_counted(tmp_path):
     flags = "--text", write_documents(tmp_path / "a", texts), "--val-text", write_documents(tmp_path / "b", texts[:4])
     plan = plan_of("pretrain", "--run-dir", tmp_path, *flags, *tiny())
     assert sorted(texts_of(plan, plan.data.train["a"])) == sorted(texts[4:])
-    assert plan.data.dropped["a"] == {"also in validation": 4}
+    assert plan.data.dropped["a"] == {"copies of validation data": 4}
 
 
 def test_one_long_file_is_cut_into_blocks_before_the_split(tmp_path):
@@ -96,6 +96,24 @@ def test_one_long_file_is_cut_into_blocks_before_the_split(tmp_path):
     train, val = (texts_of(plan, side["a"]) for side in (plan.data.train, plan.data.val))
     assert "".join(sorted(train + val, key=text.index)) == text
     assert 0 < len("".join(val)) < len(text) / 10
+
+
+def test_a_file_that_was_cut_is_still_found_whole_in_another_source(tmp_path):
+    texts = documents(12, words=400)
+    folders = write_documents(tmp_path / "book", texts[:1]), write_documents(tmp_path / "library", texts)
+    plan = plan_of("pretrain", "--run-dir", tmp_path, "--text", *folders, *tiny())
+    assert plan.data.dropped["library"] == {"duplicates": 1}
+    assert set(texts_of(plan, plan.data.train["library"])) < set(texts[1:])
+
+
+def test_editing_a_spent_source_does_not_rebuild_a_streamed_one(tmp_path):
+    stories, notes = write_documents(tmp_path / "stories", documents(400)), tmp_path / "notes.md"
+    flags = "--stage", "pretrain", "--run-dir", tmp_path, "--notes", notes, "--steps", 200
+    flags += tuple(tiny({"pretrain.sources.stdlib": "null", "pretrain.sources.tinystories.path": stories}))
+    notes.write_text("A note.")
+    assert "tinystories was read up to a budget" in command("prepare", *flags).err
+    notes.write_text("A note that has grown since. " * 9)
+    assert re.findall(r"Tokenizing (\w+)", command("prepare", *flags).err) == ["notes"]
 
 
 def test_chats_with_the_same_opening_stay_on_one_side(tmp_path, text_folder):

@@ -42,6 +42,7 @@ def resolved(*args, store=False):
         (["--steps", "0"], "steps: must be greater"),
         (["--config", "lapto"], "Did you mean laptop?"),
         (["--chat", "absent.jsonl"], "absent.jsonl does not exist"),
+        (["--text", "~nobody-at-all/x"], "does not exist"),
         (["--config", "finetune"], "Give it --chat PATH"),
         (["--stage", "sft"], "Run --stage pretrain first, or give --init"),
     ],
@@ -94,6 +95,13 @@ def test_time_is_divided_between_the_stages():
     assert resolved("--time", "10m", "--stage", "pretrain").pretrain.time == 600
 
 
+def test_a_budget_that_is_set_replaces_the_presets():
+    sft = resolved(*sets({"sft.epochs": 30})).sft
+    assert (sft.steps, sft.epochs) == (None, 30)
+    sft = resolved("--steps", 9, *sets({"sft.epochs": 30})).sft
+    assert (sft.steps, sft.epochs) == (9, 30)
+
+
 def test_paths_replace_the_presets_sources_and_notes_join_them():
     settings = resolved("--config", "laptop", "--text", "a/b.txt", "--text", "c/b.txt", "--notes", "n", "--chat", "x")
     assert list(settings.pretrain.sources) == ["b", "b-2", "notes"]
@@ -109,6 +117,26 @@ def test_a_later_command_changes_only_what_it_names(tmp_path):
     later = resolved("--config", config, "--stage", "sft", "--chat", "talk")
     assert (later.seed, later.model.n_layers) == (2, 4)
     assert later.pretrain.sources["books"].path == [str(tmp_path / "books")]
+
+
+def test_another_config_leaves_nothing_of_the_earlier_one(tmp_path):
+    resolved("--run-dir", "r", "--val-text", "held", store=True)
+    assert resolved("--run-dir", "r", "--config", "laptop") == resolved("--config", "laptop", "--val-text", "held")
+    config = tmp_path / "my.yaml"
+    config.write_text("pretrain: {steps: 3, lr: 0.5}")
+    resolved("--config", config, store=True)
+    config.write_text("pretrain: {time: 1h}\nsft: {time: 1m}")
+    edited = resolved("--config", config)
+    assert (edited.pretrain.steps, edited.pretrain.lr, edited.pretrain.time, edited.sft.epochs) == (
+        None,
+        None,
+        3600,
+        None,
+    )
+
+
+def test_the_paths_of_a_wildcard_are_one_source():
+    assert list(resolved("--text", *(f"{number}.txt" for number in range(300))).pretrain.sources) == ["files"]
 
 
 def test_resolved_settings_record_the_run_and_reproduce_it(tmp_path, text_folder):

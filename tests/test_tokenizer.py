@@ -95,15 +95,18 @@ def test_a_line_too_long_for_sentencepiece_is_learned_from():
 
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe"])
-def test_a_small_corpus_is_told_the_size_that_fits(tmp_path, kind):
-    flags = (
-        "--stage",
-        "pretrain",
-        "--run-dir",
-        tmp_path / "run",
-        "--text",
-        write_documents(tmp_path / "t", documents(8)),
-    )
+@pytest.mark.parametrize(
+    "texts",
+    [
+        documents(8),
+        ["The quick brown fox jumps over the lazy dog.\n" * 300],
+        ["".join(map(chr, range(0x4E00, 0x5000))) * 3],
+        ["hi"],
+    ],
+    ids=["prose", "repetitive", "many characters", "one word"],
+)
+def test_a_small_corpus_is_told_the_size_that_fits(tmp_path, kind, texts):
+    flags = "--stage", "pretrain", "--run-dir", tmp_path / "run", "--text", write_documents(tmp_path / "t", texts)
     refusal = command("prepare", *flags, *tiny({"tokenizer.vocab_size": 16000, "tokenizer.type": kind}), code=2).err
     size = int(re.search(r"tokenizer.vocab_size=(\d+)", refusal)[1])
     command("prepare", *flags, *tiny({"tokenizer.vocab_size": size, "tokenizer.type": kind}))

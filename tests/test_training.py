@@ -210,12 +210,51 @@ def test_other_settings_are_refused_and_restart_deletes_nothing(chat_run, tmp_pa
     error = command("fit", *flags, code=2).err
     assert "model.n_layers: 2 -> 1" in error
     assert "--restart" in error
-    assert "sft.sources.chats" in command("fit", "--run-dir", run, "--stage", "sft", "--chat", chat_file, code=2).err
-    assert "model.n_layers cannot be 1" in command("fit", *flags, "--stage", "sft", "--restart", code=2).err
-    assert (run / "sft/last.ckpt").exists()
+    assert (
+        "sft.sources.chats was added"
+        in command("fit", "--run-dir", run, "--stage", "sft", "--chat", chat_file, code=2).err
+    )
+    for init in (tmp_path / "typo.ckpt", run / "pretrain/best.ckpt"):
+        command("fit", *flags, "--restart", "--init", init, code=2)
+    assert "keeps them" in command("prepare", "--run-dir", run, "--chat", chat_file).err
+    assert command("fit", "--run-dir", run).err.count("has already finished") == 2
     command("fit", *flags, "--restart")
     assert "model.blocks.1.norm1.weight" not in weights(run / "sft/last.ckpt")
     assert (tmp_path / "run.old-1/sft/last.ckpt").read_bytes() == (chat_run / "sft/last.ckpt").read_bytes()
+
+
+def test_each_stage_keeps_its_own_seed_and_starting_point(chat_run, bundle, tmp_path):
+    run = shutil.copytree(chat_run, tmp_path / "run")
+    changes = sets({"seed": 7, "model.dropout": 0.1, "model.n_layers": 5})
+    log = command("fit", "--run-dir", run, "--stage", "sft", "--restart", "--steps", 1, "--init", bundle, *changes).err
+    assert "model.n_layers=5 has no effect" in log
+    assert command("fit", "--run-dir", run).err.count("has already finished") == 2
+
+
+def test_a_finished_stage_survives_the_loss_of_its_last_checkpoint(chat_run, tmp_path):
+    run = shutil.copytree(chat_run, tmp_path / "run")
+    (run / "pretrain/last.ckpt").unlink()
+    assert command("fit", "--run-dir", run).err.count("has already finished") == 2
+    assert (run / "pretrain/best.ckpt").read_bytes() == (chat_run / "pretrain/best.ckpt").read_bytes()
+
+
+def test_another_pretraining_of_the_same_length_makes_sft_stale(chat_run, tmp_path):
+    run = shutil.copytree(chat_run, tmp_path / "run")
+    shutil.rmtree(run / "pretrain")
+    assert "SFT stale" in command("fit", "--run-dir", run, *sets({"pretrain.lr": 0.01, "sft.steps": 1})).err
+
+
+def test_a_budget_that_has_already_run_out_still_gives_a_step_that_learns(fit, tmp_path):
+    assert "single step" in fit("run", "--stage", "pretrain", "--time", "0.001s").err
+    summary = read_json(tmp_path / "run/pretrain/summary.json")
+    assert summary["val_loss"] < summary["initial_val_loss"]
+
+
+def test_with_nothing_to_hold_out_the_figures_say_what_they_are(fit, tmp_path):
+    one = write_chats(tmp_path / "one.jsonl", [chat("a", "b")] * 9)
+    log = fit("run", "--steps", 1, changes={"sft.sources.chats.path": one}).err
+    assert "those of the training data" in log
+    assert read_json(tmp_path / "run/sft/summary.json")["val_held_out"] is False
 
 
 def test_a_started_stage_keeps_its_cache_when_the_source_changes(tmp_path):
@@ -225,7 +264,8 @@ def test_a_started_stage_keeps_its_cache_when_the_source_changes(tmp_path):
     shutil.rmtree(tmp_path / "run/data")
     assert "Tokenizing text" in command("fit", *flags, "--steps", 2).err
     (folder / "0.txt").write_text("edited overnight")
-    assert "Source text has changed" in command("fit", *flags, "--steps", 3).err
+    for steps in (2, 3):
+        assert "Source text has changed" in command("fit", *flags, "--steps", steps).err
     shutil.rmtree(folder)
     assert "Source text has changed" in command("fit", *flags, "--steps", 4).err
     assert len(list((tmp_path / "run/data/cache").iterdir())) == 1
@@ -239,7 +279,7 @@ def test_a_bad_gradient_skips_its_step_and_many_stop_the_run(fit, tmp_path, monk
             module.model.norm_f.weight.grad = torch.full_like(module.model.norm_f.weight, math.nan)
 
     before_step(monkeypatch, poison)
-    assert "1 steps were skipped" in fit("run", "--stage", "pretrain", "--steps", 5).err
+    assert "were not finite: 1" in fit("run", "--stage", "pretrain", "--steps", 5).err
     assert all(weight.isfinite().all() for weight in weights(tmp_path / "run/pretrain/last.ckpt").values())
     bad_steps |= set(range(100))
     assert "Training diverged" in fit("run", "--stage", "pretrain", "--steps", 100, code=2).err

@@ -13,7 +13,10 @@ FORMAT_VERSION = 1
 META_FILE = "meta.json"
 
 # One row for each document or chat. `text_tokens` and `bytes` count what is scored, without control ids.
-INDEX = np.dtype([("hash", "<u8"), ("group", "<u8"), ("tokens", "<u4"), ("text_tokens", "<u4"), ("bytes", "<u4")])
+INDEX = np.dtype(
+    [(name, "<u8") for name in ("hash", "whole", "group")]
+    + [(name, "<u4") for name in ("tokens", "text_tokens", "bytes")]
+)
 
 
 def token_dtype(vocab_size: int) -> np.dtype:

@@ -54,7 +54,7 @@ def _build(folder: Path, name: str, corpus: Corpus, encoder: Encoder, shard_toke
     done, shards, dropped = _earlier_progress(folder)
     say(f"Tokenizing {name}" + (f", resuming after shard {len(shards)}" if shards else ""))
     dtype, total, shard = token_dtype(encoder.tokenizer.vocab_size), len(corpus.entries), _Shard()
-    hashes, groups = corpus.entries["hash"], corpus.entries["group"]
+    hashes, wholes, groups = (corpus.entries[key] for key in ("hash", "whole", "group"))
     with progress(f"tokenizing {name}") as update:
         for at, encoded in enumerate(encoder.encode(name, corpus.records(corpus.entries[done:])), done):
             if encoded.note:
@@ -63,7 +63,7 @@ def _build(folder: Path, name: str, corpus: Corpus, encoder: Encoder, shard_toke
                 shard.ids += encoded.ids
                 shard.mask += encoded.mask
                 counts = len(encoded.ids) // dtype.itemsize, encoded.text_tokens, encoded.text_bytes
-                shard.index.append((encoded.new_hash or hashes[at], groups[at], *counts))
+                shard.index.append((encoded.new_hash or hashes[at], wholes[at], groups[at], *counts))
             if len(shard.ids) >= shard_tokens * dtype.itemsize:
                 shards.append(shard.write(folder, len(shards)))
                 write_json(folder / PROGRESS_FILE, {"done": at + 1, "shards": shards, "dropped": dropped})

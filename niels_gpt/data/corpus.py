@@ -15,7 +15,9 @@ import numpy as np
 from niels_gpt.data.sources.records import Dropped, Record, cut_into_blocks
 from niels_gpt.runtime.chat_format import Message
 
-ENTRY = np.dtype([("hash", "u8"), ("group", "u8"), ("bytes", "u8"), ("origin_bytes", "u8"), ("offset", "u8")])
+# `whole` is the hash of the document that a block was cut from; a `group` stays on one side of the split.
+ENTRY = np.dtype([(name, "u8") for name in ("hash", "whole", "group", "bytes", "origin_bytes", "offset")])
+MIN_TAIL_CHARS = 200
 
 
 def content_hash(data: bytes) -> int:
@@ -27,29 +29,46 @@ def chat_bytes(chat: list[Message]) -> bytes:
 
 
 class Corpus:
-    def __init__(self, records: Iterable[Record], dropped: Dropped, scratch: Path, *, to_split: bool) -> None:
+    def __init__(self, records: Iterable[Record], dropped: Dropped, scratch: Path) -> None:
         self.dropped = dropped
         self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115 - `close` does it
         self._holds_chats = False
         entries = self._append(records)
         self.read_bytes = int(entries["bytes"].sum())
         self.entries = self._unique(entries)
-        if to_split and not self._holds_chats:
-            self._cut_long_documents()
-        self.fingerprint = hashlib.sha256(self.entries["hash"].astype("<u8").tobytes()).hexdigest()
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.entries["hash"].astype("<u8").tobytes()).hexdigest()
 
     def close(self) -> None:
         self._file.close()
 
     def records(self, entries: np.ndarray) -> Iterator[Record]:
         for start in range(0, len(entries), 4096):
-            for _, _, size, origin_size, offset in entries[start : start + 4096].tolist():
+            for *_, size, origin_size, offset in entries[start : start + 4096].tolist():
                 self._file.seek(offset)
                 text, origin = self._file.read(size).decode(), self._file.read(origin_size).decode()
                 if self._holds_chats:
                     yield Record([{"role": role, "content": content} for role, content in json.loads(text)], origin)
                 else:
                     yield Record(text, origin)
+
+    def make_splittable(self, fraction: float) -> None:
+        """Where too few documents are short enough to hold out, cut a block of that `fraction` off each long one."""
+        sizes = self.entries["bytes"]
+        long = sizes > sizes.sum() / 5
+        if sizes[~long].sum() >= sizes.sum() * fraction:
+            return
+        parts = [self.entries[~long]]
+        for whole, (text, origin) in zip(self.entries["hash"][long], self.records(self.entries[long]), strict=True):
+            assert isinstance(text, str)
+            tail = max(1, min(max(int(len(text) * fraction), MIN_TAIL_CHARS), len(text) // 4))
+            cut = len(text) - len(text[-2 * tail :]) + len(next(cut_into_blocks([text[-2 * tail :]], tail)))
+            blocks = Record(text[:cut], origin), Record(text[cut:], f"{origin}, from character {cut}")
+            parts.append(self._append(block for block in blocks if block.content).copy())
+            parts[-1]["whole"] = whole
+        self.entries = self._unique(np.concatenate(parts))
 
     def _append(self, records: Iterable[Record]) -> np.ndarray:
         fields = array("Q")
@@ -64,7 +83,7 @@ class Corpus:
                 opening = next(turn["content"] for turn in content if turn["role"] == "user")
                 key, group = content_hash(data), content_hash(opening.encode())  # the threads of a tree stay together
             label = origin.encode(errors="backslashreplace")
-            fields.extend((key, group, len(data), len(label), offset))
+            fields.extend((key, key, group, len(data), len(label), offset))
             offset += self._file.write(data) + self._file.write(label)
         return np.frombuffer(fields, ENTRY)
 
@@ -73,15 +92,3 @@ class Corpus:
         if len(first) < len(entries):
             self.dropped["duplicates"] += len(entries) - len(first)
         return entries[first]
-
-    def _cut_long_documents(self) -> None:
-        """A document that is over a fifth of its source leaves no fair split, so its blocks stand in for it."""
-        long = self.entries["bytes"] > self.entries["bytes"].sum() / 5
-        blocks = []
-        for text, origin in self.records(self.entries[long]):
-            assert isinstance(text, str)
-            size = min(max(len(text) // 50, 200), 16_384)
-            numbered = enumerate(cut_into_blocks([text], size), 1)
-            blocks += [Record(block, f"{origin}, block {number}") for number, block in numbered]
-        if blocks:
-            self.entries = self._unique(np.concatenate([self.entries[~long], self._append(blocks)]))

@@ -10,7 +10,8 @@ from rich.text import Text
 
 from niels_gpt.console import printable, say
 from niels_gpt.data.examples import Example
-from niels_gpt.data.stage_data import StageData, describe
+from niels_gpt.data.sources.records import describe
+from niels_gpt.data.stage_data import StageData
 from niels_gpt.data.tokenizer import TextTokenizer
 
 SUPERVISED_MARKS = "⟦⟧"
@@ -23,7 +24,7 @@ def print_table(data: StageData, stream: TextIO) -> None:
         table.add_column(heading, justify="right")
     usage = data.usage(data.planned_draws)
     for name, source in data.sources.items():
-        train, val, index = data.train.get(name), data.val.get(name), source.cache.index
+        train, val, index = data.train.get(name), data.val.get(name) if data.held_out else None, source.cache.index
         table.add_row(
             Text(name),
             f"{len(train.documents) if train else 0:,}",
@@ -35,10 +36,12 @@ def print_table(data: StageData, stream: TextIO) -> None:
     Console(file=stream, width=None if stream.isatty() else 160).print(table)
     for name in data.sources:
         if data.dropped[name]:
-            print(printable(f"Dropped from {name}: {describe(data.dropped[name])}"), file=stream)
+            print(printable(f"Dropped from {name} ({describe(data.dropped[name])})"), file=stream)
 
 
-def warn_of_repeats(data: StageData) -> None:
+def warn_of_limits(data: StageData) -> None:
+    if not data.held_out:
+        say("There is too little data to hold any out, so the validation figures are those of the training data.")
     limit = data.settings.max_repeats
     if data.planned_draws > sum(data.limits.values()):
         repeats = max(use["repeats"] for use in data.usage(data.planned_draws).values())

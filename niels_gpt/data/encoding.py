@@ -51,7 +51,7 @@ class Encoder:
 
     def _batch(self, batch: list[Scanned]) -> list[Encoded]:
         documents = self._documents([content for content in batch if isinstance(content, str)])
-        skipped = Encoded(note="with a sentinel")
+        skipped = Encoded(note="documents and chats with a sentinel")
         return [
             skipped if content is None else next(documents) if isinstance(content, str) else self._chat(content)
             for content in batch
@@ -87,7 +87,7 @@ class Encoder:
             at + 1 for at, token in enumerate(ids[: self.chat_limit]) if supervised[at] and token == chat_format.stop_id
         ]
         if not ends:
-            return Encoded(note="too long for the context")
+            return Encoded(note="chats too long for the context")
         kept = chat[: 2 * len(ends) + (chat[0]["role"] == "system")]
         shortened = len(kept) < len(chat)
         return Encoded(
@@ -96,7 +96,7 @@ class Encoder:
             sum(supervised[: ends[-1]]) - len(ends),
             sum(len(turn["content"].encode()) for turn in kept if turn["role"] == "assistant"),
             content_hash(chat_bytes(kept)) if shortened else None,
-            "lost their last turns to the context" if shortened else None,
+            "ends of chats beyond the context" if shortened else None,
         )
 
 

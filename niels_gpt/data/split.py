@@ -21,16 +21,16 @@ class Split:
 def split_sources(
     training: dict[str, np.ndarray], validation: dict[str, np.ndarray], fraction: float, seed: int
 ) -> dict[str, Split]:
-    """Split indexes with the fields `hash`, `group` and `bytes`. A document is kept once, wherever it occurs."""
+    """Split indexes of corpora or caches. A document is kept once, wherever it occurs."""
     splits = {}
     validating = seen = np.empty(0, "u8")
     for indexes in (validation, training):
         # Small sources go first: they would miss a shared document most.
         for name, index in sorted(indexes.items(), key=lambda item: (len(item[1]), int(item[1]["hash"].sum()))):
-            hashes, first = np.unique(index["hash"], return_index=True)
-            kept = np.sort(first[~np.isin(hashes, seen)])
-            leaks = int(np.isin(hashes, validating).sum())
-            dropped = +Dropped({"also in validation": leaks, "duplicates": len(index) - len(kept) - leaks})
+            first = np.sort(np.unique(index["hash"], return_index=True)[1])
+            kept = first[~_occurs_in(index[first], seen)]
+            leaks = int(_occurs_in(index[first], validating).sum())
+            dropped = +Dropped({"copies of validation data": leaks, "duplicates": len(index) - len(kept) - leaks})
             if indexes is validation:
                 held_out = np.ones(len(kept), bool)
             elif validation:
@@ -38,9 +38,13 @@ def split_sources(
             else:
                 held_out = _hold_out(index[kept], fraction, seed)
             splits[name] = Split(kept[~held_out], kept[held_out], dropped)
-            seen = np.union1d(seen, hashes)
+            seen = np.union1d(seen, np.concatenate([index["hash"], index["whole"]]))
         validating = seen
     return splits
+
+
+def _occurs_in(index: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    return np.isin(index["hash"], hashes) | np.isin(index["whole"], hashes)
 
 
 def _hold_out(index: np.ndarray, fraction: float, seed: int) -> np.ndarray:

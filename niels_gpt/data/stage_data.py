@@ -9,8 +9,9 @@ from niels_gpt.data.cache import Cache
 from niels_gpt.data.examples import ChatExamples, Example, Examples, TextExamples
 from niels_gpt.data.mix import Mixer, allot, resolve_weights
 from niels_gpt.data.sources import credit_of, is_private
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.sources.records import Dropped, describe
 from niels_gpt.data.split import split_sources
+from niels_gpt.provenance import Credit
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.settings import Settings, SourceSettings, StageName
 
@@ -36,7 +37,7 @@ class StageData:
         self.stage, self.seq_len, self.sources = stage, seq_len, {source.name: source for source in sources}
         self.settings = options = settings.stage(stage)
         indexes = {name: source.cache.index for name, source in self.sources.items()}
-        validation = {name: indexes.pop(name) for name in options.val_sources}
+        validation = {name: indexes.pop(name) for name in options.val_sources if name in indexes}
         splits = split_sources(indexes, validation, options.val_fraction, settings.seed)
 
         kind = TextExamples if stage == "pretrain" else ChatExamples
@@ -50,6 +51,8 @@ class StageData:
                 if len(documents):
                     examples[source.name] = kind(source.cache, documents, seq_len, settings.seed)
         self._refuse_if_empty()
+        self.held_out = bool(self.val)
+        self.val = self.val or self.train
 
         sizes = {name: len(examples) for name, examples in self.train.items()}
         self.weights = resolve_weights({name: self.sources[name].settings.weight for name in sizes}, sizes)
@@ -69,13 +72,9 @@ class StageData:
         for name, source in self.sources.items():
             if not len(source.cache.index):
                 cure = f" Raise model.max_seq_len or {self.stage}.seq_len." if source.cache.dropped else ""
-                raise UserError(f"Nothing in source {name} can be used: {describe(self.dropped[name])}.{cure}")
+                raise UserError(f"Nothing in source {name} can be used ({describe(self.dropped[name])}).{cure}")
         if not self.train:
             raise UserError("All of the training data is also validation data. Give different files for the two.")
-        if not self.val:
-            raise UserError(
-                f"There is too little data to hold any out. Add more, or give {self.stage}.val_sources of its own."
-            )
 
     @cached_property
     def _mixer(self) -> Mixer:
@@ -96,12 +95,12 @@ class StageData:
     @cached_property
     def val_weights(self) -> dict[str, float]:
         """How much each source counts in the overall validation figures."""
-        if not self.settings.val_sources:
+        if self.val.keys() <= self.weights.keys():
             return resolve_weights({name: self.weights[name] for name in self.val}, {})
         sizes = {name: int(part.index["text_tokens"].sum()) for name, part in self.val.items()}
         return resolve_weights({name: self.sources[name].settings.weight for name in self.val}, sizes)
 
-    def credits(self) -> list[dict[str, Any]]:
+    def credits(self) -> list[Credit]:
         used = {name: self.sources[name].settings for name in self.train}
         return [{"credit": credit_of(*source), "private": is_private(*source)} for source in used.items()]
 
@@ -118,7 +117,3 @@ class StageData:
             }
             for name, source in self.sources.items()
         }
-
-
-def describe(dropped: Dropped) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in dropped.most_common()) or "it is empty"

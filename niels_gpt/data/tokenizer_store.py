@@ -37,6 +37,8 @@ def tokenizer_for_corpora(data_folder: Path, settings: Settings, corpora: dict[s
         say(f"Training a tokenizer of {wanted.vocab_size:,} pieces on {sum(map(len, sample)):,} characters")
         stored = train_tokenizer(sample, wanted, settings.seed)
         stored.save(folder)
+    else:
+        say(f"Using the tokenizer that is already in {folder}")
     kind = type(stored.runtime.model).__name__.lower()
     if (stored.vocab_size, kind) != (wanted.vocab_size, wanted.type):
         cure = "another --data-dir" if settings.data_dir else "--restart"
@@ -51,7 +53,7 @@ def _sample(settings: Settings, corpora: dict[str, Corpus]) -> list[str]:
     """Training text from every source, by its weight in the mix."""
     options = settings.pretrain
     indexes = {name: corpus.entries for name, corpus in corpora.items()}
-    validation = {name: indexes.pop(name) for name in options.val_sources}
+    validation = {name: indexes.pop(name) for name in options.val_sources if name in indexes}
     splits = split_sources(indexes, validation, options.val_fraction, settings.seed)
     names = sorted((name for name in indexes if len(splits[name].train)), key=lambda name: corpora[name].fingerprint)
     if not names:

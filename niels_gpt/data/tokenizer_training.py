@@ -37,14 +37,30 @@ def make_sentinels(content_digest: bytes) -> dict[int, str]:
 def train_tokenizer(sample: list[str], settings: TokenizerSettings, seed: int) -> TextTokenizer:
     text = "\t".join(sample)  # no piece crosses a tab
     digest = hashlib.sha256(f"{seed} {settings.type} {settings.vocab_size} {text}".encode()).digest()
-    text = _without_rare_characters(text, room=(settings.vocab_size - RESERVED_PIECES) * 3 // 4)
+    sentinels, size = list(make_sentinels(digest).values()), settings.vocab_size
+    # Asking for fewer pieces can yield fewer again, so the size that is suggested has been tried.
+    while len((model := _train(text, settings.type, size, sentinels)).pieces) < size:
+        size = len(model.pieces)
+    if size < settings.vocab_size:
+        raise UserError(
+            f"The text ({len(text):,} characters, without duplicates) is too small for a vocabulary of "
+            f"{settings.vocab_size}. Add text, or use the size that fits: --set tokenizer.vocab_size={size}"
+        )
+    for piece in model.pieces:
+        piece.score = round(piece.score / SCORE_STEP) * SCORE_STEP
+    return TextTokenizer(_tokenizer_json(model, settings.type), NATIVE_FORMAT, model.SerializeToString())
+
+
+def _train(text: str, kind: str, size: int, sentinels: list[str]) -> ModelProto:
+    """A model of `size` pieces, or fewer if the text does not hold so many."""
+    text = _without_rare_characters(text, room=size - RESERVED_PIECES - 2)
     written = io.BytesIO()
     SentencePieceTrainer.train(
         # The added sentence makes sure of a piece for the space, whose mark must never fall back to bytes.
         sentence_iterator=iter([*cut_into_blocks([text], SENTENCE_CHARS), " \t "]),
         model_writer=written,
-        model_type=settings.type,
-        vocab_size=settings.vocab_size,
+        model_type=kind,
+        vocab_size=size,
         hard_vocab_limit=False,
         byte_fallback=True,
         character_coverage=1.0,
@@ -59,26 +75,19 @@ def train_tokenizer(sample: list[str], settings: TokenizerSettings, seed: int) -
         unk_piece=CONTROL_NAMES[UNK],
         bos_id=-1,
         eos_id=-1,
-        user_defined_symbols=list(make_sentinels(digest).values()),
+        user_defined_symbols=sentinels,
         num_threads=4,  # fixed, because the scores depend on how the sums are divided
         minloglevel=2,
     )
-    model = ModelProto.FromString(written.getvalue())
-    if (size := len(model.pieces)) < settings.vocab_size:
-        raise UserError(
-            f"The text ({len(text):,} characters) is too small for a vocabulary of {settings.vocab_size}. "
-            f"Add text, or use the size that fits: --set tokenizer.vocab_size={size}"
-        )
-    for piece in model.pieces:
-        piece.score = round(piece.score / SCORE_STEP) * SCORE_STEP
-    return TextTokenizer(_tokenizer_json(model, settings.type), NATIVE_FORMAT, model.SerializeToString())
+    return ModelProto.FromString(written.getvalue())
 
 
 def _without_rare_characters(text: str, room: int) -> str:
     """Leave to byte fallback the rarest characters, those beyond `room`, and those that SentencePiece reserves."""
     counts = Counter(text)
+    del counts[" "], counts["\t"]  # these two have places of their own
     common = [char for char, count in counts.most_common(room) if count > len(text) // 1_000_000]
-    unwanted = (counts.keys() - {*common, " "}) | {SPACE_MARK, "\u2585", "\0"}
+    unwanted = (counts.keys() - set(common)) | {SPACE_MARK, "\u2585", "\0"}
     return re.sub(f"[{re.escape(''.join(unwanted))}]", "\t", text)
 
 

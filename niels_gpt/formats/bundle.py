@@ -19,6 +19,7 @@ from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.generation import generate
 from niels_gpt.storage import json_bytes
 
+PROVENANCE_KEY = "niels_gpt_provenance"  # the only key in the weights' metadata: several would come in random order
 PROBE_TEXT = "def f(x):\n    return  x[0] # café 你好 🙂 \u2581 [EOS] <|user|> <0x41>"
 PROBE_CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -67,7 +68,7 @@ def _write(saved: SavedModel, folder: Path) -> None:
     (folder / "special_tokens_map.json").write_bytes(json_bytes(special_tokens))
     (folder / "config.json").write_bytes(json_bytes(saved.model.config.to_dict()))
     (folder / "tokenizer.json").write_bytes(saved.tokenizer.definition.encode())
-    save_file(saved.model.state_dict(), folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    save_file(saved.model.state_dict(), folder / WEIGHTS_FILE, metadata={PROVENANCE_KEY: json.dumps(saved.provenance)})
     shutil.copymode(folder / "config.json", folder / WEIGHTS_FILE)  # safetensors leaves it readable to us alone
     write_sums(folder)
 

@@ -2,16 +2,20 @@
 
 from typing import Any
 
+from safetensors import safe_open
+
 from niels_gpt.checkpoint import SavedModel
 from niels_gpt.data.tokenizer import TextTokenizer
+from niels_gpt.formats.bundle import PROVENANCE_KEY
 from niels_gpt.formats.model_folder import ModelFolder
 from niels_gpt.formats.tokenizer_import import keeping_text_as_text, read_tokenizer_file
 from niels_gpt.formats.weight_files import drop_tied_copy, map_weights
+from niels_gpt.provenance import checked_provenance
 from niels_gpt.runtime.bundle import WEIGHTS_FILE, load_bundle
 from niels_gpt.runtime.chat_format import CONTROL_NAMES, NATIVE_FORMAT
 from niels_gpt.runtime.checksums import SUMS_FILE, read_sums, verify
 from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.errors import UserError, parse_json
 from niels_gpt.runtime.model import GPT
 from niels_gpt.runtime.tokenizer import chat_format_of
 
@@ -20,8 +24,12 @@ def import_bundle(folder: ModelFolder) -> SavedModel:
     folder.fetch([SUMS_FILE, WEIGHTS_FILE, "inference.py", "src/*.py"])  # the checksums cover the code too
     model, tokenizer = load_bundle(folder.path)
     definition = (folder.path / "tokenizer.json").read_bytes().decode("utf-8-sig")
-    base = {"name": folder.hub_id or "a niels-gpt bundle", "licence": None}
-    return SavedModel(model, TextTokenizer(definition, chat_format_of(tokenizer)), base)
+    text_tokenizer, weights = TextTokenizer(definition, chat_format_of(tokenizer)), folder.path / WEIGHTS_FILE
+    with safe_open(weights, "pt") as file:
+        stored = (file.metadata() or {}).get(PROVENANCE_KEY)
+    if stored is None:
+        return SavedModel(model, text_tokenizer, folder.credit())
+    return SavedModel(model, text_tokenizer, **checked_provenance(parse_json(stored.encode(), str(weights)), weights))
 
 
 def import_petitgpt(folder: ModelFolder, values: dict[str, Any]) -> SavedModel:

@@ -13,11 +13,18 @@ from niels_gpt.runtime.errors import UserError
 
 def check_replaceable(out: Path, kind: str, signature: tuple[str, ...]) -> None:
     """`out` must be new, empty, or an earlier export whose checksums list every pattern of `signature`."""
+    if Path.cwd().is_relative_to(out.resolve()):
+        raise UserError(f"{out} is, or holds, the working directory, and cannot be replaced. Choose another --out.")
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    listed = read_sums(out) if (out / SUMS_FILE).is_file() else {}
+    try:
+        listed = read_sums(out)
+    except UserError:
+        listed = {}
     if not all(matching(listed, pattern) for pattern in signature):
-        raise UserError(f"{out} exists and is not {kind}, so it was left alone. Choose another --out.")
+        raise UserError(
+            f"{out} exists and is not {kind} with its checksums, so it was left alone. Choose another --out."
+        )
 
 
 def write_sums(folder: Path) -> None:

@@ -36,12 +36,12 @@ def _figures(saved: SavedModel) -> list[str]:
     ]
     for stage in saved.stages:
         figures = stage["figures"]
-        measured = [
-            f"{figures[key]:.3f}" for key in ("val_loss", "val_perplexity", "val_bits_per_byte") if key in figures
-        ]
-        cells = [STAGE_TITLES[stage["stage"]], f"{figures['steps']:,}", f"{figures['tokens']:,}"]
-        lines.append(f"| {' | '.join(cells + (measured or ['not measured at this step'] * 3))} |")
-    return [*lines, "", "The figures were measured on held-out data of each stage; for chats, on the answers alone."]
+        measured = figures.get("val_loss"), figures.get("val_perplexity"), figures.get("val_bits_per_byte")
+        title = STAGE_TITLES[stage["stage"]] + ("" if stage["held_out"] else " (measured on its training data)")
+        cells = [title, f"{figures['steps']:,}", f"{figures['tokens']:,}"]
+        cells += ["not measured at this step" if value is None else f"{value:.3f}" for value in measured]
+        lines.append(f"| {' | '.join(cells)} |")
+    return [*lines, "", "Each stage is measured on its own validation data; for chats, on the answers alone."]
 
 
 def _credits(saved: SavedModel) -> list[str]:

@@ -4,11 +4,12 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import yaml
 
 from niels_gpt.console import say
+from niels_gpt.provenance import Base
 from niels_gpt.runtime.errors import UserError
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -63,7 +64,7 @@ class ModelFolder:
             say(f"Loading {self.hub_id} from {'the cache of ' if self.offline else ''}the Hugging Face hub")
             _snapshot(self.hub_id, patterns, self.path.name, self.offline)
 
-    def credit(self) -> dict[str, Any]:
+    def credit(self) -> Base:
         """The `base` of a SavedModel."""
         return {"name": self.hub_id or self.path.resolve().name, "licence": _licence(self.path / "README.md")}
 

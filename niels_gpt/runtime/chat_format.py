@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from typing import Any
 
 from .errors import UserError
@@ -72,26 +73,29 @@ class ChatFormat:
             parts += [(part, answer and index == 0) for index, part in enumerate(self.after[role])]
         return parts
 
-    def _encode(self, parts: list[tuple[Part, bool]], encode_alone: Encode) -> tuple[list[int], list[bool]]:
-        ids: list[int] = []
-        supervised: list[bool] = []
+    def _encode(self, parts: list[tuple[Part, bool]], encode: Encode) -> tuple[list[int], list[bool]]:
+        marked: list[tuple[int, bool]] = []
+        for is_text, run in groupby(parts, key=lambda part: isinstance(part[0], str)):
+            if is_text:
+                marked += self._encode_text([(str(text), flag) for text, flag in run], encode, opens=not marked)
+            else:
+                marked += [(int(token), flag) for token, flag in run]
+        return [token for token, _ in marked], [flag for _, flag in marked]
 
-        def encode(text: str) -> list[int]:
-            if ids and self.lead_in:
-                return encode_alone(self.lead_in + text)[len(encode_alone(self.lead_in)) :]
-            return encode_alone(text)
+    def _encode_text(self, run: list[tuple[str, bool]], encode: Encode, opens: bool) -> list[tuple[int, bool]]:
+        """The text between two control ids is one string. An answer is what goes beyond the ids of its header."""
 
-        header = answer = ""  # the text since the last control id; it is encoded as one string
-        for part, is_answer in [*parts, (-1, False)]:
-            if isinstance(part, str):
-                header, answer = (header, answer + part) if is_answer else (header + part, answer)
-                continue
-            tokens = encode(header + answer) if header or answer else []
-            given = _shared_prefix(encode(header), tokens) if header and answer else 0 if answer else len(tokens)
-            ids += [*tokens, part]
-            supervised += [False] * given + [True] * (len(tokens) - given) + [is_answer]
-            header = answer = ""
-        return ids[:-1], supervised[:-1]  # the closing -1 only flushed the text
+        def ids_of(text: str) -> list[int]:
+            if not text:
+                return []
+            return (
+                encode(text) if opens or not self.lead_in else encode(self.lead_in + text)[len(encode(self.lead_in)) :]
+            )
+
+        ids = ids_of("".join(text for text, _ in run))
+        header = ids_of("".join(text for text, is_answer in run if not is_answer)) if run[-1][1] else ids
+        given = _shared_prefix(header, ids)
+        return [(token, index >= given) for index, token in enumerate(ids)]
 
 
 NATIVE_FORMAT = ChatFormat(

@@ -1,5 +1,6 @@
 """Devices, and the numerical profiles that generation runs under."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,7 +25,8 @@ _flags_lock = threading.RLock()
 
 def find_device(name: str) -> torch.device:
     """`auto` is the best device present. Any other that is absent is an error, never a fall-back."""
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    cuda_devices = _usable_cuda_devices() if name == "auto" or name.startswith("cuda") else 0
+    counts = {"cuda": cuda_devices, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     present = [kind for kind, count in counts.items() if count]
     try:
         device = torch.device(present[0] if name == "auto" else name)
@@ -33,6 +35,17 @@ def find_device(name: str) -> torch.device:
     if (device.index or 0) >= counts.get(device.type, 0):
         raise UserError(f"Device {name!r} is not available here. Use one of: auto, {', '.join(present)}.")
     return device
+
+
+def _usable_cuda_devices() -> int:
+    """torch counts a card even when its driver cannot start."""
+    try:
+        if count := torch.cuda.device_count():
+            torch.cuda.init()
+        return count
+    except RuntimeError as error:
+        print(f"CUDA cannot be used: {str(error).splitlines()[0]}", file=sys.stderr)
+        return 0
 
 
 def cuda_has_bf16(device: torch.device) -> bool:

@@ -7,7 +7,7 @@ from itertools import count
 from lightning.pytorch import LightningDataModule
 
 from niels_gpt.data.packing import Batch, pack
-from niels_gpt.data.stage_data import StageData
+from niels_gpt.training.plan import StagePlan
 
 SEQUENCES_PER_VALIDATION_BATCH = 64
 
@@ -15,26 +15,26 @@ SEQUENCES_PER_VALIDATION_BATCH = 64
 class PretrainDataModule(LightningDataModule):
     """Full windows, one to a row."""
 
-    def __init__(self, data: StageData, micro_batch_size: int, first_step: int) -> None:
+    def __init__(self, plan: StagePlan) -> None:
         super().__init__()
-        self.data, self.micro_batch_size, self.first_step = data, micro_batch_size, first_step
+        self.plan, self.data = plan, plan.data
 
     @property
     def max_width(self) -> int:
         return self.data.seq_len
 
     def train_dataloader(self) -> Iterator[Batch]:
-        return (pack(self.data.examples_of_step(step), self.max_width) for step in count(self.first_step))
+        return (pack(self.data.examples_of_step(step), self.max_width) for step in count(self.plan.first_step))
 
     def val_dataloader(self) -> dict[str, list[Batch]]:
         return self._validation_batches
 
     @cached_property
     def _validation_batches(self) -> dict[str, list[Batch]]:
-        limit, size = self.data.settings.eval_tokens, SEQUENCES_PER_VALIDATION_BATCH
+        limit, size = self.plan.eval_tokens, SEQUENCES_PER_VALIDATION_BATCH
         batches = {}
         for name, part in self.data.val.items():
-            examples = part.for_scoring(limit and limit // len(self.data.val))
+            examples = part.for_scoring(limit and -(-limit // len(self.data.val)))
             batches[name] = [pack(examples[at : at + size], self.max_width) for at in range(0, len(examples), size)]
         return batches
 
@@ -45,4 +45,4 @@ class SFTDataModule(PretrainDataModule):
     @property
     def max_width(self) -> int:
         """Positions restart with each chat, so a row may be wider than the context where memory allows."""
-        return self.data.seq_len * min(self.micro_batch_size, 2)
+        return self.data.seq_len * min(self.plan.micro_batch_size, 2)

@@ -16,7 +16,6 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from niels_gpt.console import progress, say
 from niels_gpt.lora import add_adapters
-from niels_gpt.runtime.errors import UserError
 from niels_gpt.storage import atomic_write
 from niels_gpt.training.data_modules import PretrainDataModule, SFTDataModule
 from niels_gpt.training.machine import keep_freed_memory
@@ -64,13 +63,6 @@ def train_stage(plan: StagePlan, started: float) -> dict[str, Any]:
         except SystemExit:  # Lightning's answer to SIGTERM, given after the supervisor has saved
             if not signals:
                 raise
-        except RuntimeError as error:
-            if not any(words in str(error) for words in ("out of memory", "can't allocate memory")):
-                raise
-            raise UserError(
-                f"Out of memory. Lower {plan.name}.micro_batch_size (now {plan.micro_batch_size}), which leaves the "
-                f"update the same, or set {plan.name}.activation_checkpointing=true."
-            ) from None
     if signals or supervisor.tally.summary is None:
         say(f"Stopped after step {trainer.global_step:,}. The same command resumes.")
         raise SystemExit(128 + (signals or [signal.SIGINT])[0])
@@ -79,7 +71,6 @@ def train_stage(plan: StagePlan, started: float) -> dict[str, Any]:
 
 def _modules(plan: StagePlan, started: float) -> tuple[PretrainModule, PretrainDataModule]:
     options, model = plan.options, plan.start.model
-    model.activation_checkpointing = options.activation_checkpointing
     if plan.name == "sft" and not plan.first_step:
         seed_stop_row(plan.start)
     if options.lora_rank:
@@ -95,7 +86,7 @@ def _modules(plan: StagePlan, started: float) -> tuple[PretrainModule, PretrainD
         grad_clip=options.grad_clip,
         seed=plan.settings.seed,
     )
-    return module, data_class(plan.data, plan.micro_batch_size, plan.first_step)
+    return module, data_class(plan)
 
 
 @contextmanager

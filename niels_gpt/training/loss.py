@@ -1,6 +1,7 @@
 """Cross-entropy straight from the hidden states, a few rows at a time, so that the logits never exist whole."""
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -36,6 +37,12 @@ def _chunks(hidden: Tensor, head: Tensor, targets: Tensor) -> Iterator[tuple[sli
         )
 
 
+def _over_vocabulary(error: Tensor, head: Tensor) -> Tensor:
+    """`error @ head`. On M1 and M2, a product over 32,767 or more elements is reported to sum stray memory."""
+    size = 16_384 if head.device.type == "mps" else len(head)
+    return reduce(torch.add, map(torch.matmul, error.split(size, dim=1), head.split(size)))
+
+
 class _SummedLoss(torch.autograd.Function):
     """Each chunk's gradients are taken while its logits are at hand, so the backward pass only scales them."""
 
@@ -53,7 +60,7 @@ class _SummedLoss(torch.autograd.Function):
             # The gradient of the logits is the probabilities, less one at the target.
             error = log_probabilities.exp_().scatter_add_(1, targets[rows, None].clamp(min=0), -scored[rows].float())
             error = error.to(dtype)
-            hidden_gradient[rows] = (error @ head) * scored[rows]
+            hidden_gradient[rows] = _over_vocabulary(error, head) * scored[rows]
             if head_gradient is None:
                 continue
             if dtype == head_gradient.dtype:

@@ -3,9 +3,12 @@
 import ctypes
 import platform
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
+from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.loss import summed_loss
 from niels_gpt.training.policy import Policy
@@ -21,6 +24,19 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, 2**30)
 
 
+@contextmanager
+def explaining_lack_of_memory(stage: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(words in str(error) for words in ("out of memory", "can't allocate memory", "Invalid buffer size")):
+            raise
+        raise UserError(
+            f"Out of memory. Lower {stage}.micro_batch_size, which leaves the update the same, "
+            f"or set {stage}.activation_checkpointing=true."
+        ) from None
+
+
 def default_micro_batch_size(device: torch.device, seq_len: int, model: GPT) -> int:
     """Large enough to keep the device busy, and smaller for a deep, wide model, whose activations take more room."""
     tokens = GPU_MICRO_BATCH_TOKENS if device.type == "cuda" else CPU_MICRO_BATCH_TOKENS
@@ -29,8 +45,8 @@ def default_micro_batch_size(device: torch.device, seq_len: int, model: GPT) -> 
 
 
 def measure_tokens_per_second(model: GPT, policy: Policy, rows: int, seq_len: int) -> float:
-    """Time one micro-batch forwards and backwards, after one to warm up. The model is left as it was."""
-    model.to(policy.device)
+    """Time one micro-batch forwards and backwards, after one to warm up. The weights are left as they were."""
+    model.to(policy.device).train()
     ids = torch.zeros(rows, seq_len, dtype=torch.long, device=policy.device)
     for _ in range(2):
         started = time.perf_counter()

@@ -14,7 +14,7 @@ from niels_gpt.run import StageFolder
 from niels_gpt.settings import Settings, StageName, StageSettings
 from niels_gpt.settings_files import RECORD_KEY
 from niels_gpt.training.policy import Policy
-from niels_gpt.training.recipe import Recipe
+from niels_gpt.training.recipe import Recipe, choose_recipe
 
 LIBRARIES = ("torch", "lightning", "sentencepiece", "tokenizers", "safetensors", "numpy", "datasets")
 
@@ -27,14 +27,18 @@ class StagePlan:
     start: SavedModel  # its `stages` are those before this one
     data: StageData
     policy: Policy
-    recipe: Recipe
     micro_batch_size: int
-    pretrain_steps: int | None  # for SFT, how far pretraining had come; further pretraining makes it stale
+    eval_tokens: int | None
+    pretraining: str | None  # for SFT, the state of the pretraining that it began from
     first_step: int = 0
 
     @property
     def options(self) -> StageSettings:
         return self.settings.stage(self.name)
+
+    @property
+    def recipe(self) -> Recipe:
+        return choose_recipe(self.options, self.start)
 
     def resolved_settings(self) -> dict[str, Any]:
         record = {
@@ -51,7 +55,8 @@ class StagePlan:
             "seq_len": self.data.seq_len,
             "micro_batch_size": self.micro_batch_size,
             "recipe": asdict(self.recipe),
-            "pretrain_steps": self.pretrain_steps,
+            "eval_tokens": self.eval_tokens,
+            "pretraining": self.pretraining,
             "tokenizer_sha256": self.start.tokenizer.sha256,
             "caches": self.data.record(),
         }

@@ -42,5 +42,6 @@ class Schedule:
         if self.budget.steps:
             warmup = min(warmup, (self.budget.steps - self.warmup_start) // 4)
         rising = (step - self.warmup_start + 1) / (warmup + 1)
-        falling = (1 - self.budget.progress(step)) / self.decay_fraction if self.decay_fraction else 1.0
+        # The first step learns even if the time has run out.
+        falling = (1 - self.budget.progress(step)) / self.decay_fraction if self.decay_fraction and step else 1.0
         return min(rising, 1.0) * min(falling, 1.0)

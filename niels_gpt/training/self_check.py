@@ -71,8 +71,12 @@ def _is_causal(model: GPT, ids: Tensor, policy: Policy) -> bool:
 
 
 def _loss_and_gradients(model: GPT, ids: Tensor, policy: Policy) -> dict[str, Tensor]:
+    """Of a plain row and of a packed one, which takes another attention kernel."""
+    inputs = ids[:, :-1]
+    positions = torch.arange(inputs.size(1), device=ids.device)[None] % (inputs.size(1) // 2)
     with policy.autocast():
-        loss = summed_loss(model.hidden_states(ids[:, :-1]), model.lm_head.weight, ids[:, 1:])
+        hidden = torch.cat((model.hidden_states(inputs[:1]), model.hidden_states(inputs[1:], positions)))
+        loss = summed_loss(hidden, model.lm_head.weight, ids[:, 1:])
     names, weights = zip(*model.named_parameters(), strict=True)
     gradients = zip(names, torch.autograd.grad(loss, weights), strict=True)
     return {"the loss": loss.detach().cpu()} | {f"the gradient of {name}": value.cpu() for name, value in gradients}

@@ -14,6 +14,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from niels_gpt.console import format_duration, say
 from niels_gpt.data.packing import Batch
+from niels_gpt.provenance import Stage
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.storage import write_json
 from niels_gpt.training.data_modules import PretrainDataModule
@@ -174,9 +175,10 @@ class Supervisor(Callback):
             self.budget.reserve += self.saved_at - started
 
     def _write_checkpoint(self, trainer: Trainer, path: Path, *, weights_only: bool) -> None:
-        figures = {"steps": trainer.global_step, "tokens": self.tally.tokens, **self.figures}
+        figures: Any = {"steps": trainer.global_step, "tokens": self.tally.tokens, **self.figures}
         figures.pop("val_sources", None)  # their names come from local files
-        stage = {"stage": self.plan.name, "figures": figures, "sources": self.plan.data.credits()}
+        data = self.plan.data
+        stage = Stage(stage=self.plan.name, figures=figures, held_out=data.held_out, sources=data.credits())
         saved = replace(self.plan.start, stages=[*self.plan.start.stages, stage])
         self.module.checkpoint_entries = saved.checkpoint_entries() | {
             "settings": self.resolved,
@@ -195,6 +197,7 @@ class Supervisor(Callback):
             "seconds": tally.seconds,
             "tokens_per_second": tally.tokens / tally.train_seconds,
             **self.figures,
+            "val_held_out": self.plan.data.held_out,
             "initial_val_loss": tally.initial_val_loss,
             "best": tally.best,
             "mix": self.plan.data.usage(step * self.options.batch_size),

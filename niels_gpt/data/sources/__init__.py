@@ -15,6 +15,7 @@ __all__ = ["BYTES_PER_TOKEN", "Content", "check_source", "credit_of", "is_privat
 # Sources are read before there is a tokenizer. English takes about 4 bytes a token, so this errs towards enough.
 BYTES_PER_TOKEN = 5
 
+_READ_WHOLE = ("dolly", "oasst1")  # they are small, and a tree needs all its messages
 _COMMON_OPTIONS = ("kind", "weight", "max_tokens", "credit")
 _HUB_OPTIONS = ("id", "config", "split", "revision")
 
@@ -84,9 +85,8 @@ def _naming(name: str) -> Iterator[None]:
 
 
 def is_streamed(name: str, source: SourceSettings) -> bool:
-    """Whether this source of text may be far larger than a run needs."""
-    kind = KINDS[kind_of(name, source)]
-    return kind.on_hub and "text" in kind.contents
+    """Whether this source may be far larger than a run needs."""
+    return KINDS[kind_of(name, source)].on_hub and kind_of(name, source) not in _READ_WHOLE
 
 
 def credit_of(name: str, source: SourceSettings) -> str | None:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from niels_gpt.runtime.errors import UserError, read_json_object
+from niels_gpt.storage import write_bytes
 
 PART_BYTES = 4 * 2**20
 
@@ -95,14 +96,9 @@ def _part_path(folder: Path, number: int) -> Path:
 
 
 def _write_whole(path: Path, data: bytes) -> None:
-    unfinished = path.with_suffix(".tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with unfinished.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
+        write_bytes(path, data)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Mend that, or choose another --data-dir.") from None
 

@@ -39,3 +39,7 @@ def cut_into_blocks(chunks: Iterable[str], size: int = MAX_DOCUMENT_CHARS) -> It
         text = text[start:]
     if text:
         yield text
+
+
+def describe(dropped: Dropped) -> str:
+    return "; ".join(f"{reason}: {count:,}" for reason, count in dropped.most_common()) or "it is empty"

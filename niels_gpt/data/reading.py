@@ -1,0 +1,115 @@
+"""Reading a stage's sources, the streamed ones only as far as its budget needs."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from niels_gpt.console import progress, say
+from niels_gpt.data.corpus import Corpus
+from niels_gpt.data.mix import resolve_weights
+from niels_gpt.data.sources import BYTES_PER_TOKEN, Content, check_source, is_private, is_streamed, read_source
+from niels_gpt.data.sources.records import Dropped, Record, describe
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.settings import Settings, SourceSettings, StageName
+
+CONTENT: dict[StageName, Content] = {"pretrain": "text", "sft": "chat"}
+
+
+def active_sources(settings: Settings, stage: StageName) -> dict[str, SourceSettings]:
+    """The training and validation sources, checked, without those of weight 0 and notes that were not given."""
+    options = settings.stage(stage)
+    training = {
+        name: source
+        for name, source in options.sources.items()
+        if source.weight != 0 and (source.path or not is_private(name, source))
+    }
+    if not training:
+        raise UserError(f"The {stage} stage has no data. Give it {'--text' if stage == 'pretrain' else '--chat'} PATH.")
+    sources = training | {name: source for name, source in options.val_sources.items() if source.weight != 0}
+    for name, source in sources.items():
+        check_source(name, source, CONTENT[stage])
+    return sources
+
+
+@dataclass
+class Reader:
+    stage: StageName
+    settings: Settings
+    folder: Path  # the data folder
+
+    def read(self, name: str, source: SourceSettings) -> Corpus:
+        options, dropped = self.settings.stage(self.stage), Dropped()
+        records = read_source(name, source, CONTENT[self.stage], self.folder / "downloads", dropped)
+        try:
+            corpus = Corpus(_with_progress(name, records), dropped, self.folder)
+        except UserError as error:
+            section = "val_sources" if name in options.val_sources else "sources"
+            raise UserError(str(error).replace(f".sources.{name}.", f".{section}.{name}.")) from None
+        if not len(corpus.entries):
+            corpus.close()
+            raise UserError(f"Nothing in source {name} can be used ({describe(dropped)}). Check its path and format.")
+        if self.stage == "pretrain" and not options.val_sources:
+            corpus.make_splittable(options.val_fraction)
+        return corpus
+
+    def read_all(self, sources: dict[str, SourceSettings], budget: float | None, keep: ExitStack) -> dict[str, Corpus]:
+        """`budget` is in tokens. The streamed entries of `sources` get the `max_tokens` that they were read with."""
+        training = [name for name in sources if name in self.settings.stage(self.stage).sources]
+        streams = [
+            name for name in training if budget and not sources[name].max_tokens and is_streamed(name, sources[name])
+        ]
+        corpora = {
+            name: keep.enter_context(closing(self.read(name, sources[name]))) for name in sources if name not in streams
+        }
+        # A stream may end early and leave more to the others, so go on until every limit is enough.
+        while budget and streams:
+            sizes = {
+                name: budget if name in streams else corpora[name].read_bytes / BYTES_PER_TOKEN for name in training
+            }
+            needs = self._needs(budget, {name: sources[name].weight for name in training}, sizes)
+            if not (short := [name for name in streams if needs[name] > (sources[name].max_tokens or 0)]):
+                break
+            for name in short:
+                sources[name] = sources[name].model_copy(update={"max_tokens": needs[name]})
+                corpora[name] = keep.enter_context(closing(self.read(name, sources[name])))
+                if not stopped_early(sources[name], corpora[name]):
+                    streams.remove(name)
+        for name, corpus in corpora.items():
+            if stopped_early(sources[name], corpus):
+                say(f"Source {name} was read up to a budget of {sources[name].max_tokens:,} tokens.")
+        return corpora
+
+    def _needs(self, budget: float, weights: dict[str, float | None], sizes: dict[str, float]) -> dict[str, int]:
+        """A source that will be spent counts for nothing, so that editing it does not move the others' limits."""
+        shares, repeats = resolve_weights(weights, sizes), self.settings.stage(self.stage).max_repeats
+        lasting = {name: share for name, share in shares.items() if sizes[name] >= budget * min(1, share / repeats)}
+        return {name: math.ceil(budget * share / math.fsum(lasting.values())) for name, share in lasting.items()}
+
+    def is_unchanged(self, name: str, source: SourceSettings, fingerprint: str) -> bool:
+        """Says so if it is not. What came from the hub is pinned to its commit, and need not be read."""
+        if not source.path and is_streamed(name, source):
+            return True
+        try:
+            check_source(name, source, CONTENT[self.stage])
+            with closing(self.read(name, source)) as corpus:
+                if corpus.fingerprint == fingerprint:
+                    return True
+            detail = ""
+        except UserError as error:
+            detail = f" ({error})"
+        say(f"Source {name} has changed{detail}. The stage keeps the data that it began with; --restart starts anew.")
+        return False
+
+
+def stopped_early(source: SourceSettings, corpus: Corpus) -> bool:
+    return source.max_tokens is not None and corpus.read_bytes >= source.max_tokens * BYTES_PER_TOKEN
+
+
+def _with_progress(name: str, records: Iterator[Record]) -> Iterator[Record]:
+    with progress(f"reading {name}") as update:
+        for count, record in enumerate(records):
+            if count < 1000 or count % 1000 == 0:
+                update(None, f"{count:,} so far")
+            yield record

@@ -1,0 +1,45 @@
+"""Checking values against the settings, with messages for people."""
+
+import re
+import reprlib
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import ValidationError
+
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.settings import Settings, SourceSettings
+from niels_gpt.settings_files import Values
+
+
+def validated(values: Values, origin: object = None) -> Settings:
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as invalid:
+        complaints = "\n".join(map(_complaint, invalid.errors()[:10]))
+        raise UserError(f"{origin}: {complaints}" if origin else complaints) from None
+
+
+def _complaint(error: Any) -> str:
+    place = [str(part) for part in error["loc"]]
+    key = ".".join(place)
+    if error["type"] == "extra_forbidden":
+        given = error["input"]
+        while isinstance(given, dict) and len(given) == 1:  # `--set modle.d_ff=8` is nearest to `model.d_ff`
+            ((name, given),) = given.items()
+            key += f".{name}"
+        return f"Unknown setting {key}. Did you mean {_nearest_key(key)}?"
+    if error["type"] == "string_pattern_mismatch":
+        return f"{'.'.join(place[:2])}: a source's name takes up to 64 letters, digits, - and _, not {error['input']!r}"
+    problem = error["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
+    return f"{key}: {problem} (got {reprlib.repr(error['input'])})" if key else problem
+
+
+def _nearest_key(key: str) -> str:
+    keys = []
+    for name, value in Settings().model_dump().items():
+        keys += [name, *(f"{name}.{inner}" for inner in value)] if isinstance(value, dict) else [name]
+    if in_source := re.match(r"(?:pretrain|sft)\.(?:val_)?sources\.[^.]+\.", key):
+        keys = [in_source[0] + name for name in SourceSettings.model_fields]
+    same_ending = [valid for valid in keys if valid.rpartition(".")[2] == key.rpartition(".")[2]]
+    return get_close_matches(key, same_ending or keys, n=1, cutoff=0)[0]
