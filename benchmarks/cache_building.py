@@ -81,10 +81,18 @@ def alone(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
+def trial(corpus: Path, tokenizer: Path, run: Path) -> tuple[float, float, float]:
+    shutil.copytree(tokenizer, run / "data/tokenizer")
+    ours, peak = alone(prepare, corpus, run)
+    shutil.rmtree(run)
+    return ours, alone(bare_encoding, corpus, tokenizer / "spm.model"), peak
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[40, 400])
+    parser.add_argument("--repeats", type=int, default=2, help="each side's best time counts")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         corpus, run, first = (Path(scratch, name) for name in ("corpus", "run", "first"))
@@ -95,14 +103,13 @@ def main() -> None:
         for layout in LAYOUTS:
             for megabytes in args.megabytes:
                 shutil.rmtree(corpus)
-                shutil.copytree(first / "data/tokenizer", run / "data/tokenizer")
                 alone(write_corpus, args.text, corpus, layout, megabytes * 10**6)
-                ours, peak = alone(prepare, corpus, run)
-                bare = alone(bare_encoding, corpus, run / "data/tokenizer/spm.model")
+                trials = [trial(corpus, first / "data/tokenizer", run) for _ in range(args.repeats)]
+                ours_times, bare_times, peaks = zip(*trials, strict=True)
+                ours, bare, peak = min(ours_times), min(bare_times), max(peaks)
                 print(
                     f"| {layout} | {megabytes} | {ours:.1f} | {bare:.1f} | {bare / ours:.2f} | {peak:.2f} |", flush=True
                 )
-                shutil.rmtree(run)
 
 
 if __name__ == "__main__":

@@ -138,7 +138,7 @@ class StageSettings(Section):
 
 class PretrainSettings(StageSettings):
     sources: Sources = {"stdlib": SourceSettings()}
-    sample_prompts: Texts = ["The", "Once upon a time"]
+    sample_prompts: Texts = ["It was late in the evening, and", "The first thing to know is that"]
 
 
 class SFTSettings(StageSettings):

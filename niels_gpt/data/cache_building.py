@@ -54,7 +54,7 @@ def _build(folder: Path, name: str, corpus: Corpus, encoder: Encoder, shard_toke
     done, shards, dropped = _earlier_progress(folder)
     say(f"Tokenizing {name}" + (f", resuming after shard {len(shards)}" if shards else ""))
     dtype, total, shard = token_dtype(encoder.tokenizer.vocab_size), len(corpus.entries), _Shard()
-    hashes, wholes, groups = (corpus.entries[key] for key in ("hash", "whole", "group"))
+    hashes, wholes, groups, sizes = (corpus.entries[key] for key in ("hash", "whole", "group", "bytes"))
     with progress(f"tokenizing {name}") as update:
         for at, encoded in enumerate(encoder.encode(name, corpus.records(corpus.entries[done:])), done):
             if encoded.note:
@@ -62,7 +62,7 @@ def _build(folder: Path, name: str, corpus: Corpus, encoder: Encoder, shard_toke
             if encoded.ids:
                 shard.ids += encoded.ids
                 shard.mask += encoded.mask
-                counts = len(encoded.ids) // dtype.itemsize, encoded.text_tokens, encoded.text_bytes
+                counts = len(encoded.ids) // dtype.itemsize, encoded.text_tokens, encoded.answer_bytes or sizes[at]
                 shard.index.append((encoded.new_hash or hashes[at], wholes[at], groups[at], *counts))
             if len(shard.ids) >= shard_tokens * dtype.itemsize:
                 shards.append(shard.write(folder, len(shards)))

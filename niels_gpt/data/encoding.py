@@ -28,7 +28,7 @@ class Encoded(NamedTuple):
     ids: bytes = b""
     mask: bytes = b""
     text_tokens: int = 0
-    text_bytes: int = 0
+    answer_bytes: int | None = None  # a document's bytes are known already
     new_hash: int | None = None  # of a chat that lost turns
     note: str | None = None
 
@@ -76,8 +76,8 @@ class Encoder:
         start, end = (
             np.array(token, dtype).tobytes() for token in (chat_format.document_start, chat_format.document_end)
         )
-        for text, ids in zip(texts, self.tokenizer.encode_batch(texts), strict=True):
-            yield Encoded(start + np.asarray(ids, dtype).tobytes() + end, b"", len(ids), len(text.encode()))
+        for ids in self.tokenizer.encode_batch(texts):
+            yield Encoded(start + np.asarray(ids, dtype).tobytes() + end, text_tokens=len(ids))
 
     def _chat(self, chat: list[Message]) -> Encoded:
         """Keep the exchanges that fit whole, so that no reply is cut short and then closed by a false stop."""

@@ -95,7 +95,8 @@ class PretrainModule(LightningModule):
         return self.tokenizer.chat_format.document_end
 
     def prompt_ids(self, prompt: str) -> list[int]:
-        return [self.tokenizer.chat_format.document_start, *self.tokenizer.encode(prompt)]
+        """As from the middle of a document: after its opening id, a model of books writes a title page."""
+        return self.tokenizer.encode(prompt)
 
     def sample(self, prompt: str, cap: int) -> str | None:
         """The greedy continuation, or None if the prompt fills the context."""
