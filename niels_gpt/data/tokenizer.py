@@ -45,12 +45,12 @@ class TextTokenizer:
             if spm.encode(sentinel) != [token]:
                 raise UserError(f"{origin}: the sentinel {sentinel} does not encode to its single id {token}")
         self._sentinel_pattern = re.compile("|".join(map(re.escape, self.sentinels.values())))
-        self._sentinel_ending = os.path.commonprefix([sentinel[::-1] for sentinel in self.sentinels.values()])[::-1]
+        self._sentinel_ending = self.sentinels[BOS].rpartition("_")[2]  # the UUID
         self._mark_ids = [spm.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         return spm
 
     def find_sentinel(self, text: str) -> re.Match[str] | None:
-        """Looking for the ending that they share is many times faster than the pattern."""
+        """Looking for the UUID that they share is many times faster than the pattern."""
         return self._sentinel_pattern.search(text) if self.sentinels and self._sentinel_ending in text else None
 
     def encode(self, text: str) -> list[int]:
