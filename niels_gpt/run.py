@@ -35,6 +35,14 @@ class StageFolder:
         return self.path / "resolved_settings.json"
 
     @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    @property
     def summary(self) -> Path:
         return self.path / "summary.json"
 
@@ -58,12 +66,16 @@ class Run:
         found = [file for stage in STAGES for file in RUNS.glob(f"*/{stage}/last.ckpt")]
         found = [file for file in found if ".old-" not in file.parents[1].name]
         if not found:
-            raise UserError(f"There is no trained run in {RUNS}/. Train one with `fit`, or give --run-dir or --model.")
+            raise UserError(f"There is no trained run in {RUNS}/. Train one with `fit`, or name a run elsewhere.")
         return cls(max(found, key=lambda file: file.stat().st_mtime_ns).parents[1])
 
     @property
     def settings_file(self) -> Path:
         return self.path / "run.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
 
     def stage(self, name: StageName) -> StageFolder:
         return StageFolder(self.path / name)

@@ -36,8 +36,9 @@ def before_step(monkeypatch, action):
     monkeypatch.setattr(modules.PretrainModule, "training_step", preceded)
 
 
-def without_timings(path):
-    return [{key: value for key, value in line.items() if "second" not in key} for line in read_lines(path)]
+def without_time_and_memory(path):
+    varying = "seconds", "tokens_per_second", "peak_memory_bytes"
+    return [{key: value for key, value in line.items() if key not in varying} for line in read_lines(path)]
 
 
 @pytest.mark.parametrize(
@@ -189,7 +190,7 @@ def test_a_stopped_run_resumes_to_the_same_weights_and_logs(fit, tmp_path, monke
         whole, cut = tmp_path / "whole" / stage, tmp_path / "cut" / stage
         torch.testing.assert_close(weights(cut / "last.ckpt"), weights(whole / "last.ckpt"), atol=0, rtol=0)
         for log in ("metrics.jsonl", "samples.jsonl"):
-            assert without_timings(cut / log) == without_timings(whole / log)
+            assert without_time_and_memory(cut / log) == without_time_and_memory(whole / log)
 
 
 def test_a_finished_run_changes_nothing_until_its_budget_grows(chat_run, tmp_path):

@@ -22,16 +22,13 @@ def print_table(data: StageData, stream: TextIO) -> None:
     unit = "documents" if data.stage == "pretrain" else "chats"
     for heading in (unit, "held out", "tokens", "bytes/token", "share", "repeats"):
         table.add_column(heading, justify="right")
-    usage = data.usage(data.planned_draws)
-    for name, source in data.sources.items():
-        train, val, index = data.train.get(name), data.val.get(name) if data.held_out else None, source.cache.index
+    for name, row in data.table.items():
+        use = row["planned"]
         table.add_row(
             Text(name),
-            f"{len(train.documents) if train else 0:,}",
-            f"{len(val.documents) if val else 0:,}",
-            f"{sum(part.tokens for part in (train, val) if part):,}",
-            f"{index['bytes'].sum() / max(1, index['text_tokens'].sum()):.2f}",
-            *((f"{usage[name]['share']:.1%}", f"{usage[name]['repeats']:.2f}") if train else ("-", "-")),
+            *(f"{row[key]:,}" for key in ("documents", "held_out", "tokens")),
+            f"{row['bytes_per_token']:.2f}",
+            *((f"{use['share']:.1%}", f"{use['repeats']:.2f}") if use else ("-", "-")),
         )
     Console(file=stream, width=None if stream.isatty() else 160).print(table)
     for name in data.sources:

@@ -93,6 +93,22 @@ class StageData:
         return {name: {"share": count / draws, "repeats": count / len(part)} for (name, part), count in counts}
 
     @cached_property
+    def table(self) -> dict[str, dict[str, Any]]:
+        """Each source's figures, for the terminal and the report."""
+        planned, table = self.usage(self.planned_draws), {}
+        for name, source in self.sources.items():
+            train, val, index = self.train.get(name), self.val.get(name) if self.held_out else None, source.cache.index
+            table[name] = {
+                "documents": len(train.documents) if train else 0,
+                "held_out": len(val.documents) if val else 0,
+                "tokens": sum(int(part.tokens) for part in (train, val) if part),
+                "bytes_per_token": float(index["bytes"].sum() / max(1, index["text_tokens"].sum())),
+                "planned": planned.get(name),
+                "dropped": dict(self.dropped[name]),
+            }
+        return table
+
+    @cached_property
     def val_weights(self) -> dict[str, float]:
         """How much each source counts in the overall validation figures."""
         if self.val.keys() <= self.weights.keys():

@@ -59,5 +59,6 @@ class StagePlan:
             "pretraining": self.pretraining,
             "tokenizer_sha256": self.start.tokenizer.sha256,
             "caches": self.data.record(),
+            "data": self.data.table,
         }
         return self.settings.model_dump() | {RECORD_KEY: record}

@@ -19,6 +19,7 @@ from niels_gpt.runtime.errors import UserError
 from niels_gpt.storage import write_json
 from niels_gpt.training.data_modules import PretrainDataModule
 from niels_gpt.training.journal import Journal
+from niels_gpt.training.machine import peak_memory_bytes
 from niels_gpt.training.modules import PretrainModule
 from niels_gpt.training.plan import StagePlan
 from niels_gpt.training.validation import validate
@@ -76,8 +77,8 @@ class Supervisor(Callback):
         self.resolved = self.plan.resolved_settings()
         write_json(folder.resolved_settings, self.resolved)
         folder.summary.unlink(missing_ok=True)
-        self.metrics = Journal(folder.path / "metrics.jsonl", tally.metrics_size)
-        self.samples = Journal(folder.path / "samples.jsonl", tally.samples_size)
+        self.metrics = Journal(folder.metrics, tally.metrics_size)
+        self.samples = Journal(folder.samples, tally.samples_size)
         if step == 0 and (self.plan.start.trained or self.budget.seconds):  # for a baseline, or to learn what one costs
             self._evaluate(step)
             tally.initial_val_loss = self.figures["val_loss"]
@@ -122,7 +123,8 @@ class Supervisor(Callback):
             self._evaluate(step)
         if self.figures or step % options.log_every == 0 or step == 1:
             line = {"step": step, "tokens": tally.tokens, "seconds": self.budget.elapsed()}
-            self.metrics.append(line | measured | self.figures)
+            memory = {"peak_memory_bytes": peak_memory_bytes(self.plan.policy.device)}
+            self.metrics.append(line | measured | memory | self.figures)
 
         stopping = finished or self.stop_requested()
         due = options.checkpoint_every and step % options.checkpoint_every == 0
