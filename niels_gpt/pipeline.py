@@ -13,10 +13,11 @@ from niels_gpt.configuration import Request, resolve
 from niels_gpt.console import format_duration, printable, say
 from niels_gpt.data.display import print_examples, print_table, warn_of_limits
 from niels_gpt.data.reading import active_sources
+from niels_gpt.evaluation.report.page import write_report
 from niels_gpt.formats.loading import open_model
 from niels_gpt.planning import check_sft_can_start, plan_new_stage, plan_resumed_stage
 from niels_gpt.resuming import changes_since_start, checkpoint_to_resume, finished_summary
-from niels_gpt.run import never_improved
+from niels_gpt.run import Run, never_improved
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.settings import STAGES, StageName
 from niels_gpt.storage import locked, move_aside, write_json
@@ -35,6 +36,7 @@ def fit(args: argparse.Namespace, request: Request, started: float) -> None:
             path, started = request.run.stage(stage).summary, time.monotonic()
             if not path.exists():
                 write_json(path, summary)
+                _report(request.run)
             print(
                 f"{stage}: {summary['steps']:,} steps, {summary['tokens']:,} tokens, "
                 f"{summary['tokens_per_second']:,.0f} tokens/s, validation loss {summary['val_loss']:.3f}, "
@@ -138,3 +140,12 @@ def _train(plan: StagePlan, started: float) -> dict[str, Any]:
     if summary["skipped_steps"]:
         say(f"Steps skipped because their gradients were not finite: {summary['skipped_steps']}")
     return summary
+
+
+def _report(run: Run) -> None:
+    try:
+        write_report([run], run.report)
+    except Exception as error:  # whatever is wrong with the page, the next stage must still train
+        say(f"Could not write {run.report}: {error}\nThe run is unharmed. `niels-gpt report {run.path}` tries again.")
+    else:
+        say(f"Report: {run.report}")

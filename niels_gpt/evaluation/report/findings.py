@@ -1,0 +1,121 @@
+"""What the figures say, in plain words."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any, Literal, NamedTuple
+
+from niels_gpt.evaluation.report.history import History, Label
+from niels_gpt.evaluation.report.logs import Evaluation
+
+RISE = 0.02  # of the validation loss above its lowest; less may be noise
+FALL = 0.005  # of the validation loss over the end of the stage, to count as improving
+END = 0.2  # the share of the steps, at least, that makes up that end
+MANY_REPEATS = 4
+
+
+class Finding(NamedTuple):
+    tone: Literal["good", "note", "warning"]
+    headline: str
+    detail: str
+
+
+def findings(histories: list[History]) -> list[tuple[Label | None, Finding]]:
+    """Those that compare the runs, then each run's own."""
+    own = [(history.run, finding) for history in histories for finding in _of_one(history)]
+    return [*((None, finding) for finding in _compared(histories)), *own]
+
+
+def _of_one(history: History) -> Iterator[Finding]:
+    if history.stale:
+        yield Finding("warning", "Stale", "Pretraining has gone on since. The next fit trains this stage anew.")
+    if not history.summary:
+        reached = f"The log ends at step {history.metrics[-1].step:,}" if history.metrics else "No step is logged yet"
+        yield Finding("note", "Unfinished", f"{reached}. If it has stopped, the same fit command resumes it.")
+    if not history.held_out:
+        detail = "There was too little data, so the validation figures are those of the training data."
+        yield Finding("warning", "Nothing was held out", detail)
+    elif history.evaluations:
+        yield _trend(history)
+        yield from _worsening_sources(history.evaluations)
+    for name, use in history.mix.items():
+        if round(use.repeats, 1) >= MANY_REPEATS:
+            headline = f"Source {name} {'was' if history.summary else 'will be'} repeated {use.repeats:,.1f} times"
+            yield Finding("warning", headline, "The model may learn it by heart. More data avoids that.")
+    if history.summary and (skipped := history.summary.skipped_steps):
+        yield Finding("warning", f"Skipped steps: {skipped:,}", "Their gradients were not finite.")
+    if damaged := history.damaged_lines:
+        yield Finding("warning", f"Damaged lines: {len(damaged):,}", f"They are left out. The first is {damaged[0]}.")
+
+
+def _trend(history: History) -> Finding:
+    evaluations, lower_rate = history.evaluations, f"Try a lower {history.stage}.lr."
+    best, last = min(evaluations, key=lambda line: line.val_loss), evaluations[-1]
+    change = f"from {best.val_loss:.3f} to {last.val_loss:.3f}"
+    if best.step == 0 < last.step:
+        return Finding("warning", "No better than at the start", f"The validation loss went {change}. {lower_rate}")
+    if last.val_loss > best.val_loss * (1 + RISE):
+        before, after = _training_loss(history, best.step), _training_loss(history, last.step)
+        if before is None or after is None or after >= before:
+            detail = f"The validation loss rose {change}, and the training loss did not fall. {lower_rate}"
+            return Finding("warning", f"Getting worse since step {best.step:,}", detail)
+        return Finding(
+            "warning",
+            f"Overfitting since step {best.step:,}",
+            f"The validation loss rose {change} while the training loss fell from {before:.2f} to {after:.2f}. "
+            f"More data would help, and more time would not. best.ckpt holds step {best.step:,}.",
+        )
+    if not (earlier := [line for line in evaluations if 0 < line.step <= last.step * (1 - END)]):
+        return Finding("note", "Too few evaluations to tell a trend", f"{history.stage}.eval_every sets how often.")
+    start = earlier[-1]
+    change = f"from {start.val_loss:.3f} at step {start.step:,} to {last.val_loss:.3f} at step {last.step:,}"
+    if last.val_loss < start.val_loss * (1 - FALL):
+        advice = " More time is likely to help, though the falling rate made part of this gain."
+        return Finding("good", "Still improving", f"The validation loss fell {change}.{advice * bool(history.summary)}")
+    advice = " More time alone may gain little."
+    return Finding("note", "Levelled off", f"The validation loss went {change}.{advice * bool(history.summary)}")
+
+
+def _training_loss(history: History, step: int) -> float | None:
+    """The mean of the last few batches logged, since a single one is noisy."""
+    logged = [line for line in history.metrics if step * (1 - END) <= line.step <= step]
+    losses = [line.train_loss for line in logged if line.train_loss is not None][-5:]
+    return fmean(losses) if losses else None
+
+
+def _worsening_sources(evaluations: list[Evaluation]) -> Iterator[Finding]:
+    """One source can get worse while the whole still improves."""
+    if len(last := evaluations[-1].val_sources) > 1:
+        for name, now in last.items():
+            loss, step = min((at.val_sources[name].val_loss, at.step) for at in evaluations if name in at.val_sources)
+            if now.val_loss > loss * (1 + RISE):
+                detail = f"Its validation loss rose from {loss:.3f} to {now.val_loss:.3f}."
+                yield Finding("warning", f"Source {name} has got worse since step {step:,}", detail)
+
+
+def _compared(histories: list[History]) -> Iterator[Finding]:
+    evaluated = [history for history in histories if history.evaluations]
+    if len(evaluated) < 2:
+        return
+    if all(history.held_out and _validation_data(history) == _validation_data(evaluated[0]) for history in evaluated):
+        (lowest, winner), (second, runner_up), *_ = sorted(
+            (min(line.val_bits_per_byte for line in history.evaluations), history.run.name) for history in evaluated
+        )
+        if f"{lowest:.3f}" == f"{second:.3f}":
+            yield Finding("note", f"{winner} and {runner_up} are level", f"Both reached {lowest:.3f} bits per byte.")
+        else:
+            detail = f"At best it reached {lowest:.3f} bits per byte, against {second:.3f} for {runner_up}."
+            yield Finding("good", f"{winner} leads", detail)
+    else:
+        detail = "They were not validated on the same held-out data, so their figures do not rank them."
+        yield Finding("warning", "These runs do not compare", detail)
+    if len({history.record.tokenizer_sha256 for history in evaluated}) > 1:
+        detail = "Loss and perplexity are per token. Only bits per byte compares across tokenizers."
+        yield Finding("note", "The tokenizers differ", detail)
+
+
+def _validation_data(history: History) -> Any:
+    """The content and the weight of each source, and what chose the held-out part if no sources were given for it."""
+    options, caches = history.options, history.record.caches
+    sources = options.val_sources or options.sources
+    weights = {caches[name].fingerprint: source.get("weight") for name, source in sources.items() if name in caches}
+    return weights if options.val_sources else (weights, history.resolved.seed, options.val_fraction)

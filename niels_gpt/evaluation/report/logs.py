@@ -1,0 +1,124 @@
+"""The files of a stage, as far as the page reads them. A key with a default may be absent."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from niels_gpt.runtime.errors import UserError, parse_json, read_json_object
+
+Number = Annotated[float, Field(gt=-1e100, lt=1e100)]  # finite, and safe to add and to scale
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Model = TypeVar("Model", bound=BaseModel)
+Entry = TypeVar("Entry")
+
+
+class Measurement(BaseModel):
+    """A line of `metrics.jsonl`. A figure that was not finite is null."""
+
+    step: Count
+    tokens: Count
+    seconds: Number
+    train_loss: Number | None = None
+    lr: Number | None = None
+    grad_norm: Number | None = None
+    tokens_per_second: Number | None = None
+    peak_memory_bytes: Number | None = None
+
+
+class Validation(BaseModel):
+    val_loss: Number
+    val_perplexity: float
+    val_bits_per_byte: Number
+
+
+class Evaluation(Measurement, Validation):
+    val_sources: dict[str, Validation]
+
+
+class Sample(BaseModel):
+    step: Count
+    prompt: str
+    text: str
+
+
+class Use(BaseModel):
+    share: Number
+    repeats: Number
+
+
+class Summary(BaseModel):
+    tokens_per_second: Number
+    skipped_steps: Count
+    mix: dict[str, Use]
+
+
+class Source(BaseModel):
+    documents: Count
+    held_out: Count
+    tokens: Count
+    bytes_per_token: Number
+    planned: Use | None
+    dropped: dict[str, Count]
+
+
+class Cache(BaseModel):
+    fingerprint: str
+
+
+class Record(BaseModel):
+    versions: dict[str, str]
+    device_name: str
+    threads: int
+    precision: str
+    model: dict[str, Any]
+    seq_len: int
+    micro_batch_size: int
+    eval_tokens: int | None = None
+    recipe: dict[str, Any]
+    tokenizer_sha256: str
+    caches: dict[str, Cache]
+    data: dict[str, Source] = {}
+
+
+class Options(BaseModel, extra="allow"):
+    sources: dict[str, dict[str, Any]]
+    val_sources: dict[str, dict[str, Any]]
+    val_fraction: float
+
+
+class Resolved(BaseModel):
+    """`resolved_settings.json`."""
+
+    seed: int
+    init: str | None
+    tokenizer: dict[str, Any]
+    pretrain: Options
+    sft: Options
+    record: Record
+
+
+def read_file(path: Path, model: type[Model]) -> Model:
+    try:
+        return model.model_validate(read_json_object(path))
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(f"{path} is damaged at {key}. Put the run's own file back.") from None
+
+
+def read_log(path: Path, parse: Callable[[Any], Entry]) -> tuple[list[Entry], list[str]]:
+    """The entries of a log that training may be appending to, and the places of those that cannot be read."""
+    entries, damaged = [], []
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a line is whole once it has ended
+    for number, line in enumerate(lines, 1):
+        try:
+            entries.append(parse(parse_json(line, str(path))))
+        except ValueError:
+            damaged.append(f"{path.name}, line {number}")
+    return entries, damaged
+
+
+def parse_metrics(values: Any) -> Measurement:
+    evaluated = isinstance(values, dict) and "val_loss" in values
+    return (Evaluation if evaluated else Measurement).model_validate(values)

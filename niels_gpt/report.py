@@ -1,0 +1,35 @@
+"""Write one HTML page about a run, finished or not, or about several runs compared."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from niels_gpt.cli import run_command
+from niels_gpt.console import printable
+from niels_gpt.runtime.errors import UserError
+
+COMPARISON = Path("comparison.html")
+
+
+def report(args: argparse.Namespace) -> None:
+    if args.out and Path(args.out).suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out names the page's file, so it must end in .html (found {args.out}).")
+    from niels_gpt.evaluation.report.page import write_report
+    from niels_gpt.run import Run
+
+    runs = [Run(Path(path).expanduser()) for path in args.runs] or [Run.newest()]
+    out = Path(args.out).expanduser() if args.out else runs[0].report if len(runs) == 1 else COMPARISON
+    write_report(runs, out)
+    print(printable(str(out)))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("niels-gpt report", description=__doc__, allow_abbrev=False)
+    parser.add_argument("runs", metavar="RUN", nargs="*", help="run directories (default: the newest run in runs/)")
+    parser.add_argument("--out", metavar="FILE", help=f"default: RUN/report.html, or {COMPARISON} for several runs")
+    return run_command(parser, report, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
