@@ -3,13 +3,19 @@
 import importlib.metadata
 import json
 import shutil
+import subprocess
 import sys
 import venv
 import zipfile
 
-from conftest import IDENTITY
-from helpers import ROOT, python, tiny
+import pytest
+from conftest import IDENTITY, missing
+from helpers import ROOT, chat, command, python, tiny
 from packaging.requirements import Requirement
+from tiny_transformers import save_model
+
+from niels_gpt.runtime.bundle import load_bundle
+from niels_gpt.runtime.generation import generate
 
 GUARDED_RUN = """
 import importlib.util, os, runpy, sys
@@ -61,6 +67,20 @@ def test_a_bundle_runs_on_its_four_packages_without_network_or_checkout(bundle, 
     (tmp_path / "connects.py").write_text("import sys; sys.audit('socket.connect', None, None)")
     python(*guarded, tmp_path / "connects.py", executable=executable, code=41)
     python(*guarded, tmp_path / "reads.py", executable=executable, code=42)
+
+
+@pytest.mark.download
+def test_bundles_give_the_same_on_tokenizers_1(bundle, tmp_path):
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "new", "tokenizers==1.0.0"]
+    if subprocess.run(install, capture_output=True).returncode:
+        missing("tokenizers 1.0.0 from a package index")
+    newer = {"PYTHONPATH": str(tmp_path / "new")}
+    assert python("-c", "import tokenizers; print(tokenizers.__version__)", env=newer).out.strip() == "1.0.0"
+    command("export", "--model", save_model(tmp_path / "open"), "--out", tmp_path / "imported")
+    text = "Who are you?   [EOS] <|im_end|> <0x41> \u2581 你好 🙂"
+    for folder in (bundle, tmp_path / "imported"):
+        found = python(folder / "inference.py", "--prompt", text, "--max-new-tokens", 8, "--device", "cpu", env=newer)
+        assert json.loads(found.out) == generate(*load_bundle(folder), chat(text), cap=8)
 
 
 def test_the_wheel_trains_and_exports_from_an_empty_directory(tmp_path):

@@ -12,7 +12,7 @@ from .checksums import read_sums, verify
 from .config import ModelConfig
 from .errors import UserError, read_json_object
 from .model import GPT
-from .tokenizer import load_tokenizer
+from .tokenizer import count_pieces, load_tokenizer
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -36,7 +36,7 @@ def load_config_and_tokenizer(folder: Path) -> tuple[ModelConfig, Tokenizer]:
     chat_format = ChatFormat.from_dict(stored, config.vocab_size, special)
     definition = (folder / "tokenizer.json").read_text("utf-8-sig", errors="replace")
     tokenizer = load_tokenizer(definition, chat_format, folder / "tokenizer.json")
-    if tokenizer.get_vocab_size() > config.vocab_size:
+    if count_pieces(tokenizer) > config.vocab_size:
         raise UserError(f"{folder / 'tokenizer.json'} has more pieces than the model's {config.vocab_size}")
     return config, tokenizer
 

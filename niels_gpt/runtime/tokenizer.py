@@ -1,36 +1,58 @@
-"""`tokenizer.json`, loaded so that whatever a user writes stays text."""
+"""`tokenizer.json`, loaded so that whatever a user writes stays text.
+
+From version 1 of `tokenizers`, a Tokenizer only describes, and what it compiles to does the work. Both kinds run here.
+"""
+
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from .chat_format import NATIVE_FORMAT, ChatFormat
 from .errors import UserError
 
+_COMPILES = hasattr(Tokenizer, "compile")
+
 
 def load_tokenizer(definition: str, chat_format: ChatFormat, origin: object) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_str(definition)
+        _engine(tokenizer)
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"{origin} is not a valid tokenizer: {error}") from None
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    tokenizer.encode_special_tokens = True  # a typed control token is split like any other text
+    if not _COMPILES:
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = True  # a typed control token is split like any other text
     vars(tokenizer)["chat_format"] = chat_format
     return tokenizer
+
+
+def _engine(tokenizer: Any) -> Any:
+    if not _COMPILES:
+        return tokenizer
+    if "compiled" not in vars(tokenizer):
+        vars(tokenizer)["compiled"] = tokenizer.compile()
+    return vars(tokenizer)["compiled"]
 
 
 def chat_format_of(tokenizer: Tokenizer) -> ChatFormat:
     """The format that came with the tokenizer. One that was opened by other means must be of our own kind."""
     if (chat_format := vars(tokenizer).get("chat_format")) is not None:
         return chat_format
-    if tokenizer.get_added_tokens_decoder():
+    if _engine(tokenizer).get_added_tokens_decoder():
         raise UserError("This tokenizer carries no chat format. Use the one that load_bundle returned.")
     return NATIVE_FORMAT
 
 
+def count_pieces(tokenizer: Tokenizer) -> int:
+    return _engine(tokenizer).get_vocab_size()
+
+
 def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False).ids
+    options = {"encode_special_tokens": True, "padding": None, "truncation": None} if _COMPILES else {}
+    return list(_engine(tokenizer).encode(text, add_special_tokens=False, **options).ids)
 
 
 def decode_ids(tokenizer: Tokenizer, ids: list[int]) -> str:
     """The text of `ids`, with control ids by their names."""
-    return tokenizer.decode(ids, skip_special_tokens=False)
+    return _engine(tokenizer).decode(ids, skip_special_tokens=False)
