@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from niels_gpt.loss import summed_loss, token_losses
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.generation import greedy_ids
 from niels_gpt.runtime.kv_cache import KVCache
 from niels_gpt.runtime.model import GPT
 from niels_gpt.settings_files import read_config
-from niels_gpt.training.loss import summed_loss, token_losses
 from niels_gpt.training.optimizer import MuonAdamW
 
 SHAPE = {"vocab_size": 97, "n_layers": 2, "d_model": 32, "n_heads": 4, "d_ff": 48, "max_seq_len": 64}

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import torch
 
+from niels_gpt.loss import summed_loss
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training.loss import summed_loss
 from niels_gpt.training.policy import Policy
 
 CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS = 2048, 16_384

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from niels_gpt.checkpoint import SavedModel
 from niels_gpt.data.packing import IGNORED, Batch
+from niels_gpt.figures import loss_sums
+from niels_gpt.loss import summed_loss, token_losses
 from niels_gpt.runtime.generation import greedy_ids
-from niels_gpt.training.loss import summed_loss, token_losses
 from niels_gpt.training.optimizer import MuonAdamW
 from niels_gpt.training.policy import Policy
 from niels_gpt.training.recipe import Recipe
@@ -75,15 +76,12 @@ class PretrainModule(LightningModule):
         return {"grad_norm": norm, "lr": self.recipe.lr * factor}
 
     def validation_step(self, batch: Batch) -> Tensor:
-        """The summed loss and the count of all scored tokens, then of the text tokens among them."""
         sums = torch.zeros(4, device=self.device)
         for inputs, targets, positions in batch.micro_batches(self.micro_batch_tokens):
             with self.policy.autocast():
                 hidden, targets = self.scored(self.model.hidden_states(inputs, positions), targets)
                 losses = token_losses(hidden, self.model.lm_head.weight, targets)
-            scored = targets != IGNORED
-            text = scored & (targets != self.stop_id)
-            sums += torch.stack((losses.sum(), scored.sum(), (losses * text).sum(), text.sum()))
+            sums += loss_sums(losses, targets, self.stop_id)
         return sums
 
     def scored(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

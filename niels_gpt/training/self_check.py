@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from niels_gpt.console import say
+from niels_gpt.loss import summed_loss
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training.loss import summed_loss
 from niels_gpt.training.policy import Policy
 
 MAX_TOKENS = 256

@@ -21,10 +21,10 @@ def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
 @torch.no_grad()
 def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     """The loss (N) of hidden states (N, C); 0 where the target is ignored."""
-    return torch.cat([losses for _, _, losses in _chunks(hidden, head, targets)])
+    return torch.cat([losses for _, _, losses in log_probability_chunks(hidden, head, targets)])
 
 
-def _chunks(hidden: Tensor, head: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def log_probability_chunks(hidden: Tensor, head: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Rows, their log-probabilities in FP32, and their losses."""
     size = CPU_CHUNK_ROWS if hidden.device.type == "cpu" else GPU_CHUNK_ROWS
     for start in range(0, len(hidden), size):
@@ -55,7 +55,7 @@ class _SummedLoss(torch.autograd.Function):
         hidden, head = hidden.to(dtype), head.to(dtype)
         scored = (targets != IGNORED)[:, None]
         total = torch.zeros((), device=hidden.device)
-        for rows, log_probabilities, losses in _chunks(hidden, head, targets):
+        for rows, log_probabilities, losses in log_probability_chunks(hidden, head, targets):
             total += losses.sum()
             # The gradient of the logits is the probabilities, less one at the target.
             error = log_probabilities.exp_().scatter_add_(1, targets[rows, None].clamp(min=0), -scored[rows].float())
