@@ -139,11 +139,17 @@ class GPT(nn.Module):
         """Add one id to each row (B), and return the next token's logits (B, V)."""
         return self.prefill(ids[:, None], cache)
 
-    def hidden_states(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
-        """What the head reads, (B, T, C). In packed rows, `positions` (B, T) restart at 0 with each sequence."""
+    def hidden_states(
+        self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """What the head reads, (B, T, C). In packed rows, `positions` (B, T) restart at 0 with each sequence.
+
+        A `mask` (B, 1, T, T) of the keys that each query may see replaces the causal one.
+        """
         start = 0 if cache is None else cache.length
         columns = torch.arange(start, start + ids.size(1), device=ids.device)
-        mask = self._attention_mask(columns, positions, cache)
+        if mask is None:
+            mask = self._attention_mask(columns, positions, cache)
         angles = (columns if positions is None else positions)[..., None, None] * self.frequencies
         cos, sin = angles.cos(), angles.sin()
         rotation = torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)  # (..., T, 1, D)
