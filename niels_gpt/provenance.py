@@ -28,6 +28,7 @@ class Credit(TypedDict):
 
 class Stage(TypedDict):
     stage: Literal["pretrain", "sft"]
+    seq_len: NotRequired[int]  # the window that the figures were measured in
     figures: Figures
     held_out: bool  # false if there was too little data, and validation used the training data
     sources: list[Credit]

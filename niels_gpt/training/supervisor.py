@@ -180,7 +180,9 @@ class Supervisor(Callback):
         figures: Any = {"steps": trainer.global_step, "tokens": self.tally.tokens, **self.figures}
         figures.pop("val_sources", None)  # their names come from local files
         data = self.plan.data
-        stage = Stage(stage=self.plan.name, figures=figures, held_out=data.held_out, sources=data.credits())
+        stage = Stage(
+            stage=data.stage, seq_len=data.seq_len, figures=figures, held_out=data.held_out, sources=data.credits()
+        )
         saved = replace(self.plan.start, stages=[*self.plan.start.stages, stage])
         self.module.checkpoint_entries = saved.checkpoint_entries() | {
             "settings": self.resolved,
