@@ -93,5 +93,10 @@ class ChatExamples(Examples):
 
 
 def _even_sample(count: int, tokens: int, max_tokens: int | None) -> list[int]:
-    wanted = count if max_tokens is None or tokens <= max_tokens else max(1, count * max_tokens // tokens)
+    return even_picks(count, None if max_tokens is None else max(1, count * max_tokens // tokens))
+
+
+def even_picks(count: int, limit: int | None) -> list[int]:
+    """Up to `limit` of the numbers below `count`, evenly spread."""
+    wanted = min(count, limit or count)
     return [(2 * pick + 1) * count // (2 * wanted) for pick in range(wanted)]

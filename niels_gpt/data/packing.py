@@ -32,7 +32,7 @@ class Batch:
 
 def pack(examples: Sequence[Example], max_width: int) -> Batch:
     lengths = [len(example.ids) - 1 for example in examples]
-    width, rows = _tightest_layout(lengths, max_width)
+    width, rows = tightest_layout(lengths, max_width)
     inputs, positions = np.zeros((2, len(rows), width), np.int64)
     targets = np.full((len(rows), width), IGNORED, np.int64)
     for row, members in enumerate(rows):
@@ -49,7 +49,8 @@ def pack(examples: Sequence[Example], max_width: int) -> Batch:
     )
 
 
-def _tightest_layout(lengths: list[int], max_width: int) -> tuple[int, list[list[int]]]:
+def tightest_layout(lengths: list[int], max_width: int) -> tuple[int, list[list[int]]]:
+    """The width of the rows, and the members of each."""
     if min(lengths) == max(lengths):
         return lengths[0], [[member] for member in range(len(lengths))]
     spread = np.linspace(max(lengths), min(max_width, sum(lengths)), WIDTHS_TRIED)

@@ -1,0 +1,120 @@
+"""The tasks, and reading their items from the hub or from local files."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from niels_gpt.console import progress, say
+from niels_gpt.data.examples import even_picks
+from niels_gpt.data.files.rows import Row, data_files, read_rows, read_tables
+from niels_gpt.data.files.walk import InputFile
+from niels_gpt.data.sources.hub import HubSplit, download_parts
+from niels_gpt.data.sources.records import Dropped, describe
+from niels_gpt.evaluation import items
+from niels_gpt.evaluation.items import BadRow, Item, Values
+from niels_gpt.runtime.chat_format import check_unicode
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.storage import locked
+
+LABELS_SUFFIX = "-labels.lst"  # PIQA's own release keeps its answers in such a file, a line for each row
+
+
+@dataclass(frozen=True)
+class Task:
+    item: Callable[[Values], Item]
+    hub_id: str
+    split: str
+    configs: Sequence[str | None] = (None,)
+
+
+TASKS = {
+    "blimp": Task(
+        items.blimp, "nyu-mll/blimp", "train", Path(__file__).with_name("blimp_paradigms.txt").read_text().split()
+    ),
+    "lambada": Task(items.lambada, "EleutherAI/lambada_openai", "test", ["default"]),
+    "hellaswag": Task(items.hellaswag, "Rowan/hellaswag", "validation"),
+    "piqa": Task(items.piqa, "baber/piqa", "validation"),
+    "arc_easy": Task(items.arc, "allenai/ai2_arc", "test", ["ARC-Easy"]),
+}
+_OWN_FORMAT = f"A task other than {', '.join(TASKS)} needs rows with `question`, `choices` and `answer`."
+
+
+def parse_tasks(flags: list[str]) -> dict[str, str | None]:
+    """Each task's name and its path, or None for the hub."""
+    tasks: dict[str, str | None] = {}
+    for flag in flags:
+        name, equals, path = flag.partition("=")
+        if (plain := name.lower().replace("-", "_")) in TASKS:
+            name = plain
+        if not re.fullmatch(r"[\w.-]{1,64}", name) or not (path if equals else name in TASKS):
+            raise UserError(f"--task {flag} is not one of {', '.join(TASKS)}, nor of the form NAME=PATH.")
+        if name in tasks:
+            raise UserError(f"--task {name} is given twice. Put its files into one folder.")
+        tasks[name] = path or None
+    return tasks
+
+
+def read_task(name: str, path: str | None, limit: int | None) -> list[Item]:
+    """All items, or an even sample of `limit`."""
+    dropped = Dropped()
+    found = [_item(name, row) for row in (_local_rows(path, dropped) if path else _hub_rows(name, dropped))]
+    if not found:
+        raise UserError(
+            f"Task {name} has no items ({describe(dropped)}). Give JSON, JSON Lines, CSV, TSV, Parquet or Arrow."
+        )
+    if dropped:
+        say(f"Dropped from {name} ({describe(dropped)})")
+    return [found[pick] for pick in even_picks(len(found), limit)]
+
+
+def _item(name: str, row: Row) -> Item:
+    try:
+        if not isinstance(row.values, dict):
+            raise BadRow("is not an object with named fields")
+        item = (TASKS[name].item if name in TASKS else items.own)(row.values)
+    except BadRow as error:
+        cure = (
+            f"Give {name} with its answers, in the columns of {TASKS[name].hub_id}." if name in TASKS else _OWN_FORMAT
+        )
+        raise UserError(f"{row.origin} {error}. {cure}") from None
+    for text in (item.context, *item.choices):
+        check_unicode(text, row.origin)
+    return item
+
+
+def _local_rows(path: str, dropped: Dropped) -> Iterator[Row]:
+    for file in data_files([path], dropped):
+        if file.name.endswith(LABELS_SUFFIX):
+            continue
+        if (rows := read_rows(file, dropped)) is None:
+            dropped["files that are not tables"] += 1
+        else:
+            yield from _with_labels(list(rows), file)
+
+
+def _with_labels(rows: list[Row], file: InputFile) -> list[Row]:
+    path = Path(file.name).expanduser().with_name(file.relative.stem + LABELS_SUFFIX)
+    if not path.is_file():
+        return rows
+    labels = path.read_text("utf-8-sig", errors="replace").split()
+    if len(labels) != len(rows):
+        raise UserError(
+            f"{path} has {len(labels):,} labels for the {len(rows):,} rows of {file.name}. Copy both again."
+        )
+    return [
+        Row(values | {"label": label} if isinstance(values, dict) else values, origin)
+        for (values, origin), label in zip(rows, labels, strict=True)
+    ]
+
+
+def _hub_rows(name: str, dropped: Dropped) -> list[Row]:
+    task, downloads = TASKS[name], Path(constants.HF_ASSETS_CACHE) / "niels-gpt"
+    cure, parts = f"To read a local copy instead: --task {name}=PATH", []
+    with locked(downloads, "data", wait=True), progress(f"fetching {name}") as update:
+        for number, config in enumerate(task.configs):
+            update(number / len(task.configs), config or "")
+            parts += map(str, download_parts(HubSplit(task.hub_id, config, task.split, None), downloads, cure))
+    return list(read_tables(parts, dropped))
