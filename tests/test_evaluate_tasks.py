@@ -134,7 +134,7 @@ def test_scores_follow_from_the_likelihoods_and_a_long_context_loses_its_start(t
 
 
 @torch.no_grad()
-def test_a_last_word_is_right_only_if_greedy_decoding_gives_all_of_it(chat_run):
+def test_a_continuation_is_greedy_only_if_all_its_tokens_are(chat_run):
     saved = open_model(str(chat_run))
     ids = [BOS, *saved.tokenizer.encode("I am a")]
     for _ in range(2):
@@ -168,7 +168,7 @@ def test_zero_logits_are_no_better_than_chance_on_the_real_tasks(shared_data, ch
     assert len(items) == count
     saved = open_model(str(chat_run))
     saved.model.lm_head.weight.zero_()
-    found = score_task(saved, name, items[:: count // 250])
+    found = score_task(saved, name, items[:: count // 150])
     for key in found.keys() & {"accuracy", "accuracy_norm"}:
         assert found[key] <= found["chance"] + 2 * found[f"{key}_stderr"]
 

@@ -112,7 +112,8 @@ def _with_labels(rows: list[Row], file: InputFile) -> list[Row]:
 
 def _hub_rows(name: str, dropped: Dropped) -> list[Row]:
     task, downloads = TASKS[name], Path(constants.HF_ASSETS_CACHE) / "niels-gpt"
-    cure, parts = f"To read a local copy instead: --task {name}=PATH", []
+    cure = f"To read a local copy instead: --task {name}=PATH"
+    parts: list[str] = []
     with locked(downloads, "data", wait=True), progress(f"fetching {name}") as update:
         for number, config in enumerate(task.configs):
             update(number / len(task.configs), config or "")
