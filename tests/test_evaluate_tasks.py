@@ -169,8 +169,8 @@ def test_zero_logits_are_no_better_than_chance_on_the_real_tasks(shared_data, ch
     saved = open_model(str(chat_run))
     saved.model.lm_head.weight.zero_()
     found = score_task(saved, name, items[:: count // 150])
-    for key in found.keys() & {"accuracy", "accuracy_norm"}:
-        assert found[key] <= found["chance"] + 2 * found[f"{key}_stderr"]
+    # Not `accuracy_norm`: there the choice with the most characters to a token wins, which the tokenizer alone decides.
+    assert found["accuracy"] <= found["chance"] + 2 * found["accuracy_stderr"]
 
 
 @pytest.mark.real_data
