@@ -12,7 +12,7 @@ model:
 pretrain:
   sources:
     stdlib: {}
-  steps: 200
+  steps: 150
   batch_size: 8
   eval_tokens: 32768
 sft:
