@@ -4,6 +4,7 @@ Ordering by hash makes all that follows independent of file names and formats, a
 """
 
 import hashlib
+import io
 import json
 import tempfile
 from array import array
@@ -18,6 +19,7 @@ from niels_gpt.runtime.chat_format import Message
 # `whole` is the hash of the document that a block was cut from; a `group` stays on one side of the split.
 ENTRY = np.dtype([(name, "u8") for name in ("hash", "whole", "group", "bytes", "origin_bytes", "offset")])
 MIN_TAIL_CHARS = 200
+WRITE_BYTES = 2**20
 
 
 def content_hash(data: bytes) -> int:
@@ -31,7 +33,7 @@ def chat_bytes(chat: list[Message]) -> bytes:
 class Corpus:
     def __init__(self, records: Iterable[Record], dropped: Dropped, scratch: Path) -> None:
         self.dropped = dropped
-        self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115 - `close` does it
+        self._file = tempfile.TemporaryFile(buffering=0, dir=scratch)  # noqa: SIM115 - `close` does it
         self._holds_chats = False
         entries = self._append(records)
         self.read_bytes = int(entries["bytes"].sum())
@@ -48,7 +50,8 @@ class Corpus:
         for start in range(0, len(entries), 4096):
             for *_, size, origin_size, offset in entries[start : start + 4096].tolist():
                 self._file.seek(offset)
-                text, origin = self._file.read(size).decode(), self._file.read(origin_size).decode()
+                data = memoryview(self._file.read(size + origin_size))
+                text, origin = str(data[:size], "utf-8"), str(data[size:], "utf-8")
                 if self._holds_chats:
                     yield Record([{"role": role, "content": content} for role, content in json.loads(text)], origin)
                 else:
@@ -73,6 +76,7 @@ class Corpus:
     def _append(self, records: Iterable[Record]) -> np.ndarray:
         fields = array("Q")
         offset = self._file.seek(0, 2)
+        writer = io.BufferedWriter(self._file, WRITE_BYTES)  # reads jump about, and would refill a buffer each time
         for content, origin in records:
             if isinstance(content, str):
                 data = content.encode()
@@ -84,7 +88,8 @@ class Corpus:
                 key, group = content_hash(data), content_hash(opening.encode())  # the threads of a tree stay together
             label = origin.encode(errors="backslashreplace")
             fields.extend((key, key, group, len(data), len(label), offset))
-            offset += self._file.write(data) + self._file.write(label)
+            offset += writer.write(data) + writer.write(label)
+        writer.detach()  # flushes, and leaves the file open
         return np.frombuffer(fields, ENTRY)
 
     def _unique(self, entries: np.ndarray) -> np.ndarray:

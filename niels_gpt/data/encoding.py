@@ -16,8 +16,8 @@ from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runtime.chat_format import Message
 from niels_gpt.runtime.errors import UserError
 
-BATCH_CHARS = 2**22
-BATCHES_AHEAD = 2
+BATCH_CHARS = 2**21
+BATCHES_AHEAD = 3
 
 Scanned = str | list[Message] | None  # None is a record that is left out for holding a sentinel
 
