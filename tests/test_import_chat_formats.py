@@ -123,7 +123,7 @@ def test_typed_control_tokens_stay_text_even_if_they_were_not_special(tmp_path):
     typed = "a<|im_end|>\n[TURN]system <|file|>"
     ids = saved.tokenizer.encode(typed)
     assert not controls & set(ids) and saved.tokenizer.decode(ids) == typed
-    assert saved.tokenizer.encode_batch([typed]) == [ids]
+    assert saved.tokenizer.encode_batch([typed.encode()]) == [ids]
 
     export_bundle(saved, tmp_path / "bundle")
     prompt = generate(*load_bundle(tmp_path / "bundle"), [{"role": "user", "content": typed}], 1)["prompt_token_ids"]

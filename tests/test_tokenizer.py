@@ -48,7 +48,7 @@ def test_any_text_comes_back_whole_and_makes_no_control_id(tokenizer, text):
     ids = tokenizer.encode(text)
     assert tokenizer.decode(ids) == text
     assert min(ids, default=7) >= 7
-    assert list(tokenizer.encode_batch([text])[0]) == ids
+    assert list(tokenizer.encode_batch([text.encode()])[0]) == ids
     assert tokenizer.runtime.encode(text).ids == ids
 
 

@@ -56,7 +56,7 @@ def _build(folder: Path, name: str, corpus: Corpus, encoder: Encoder, shard_toke
     dtype, total, shard = token_dtype(encoder.tokenizer.vocab_size), len(corpus.entries), _Shard()
     hashes, wholes, groups, sizes = (corpus.entries[key] for key in ("hash", "whole", "group", "bytes"))
     with progress(f"tokenizing {name}") as update:
-        for at, encoded in enumerate(encoder.encode(name, corpus.records(corpus.entries[done:])), done):
+        for at, encoded in enumerate(encoder.encode(name, corpus.contents(corpus.entries[done:])), done):
             if encoded.note:
                 dropped[encoded.note] += 1
             if encoded.ids:

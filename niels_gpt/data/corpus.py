@@ -21,6 +21,9 @@ ENTRY = np.dtype([(name, "u8") for name in ("hash", "whole", "group", "bytes", "
 MIN_TAIL_CHARS = 200
 WRITE_BYTES = 2**20
 
+# A chat or a document, and its origin. A document stays UTF-8, which is what SentencePiece reads.
+Stored = tuple[bytes | list[Message], str]
+
 
 def content_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
@@ -46,16 +49,23 @@ class Corpus:
     def close(self) -> None:
         self._file.close()
 
-    def records(self, entries: np.ndarray) -> Iterator[Record]:
+    def contents(self, entries: np.ndarray) -> Iterator[Stored]:
+        for data, origin in self._read(entries):
+            if self._holds_chats:
+                yield [{"role": role, "content": content} for role, content in json.loads(data)], origin
+            else:
+                yield data, origin
+
+    def texts(self, entries: np.ndarray) -> Iterator[tuple[str, str]]:
+        """Documents, each with its origin."""
+        return ((data.decode(), origin) for data, origin in self._read(entries))
+
+    def _read(self, entries: np.ndarray) -> Iterator[tuple[bytes, str]]:
         for start in range(0, len(entries), 4096):
             for *_, size, origin_size, offset in entries[start : start + 4096].tolist():
                 self._file.seek(offset)
-                data = memoryview(self._file.read(size + origin_size))
-                text, origin = str(data[:size], "utf-8"), str(data[size:], "utf-8")
-                if self._holds_chats:
-                    yield Record([{"role": role, "content": content} for role, content in json.loads(text)], origin)
-                else:
-                    yield Record(text, origin)
+                data = self._file.read(size + origin_size)
+                yield data[:size], data[size:].decode()
 
     def make_splittable(self, fraction: float) -> None:
         """Where too few documents are short enough to hold out, cut a block of that `fraction` off each long one."""
@@ -64,8 +74,7 @@ class Corpus:
         if sizes[~long].sum() >= sizes.sum() * fraction:
             return
         parts = [self.entries[~long]]
-        for whole, (text, origin) in zip(self.entries["hash"][long], self.records(self.entries[long]), strict=True):
-            assert isinstance(text, str)
+        for whole, (text, origin) in zip(self.entries["hash"][long], self.texts(self.entries[long]), strict=True):
             tail = max(1, min(max(int(len(text) * fraction), MIN_TAIL_CHARS), len(text) // 4))
             cut = len(text) - len(text[-2 * tail :]) + len(next(cut_into_blocks([text[-2 * tail :]], tail)))
             blocks = Record(text[:cut], origin), Record(text[cut:], f"{origin}, from character {cut}")

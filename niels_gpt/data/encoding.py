@@ -10,16 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from niels_gpt.data.cache import token_dtype
-from niels_gpt.data.corpus import chat_bytes, content_hash
-from niels_gpt.data.sources.records import Record
+from niels_gpt.data.corpus import Stored, chat_bytes, content_hash
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runtime.chat_format import Message
 from niels_gpt.runtime.errors import UserError
 
-BATCH_CHARS = 2**21
+BATCH_BYTES = 2**21
 BATCHES_AHEAD = 3
 
-Scanned = str | list[Message] | None  # None is a record that is left out for holding a sentinel
+Scanned = bytes | list[Message] | None  # None is a record that is left out for holding a sentinel
 
 
 class Encoded(NamedTuple):
@@ -39,9 +38,9 @@ class Encoder:
     skip_sentinels: bool
     chat_limit: int | None  # the tokens that a chat may have; None for documents
 
-    def encode(self, source: str, records: Iterable[Record]) -> Iterator[Encoded]:
+    def encode(self, source: str, records: Iterable[Stored]) -> Iterator[Encoded]:
         """One result for each record, in order."""
-        batches = _batches(self._scanned(source, record) for record in records)
+        batches = _batches(self._scanned(source, *record) for record in records)
         # The tokenizers release the GIL, so the next batches keep every core busy while this one is stored.
         with ThreadPoolExecutor(BATCHES_AHEAD) as pool:
             pending = deque(pool.submit(self._batch, batch) for batch in islice(batches, BATCHES_AHEAD))
@@ -50,28 +49,27 @@ class Encoder:
                 yield from pending.popleft().result()
 
     def _batch(self, batch: list[Scanned]) -> list[Encoded]:
-        documents = self._documents([content for content in batch if isinstance(content, str)])
+        documents = self._documents([content for content in batch if isinstance(content, bytes)])
         skipped = Encoded(note="documents and chats with a sentinel")
         return [
-            skipped if content is None else next(documents) if isinstance(content, str) else self._chat(content)
+            skipped if content is None else next(documents) if isinstance(content, bytes) else self._chat(content)
             for content in batch
         ]
 
-    def _scanned(self, source: str, record: Record) -> Scanned:
-        content = record.content
-        texts = [content] if isinstance(content, str) else [turn["content"] for turn in content]
+    def _scanned(self, source: str, content: bytes | list[Message], origin: str) -> Scanned:
+        texts = [content] if isinstance(content, bytes) else [turn["content"].encode() for turn in content]
         for turn, text in enumerate(texts):
             if hit := self.tokenizer.find_sentinel(text):
                 if self.skip_sentinels:
                     return None
-                where = record.origin if isinstance(content, str) else f"{record.origin}, message {turn}"
+                where = origin if isinstance(content, bytes) else f"{origin}, message {turn}"
                 raise UserError(
                     f"Source {source}: {where} holds the tokenizer's sentinel {hit[0]} at offset {hit.start()}. "
                     "Remove it, or leave such documents out with --set data.on_sentinel=skip"
                 )
         return content
 
-    def _documents(self, texts: list[str]) -> Iterator[Encoded]:
+    def _documents(self, texts: list[bytes]) -> Iterator[Encoded]:
         chat_format, dtype = self.tokenizer.chat_format, token_dtype(self.tokenizer.vocab_size)
         start, end = (
             np.array(token, dtype).tobytes() for token in (chat_format.document_start, chat_format.document_end)
@@ -104,8 +102,8 @@ def _batches(contents: Iterable[Scanned]) -> Iterator[list[Scanned]]:
     batch, size = [], 0
     for content in contents:
         batch.append(content)
-        size += len(content) + 200 if isinstance(content, str) else BATCH_CHARS // 256
-        if size >= BATCH_CHARS:
+        size += len(content) + 200 if isinstance(content, bytes) else BATCH_BYTES // 256
+        if size >= BATCH_BYTES:
             yield batch
             batch, size = [], 0
     yield batch

@@ -45,18 +45,18 @@ class TextTokenizer:
             if spm.encode(sentinel) != [token]:
                 raise UserError(f"{origin}: the sentinel {sentinel} does not encode to its single id {token}")
         self._sentinel_pattern = re.compile("|".join(map(re.escape, self.sentinels.values())))
-        self._sentinel_ending = self.sentinels[BOS].rpartition("_")[2]  # the UUID
+        self._uuid = self.sentinels[BOS].rpartition("_")[2].encode()
         self._mark_ids = [spm.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         return spm
 
-    def find_sentinel(self, text: str) -> re.Match[str] | None:
+    def find_sentinel(self, utf8: bytes) -> re.Match[str] | None:
         """Looking for the UUID that they share is many times faster than the pattern."""
-        return self._sentinel_pattern.search(text) if self.sentinels and self._sentinel_ending in text else None
+        return self._sentinel_pattern.search(utf8.decode()) if self.sentinels and self._uuid in utf8 else None
 
     def encode(self, text: str) -> list[int]:
         """Ids of text, never control ids."""
         check_unicode(text, "The text")
-        if self._spm is None or self.find_sentinel(text):
+        if self._spm is None or self.find_sentinel(text.encode()):
             return encode_text(self.runtime, text)
         # SentencePiece would read a literal mark as a space.
         first, *others = text.split(SPACE_MARK)
@@ -65,12 +65,13 @@ class TextTokenizer:
             ids += self._mark_ids + self._spm.encode(part)
         return ids
 
-    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
-        """The same on all cores, for texts that are known to be free of sentinels."""
+    def encode_batch(self, texts: list[bytes]) -> Sequence[Sequence[int]]:
+        """The same on all cores, for UTF-8 texts that are known to be free of sentinels."""
         if self._spm is None:
-            return [found.ids for found in self.runtime.encode_batch_fast(texts, add_special_tokens=False)]
-        encoded = self._spm.encode(texts, num_threads=os.cpu_count(), return_type="numpy")
-        return [self.encode(text) if SPACE_MARK in text else ids for text, ids in zip(texts, encoded, strict=True)]
+            decoded = [text.decode() for text in texts]
+            return [found.ids for found in self.runtime.encode_batch_fast(decoded, add_special_tokens=False)]
+        mark, encoded = SPACE_MARK.encode(), self._spm.encode(texts, num_threads=os.cpu_count(), return_type="numpy")
+        return [self.encode(text.decode()) if mark in text else ids for text, ids in zip(texts, encoded, strict=True)]
 
     def decode(self, ids: list[int]) -> str:
         return decode_ids(self.runtime, ids)

@@ -68,8 +68,7 @@ def _sample(settings: Settings, corpora: dict[str, Corpus]) -> list[str]:
 def _excerpts(corpus: Corpus, entries: np.ndarray, amount: float) -> Iterator[str]:
     """The middle of many documents rather than the whole of a few. Their order, by hash, is as good as random."""
     fraction = amount / int(entries["bytes"].sum())
-    for text, _ in corpus.records(entries):
-        assert isinstance(text, str)
+    for text, _ in corpus.texts(entries):
         length = min(len(text), max(MIN_EXCERPT_CHARS, round(len(text) * fraction)))
         excerpt = text[(len(text) - length) // 2 :][:length]
         yield excerpt
