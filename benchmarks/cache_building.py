@@ -64,16 +64,13 @@ def prepare(corpus: Path, run: Path, *settings: str) -> tuple[float, float]:
 
 
 def bare_encoding(corpus: Path, model: Path) -> float:
-    """Seconds to encode text that is already in memory and drop the ids, in the faster of two ways."""
-    texts = [str(record.content) for record in read_texts([str(corpus)], Counter())]
+    """Seconds to encode text that is already in memory and drop the ids. Bytes in and arrays out is its fastest way."""
+    texts = [str(record.content).encode() for record in read_texts([str(corpus)], Counter())]
     spm, per_batch = SentencePieceProcessor(model_file=str(model)), max(1, 2**25 * len(texts) // sum(map(len, texts)))
-    timings = []
-    for return_type in (int, "numpy"):
-        remaining, started = iter(texts), time.perf_counter()
-        while batch := list(islice(remaining, per_batch)):
-            spm.encode(batch, num_threads=os.cpu_count(), return_type=return_type)
-        timings.append(time.perf_counter() - started)
-    return min(timings)
+    remaining, started = iter(texts), time.perf_counter()
+    while batch := list(islice(remaining, per_batch)):
+        spm.encode(batch, num_threads=os.cpu_count(), return_type="numpy")
+    return time.perf_counter() - started
 
 
 def alone(function: Callable[..., Any], *args: Any) -> Any:
