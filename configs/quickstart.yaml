@@ -12,7 +12,7 @@ model:
 pretrain:
   sources:
     stdlib: {}
-  steps: 150
+  steps: 200
   batch_size: 8
   eval_tokens: 32768
 sft:
