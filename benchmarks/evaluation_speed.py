@@ -18,7 +18,6 @@ from pathlib import Path
 from evaluation_parity import MODEL, their_model, their_results, their_task, write_sample
 
 from niels_gpt.common.memory import tune_allocator
-from niels_gpt.config.settings import SourceSettings
 from niels_gpt.formats.loading import open_model
 from niels_gpt.pipeline.evaluating import measure
 
@@ -45,7 +44,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.tasks:
             file = write_sample(args.folder / name, 2, Path(scratch, "items.jsonl"))
-            score = partial(measure, saved, args.model, SourceSettings(), SourceSettings(), {name: str(file)}, None)
+            score = partial(measure, saved, args.model, {}, {name: str(file)}, None)
             score()  # both warm up on two items
             their_results(harness, their_task(name, file))
             write_sample(args.folder / name, args.items, file)

@@ -188,7 +188,7 @@ def int8_cost(subject: Subject) -> Iterator[Row]:
     passages.write_text("".join(json.dumps({"text": middle(book, SCORED_CHARACTERS)}) + "\n" for book in subject.books))
     quantized.model = subject.int8
     int8, fp32 = (
-        measure(saved, subject.name, SourceSettings(path=[str(passages)]), SourceSettings(), {}, None)[0]["text"][
+        measure(saved, subject.name, {"text": SourceSettings(path=[str(passages)])}, {}, None)[0]["text"][
             "bits_per_byte"
         ]
         for saved in (quantized, subject.saved)

@@ -1,7 +1,8 @@
 """Run this bundle's model: `python inference.py --help`, or `from inference import load_bundle, generate`.
 
 The functions raise ValueError for bad input or a damaged bundle. They compute on the model's device, and `sampling`
-stands for temperature, top_k, top_p, min_p, repetition_penalty and seed. README.md has the details.
+stands for temperature, top_k, top_p, min_p, repetition_penalty and seed. `generate` and `generate_batch` also take
+`choices`, and `tools` if the model has tool turns. README.md has the details.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ from typing import Any
 __all__ = ["complete", "generate", "generate_batch", "load_bundle", "stream"]
 
 _FOLDER = Path(__file__).resolve().parent
-_Chat = list[dict[str, str]]
+_Chat = list[dict[str, Any]]
 
 
 def load_bundle(path: str | Path, quantize: str | None = None) -> tuple[Any, Any]:

@@ -93,6 +93,7 @@ def evaluate(
     model: PathLike | None = None,
     text: Paths = None,
     chat: Paths = None,
+    preferences: Paths = None,
     task: str | Sequence[str] | None = None,
     prompt_column: str | Sequence[str] | None = None,
     answer_column: str | None = None,
@@ -110,7 +111,16 @@ def evaluate(
     columns = {"prompt_columns": as_strings(prompt_column), "answer_column": answer_column, "system": system}
     chats = texts.model_copy(update={"path": as_strings(chat), **columns})
     out = None if predictions is None else user_path(predictions)
-    return evaluate(_text(model), texts, chats, as_strings(task), limit, device, quantize, out)
+    pairs = texts.model_copy(update={"path": as_strings(preferences), "system": system})
+    return evaluate(
+        _text(model),
+        {"text": texts, "chat": chats, "preferences": pairs},
+        as_strings(task),
+        limit,
+        device,
+        quantize,
+        out,
+    )
 
 
 def predict(

@@ -22,11 +22,8 @@ def chat(args: argparse.Namespace) -> None:
     from niels_gpt.runtime.quantization import quantize_model
 
     saved = open_model(args.model or str(Run.newest().path))
-    chat_stages = [stage.name for stage in STAGES.values() if stage.content == "chat"]
-    if not saved.base and not any(stage["stage"] in chat_stages for stage in saved.stages):
-        log(
-            f"This model was only pretrained, and has not learned to answer. `fit --stage {chat_stages[0]}` teaches it."
-        )
+    if not saved.base and all(STAGES[stage["stage"]].content == "text" for stage in saved.stages):
+        log("This model was only pretrained, and has not learned to answer. `fit --stage sft` teaches it.")
     device = device_of(args.device, args.quantize, args.profile, sum(each.numel() for each in saved.model.parameters()))
     decoder = Decoder(quantize_model(saved.model, args.quantize).to(device), args.profile)
     talk(Conversation(decoder, saved.tokenizer.runtime, args.max_new_tokens, sampling, unbound=True))

@@ -1,4 +1,4 @@
-"""Measure a model on text, chats and tasks. Without any of them, on its run's validation data."""
+"""Measure a model on text, chats, preferences and tasks. Without any of them, on its run's validation data."""
 
 import argparse
 import json
@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for flag, metavar, what in (
         ("--text", "PATH", "files or folders of text"),
         ("--chat", "PATH", "files or folders of chats"),
+        ("--preferences", "PATH", "pairs of a chosen and a rejected answer"),
         ("--task", "NAME[=PATH]", "blimp, lambada, hellaswag, piqa, arc_easy, or any name with your own questions"),
     ):
         add(flag, metavar=metavar, action="extend", nargs="+", default=[], help=what)

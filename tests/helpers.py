@@ -36,6 +36,7 @@ TINY = {
     "sft.seq_len": 128,
     "sft.batch_size": 4,
     "sft.sample_tokens": 4,
+    "sft.replay": 0,
 }
 WORDS = sorted({word for word in pydoc_data.topics.topics["types"].split() if word.isalpha() and word.isascii()})
 

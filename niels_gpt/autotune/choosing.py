@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from niels_gpt.autotune.fine_tuning import fine_tuning_request
 from niels_gpt.autotune.measuring import guessed_machine, measure_step, text_sizes
 from niels_gpt.autotune.rule import Plan, Rule
 from niels_gpt.config.files import flattened, overridden
 from niels_gpt.config.settings import Settings
-from niels_gpt.config.stages import STAGES
 from niels_gpt.config.validation import check_together, validated
 from niels_gpt.data.tokenizer_store import kept_tokenizer
 from niels_gpt.runs.request import AutoRecord, Request
@@ -17,9 +17,9 @@ TIMINGS = 2  # of the plan for a guessed speed and, if its real speed calls for 
 
 
 def is_open_to_auto(request: Request, stage: str) -> bool:
-    """A model to start from brings its own shape."""
-    new = request.restart or not request.run.stage(stage).started
-    return request.settings.auto and not (request.settings.init or STAGES[stage].starts_from) and new
+    """Pretraining from nothing is, and every stage of a run that starts from a model."""
+    settings, new = request.settings, request.starts_anew(stage) or not request.run.stage(stage).started
+    return settings.auto and new and bool(settings.stage(stage).sources if settings.init else stage == "pretrain")
 
 
 class Planner:
@@ -69,6 +69,8 @@ class Planner:
 
 
 def with_choices(request: Request) -> Request:
-    """For pretraining that has not begun, with all of its budget ahead."""
+    """For a first stage that has not begun, with all of its budget ahead."""
+    if request.settings.init:
+        return fine_tuning_request(request, request.stages[0])[0]
     planner = Planner(request)
     return planner.request_for(planner.plan())

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Generator
 from contextlib import closing
-from statistics import mean
+from statistics import mean, median
 
 import psutil
 import torch
@@ -16,14 +16,18 @@ from niels_gpt.data.reading import active_sources
 from niels_gpt.data.sources import BYTES_PER_TOKEN, published_bytes, read_source
 from niels_gpt.data.sources.kinds import KINDS, kind_of
 from niels_gpt.data.sources.records import Dropped
+from niels_gpt.runtime.config import ModelConfig
+from niels_gpt.runtime.model import Block, rope_at, rope_frequencies
 from niels_gpt.training.distributed import world_size
 from niels_gpt.training.peak import published_peak_flops
 from niels_gpt.training.planning import compiles
 from niels_gpt.training.precision import choose_precision
-from niels_gpt.training.timing import StepTimer, train_on_random_tokens
+from niels_gpt.training.speed import flops_per_token
+from niels_gpt.training.timing import StepTimer, now, train_on_random_tokens
 
 GUESSED_FLOPS = {"cpu": 4e10, "mps": 1.5e12, "cuda": 2e13}  # of a thread or a device, until it is measured
 GUESSED_SHARE_OF_PEAK = 0.35
+BLOCK_TOKENS = 256
 TIMING_SHARE, TIMING_SECONDS = 0.005, (0.2, 5)  # of the budget; at least and at most
 
 
@@ -73,6 +77,24 @@ def measure_step(settings: Settings) -> float:
             if compiled:  # or the next shape would be compiled for all sizes, and slower
                 torch.compiler.reset()
             release_memory(device)
+
+
+def measure_block(settings: Settings, config: ModelConfig) -> float:
+    """The FLOP/s of all devices in one block of that model. A whole open model would take seconds to time."""
+    precision = choose_precision(settings.device, settings.precision)
+    device, times = precision.device, list[float]()
+    shape = (1 if device.type == "cpu" else 8, BLOCK_TOKENS, config.d_model)
+    with torch.random.fork_rng([]), torch.enable_grad():
+        block, x = Block(config, 0).to(device), torch.randn(shape).to(device).requires_grad_()
+        rope = rope_at(torch.arange(BLOCK_TOKENS, device=device), rope_frequencies(config).to(device))
+        while len(times) < 3 or (sum(times[1:]) < TIMING_SECONDS[0] and len(times) < 20):
+            started = now(device)
+            with precision.autocast():
+                loss = block(x, rope, None, None).sum()
+            loss.backward()
+            times.append(now(device) - started)
+    flops = flops_per_token(config, 0, BLOCK_TOKENS) / config.n_layers * shape[0] * BLOCK_TOKENS / median(times[1:])
+    return flops * (1 if device.type == "cpu" else world_size(settings))
 
 
 def text_sizes(settings: Settings) -> Generator[float, None, None]:

@@ -4,7 +4,7 @@ from niels_gpt.config.files import Values, flattened, overridden, read_config
 from niels_gpt.config.settings import Settings
 
 DEMO = "quickstart"
-BY_HEART = ("sft.steps", "sft.max_repeats", "export.checkpoint")
+BY_HEART = ("sft.steps", "sft.max_repeats", "sft.replay", "export.checkpoint")
 
 
 def learns_the_primer(values: Values) -> bool:

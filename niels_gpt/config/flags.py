@@ -27,6 +27,8 @@ SOURCE_FLAGS = {
     "val_text": "text to validate on, instead of a held-out part",
     "chat": "chats to fine-tune on, instead of the preset's",
     "val_chat": "chats to validate on, instead of a held-out part",
+    "preferences": "pairs of a chosen and a rejected answer, for DPO",
+    "val_preferences": "pairs to validate on, instead of a held-out part",
     "notes": "Roam, Obsidian or Markdown notes that join the mix",
 }
 
@@ -41,6 +43,8 @@ class Flags(TypedDict, total=False):
     val_text: Paths
     chat: Paths
     val_chat: Paths
+    preferences: Paths
+    val_preferences: Paths
     notes: Paths
     prompt_column: str | Sequence[str] | None
     answer_column: str | None
@@ -118,7 +122,9 @@ def apply_data_flags(values: Values, flags: Mapping[str, Any]) -> None:
             notes = (notes or {"weight": NOTES_WEIGHT}) | {"path": paths}
         if notes and notes["path"]:
             section["sources"]["notes"] = notes
-        options = {"encoding": flags.get("encoding")} | (columns if stage.content == "chat" else {})
+        options = {"encoding": flags.get("encoding")} | {"text": {}, "chat": columns}.get(
+            stage.content, {"system": columns["system"]}
+        )
         for source in (*section["sources"].values(), *section["val_sources"].values()):
             if source["path"]:
                 source |= {key: value for key, value in options.items() if value}

@@ -155,10 +155,26 @@ class PretrainSettings(StageSettings):
     short_context: Size | None = None  # three steps in four cut their windows into pieces of this length
 
 
-class SFTSettings(StageSettings):
-    sources: Sources = {"primer": SourceSettings()}
+class ChatSettings(StageSettings):
     sample_prompts: Texts = ["Who are you?", "What is the capital of France?"]
     freeze_embeddings: bool | None = None  # and the head. Default: where a huge vocabulary takes most of the weights
+
+
+class SFTSettings(ChatSettings):
+    sources: Sources = {"primer": SourceSettings()}
+    last_turn_only: bool = False
+    replay: Annotated[float, Field(ge=0, le=1)] = 0.25  # general sequences for each chat, against forgetting
+    task: bool = False  # `auto` then aims at accuracy on this one job, at the cost of all others
+    label_layers: Size | None = None  # train a specialist for labels, of so many of the starting model's layers
+    best_by: Literal["loss", "exact_match"] = "loss"
+    continues: Annotated[str, StringConstraints(pattern=r"^sft\.old-\d+$")] | None = None  # an earlier stage's folder
+
+
+class DPOSettings(ChatSettings):
+    batch_size: Size = 8
+    eval_tokens: Count | None = 16_384
+    beta: Positive = 0.1
+    sft_weight: Annotated[float, Field(ge=0)] = 1.0  # of the chosen answer's mean loss
 
 
 class ExportSettings(Section):
@@ -182,6 +198,7 @@ class Settings(Section):
     data: DataSettings = DataSettings()
     pretrain: PretrainSettings = PretrainSettings()
     sft: SFTSettings = SFTSettings()
+    dpo: DPOSettings = DPOSettings()
     export: ExportSettings = ExportSettings()
     _run_dir: Path = Path("runs/quickstart")  # never stored, since a run may be moved
 

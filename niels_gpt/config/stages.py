@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 StageName = str
-Content = Literal["text", "chat"]
+Content = Literal["text", "chat", "preferences"]
+UNITS: dict[Content, str] = {"text": "documents", "chat": "chats", "preferences": "pairs"}
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class StageSpec:
     time_share: float  # of a --time that covers several stages
     budget_within_time: dict[str, Any] = field(default_factory=dict)  # what may then end it sooner
     starts_from: StageName | None = None  # that stage's best checkpoint; None may start from nothing
+    optional: bool = False  # then `all` includes it only if it has sources
 
 
 STAGES = {
@@ -36,12 +38,24 @@ STAGES = {
             name="sft",
             title="SFT",
             content="chat",
-            module="niels_gpt.training.modules:SFTModule",
+            module="niels_gpt.training.sft:SFTModule",
             data_module="niels_gpt.training.data_modules:SFTDataModule",
             budget={"epochs": 3.0},
             time_share=0.1,
             budget_within_time={"epochs": 3.0},
             starts_from="pretrain",
+        ),
+        StageSpec(
+            name="dpo",
+            title="DPO",
+            content="preferences",
+            module="niels_gpt.training.dpo:DPOModule",
+            data_module="niels_gpt.training.dpo:DPODataModule",
+            budget={"epochs": 1.0},
+            time_share=0.1,
+            budget_within_time={"epochs": 1.0},
+            starts_from="sft",
+            optional=True,
         ),
     )
 }

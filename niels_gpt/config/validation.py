@@ -64,6 +64,8 @@ def check_together(settings: Settings, stages: list[StageName]) -> None:
             raise UserError("pretrain.start_from_counts needs model.tie_embeddings=false. Switch one of them off.")
         if settings.pretrain.lora_rank:
             raise UserError("pretrain.lora_rank needs trained weights to adapt. Give --init, or leave it out.")
+    if settings.sft.label_layers and settings.sft.lora_rank:
+        raise UserError("A specialist for labels (sft.label_layers) trains whole layers. Leave out sft.lora_rank.")
     for name in stages:
         stage = settings.stage(name)
         if not settings.init:

@@ -46,6 +46,7 @@ def ensure_cache(
     tokenizer = encoder.tokenizer
     made_from = [FORMAT_VERSION, corpus.fingerprint, tokenizer.sha256, tokenizer.sentinels]
     made_from += [tokenizer.chat_format.to_dict(), encoder.skip_sentinels, encoder.chat_limit, shard_tokens]
+    made_from += ["last turn only"] * encoder.last_turn_only
     folder = caches / f"{name}-{_digest(made_from)[:12]}"
     if folder.name == began_with:
         encoder = replace(encoder, continues_chats=False)

@@ -10,11 +10,12 @@ import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from niels_gpt.data.sources.records import MASKED, Dropped, Record
-from niels_gpt.runtime.chat_format import Message
+from niels_gpt.runtime.chat_format import NATIVE_FORMAT, Message
 
 # `whole` is the hash of the document that a block was cut from; a `group` stays on one side of the split.
 ENTRY = np.dtype([(name, "u8") for name in ("hash", "whole", "group", "bytes", "origin_bytes", "offset")])
@@ -29,19 +30,25 @@ def content_hash(data: bytes) -> int:
 
 
 def chat_bytes(chat: list[Message]) -> bytes:
-    turns = [[turn["role"], turn["content"], *MASKED.keys() & turn.keys()] for turn in chat]
+    turns = []
+    for turn in chat:
+        more = {key: turn[key] for key in sorted(turn.keys() - {"role", "content", *MASKED})}
+        turns.append([turn["role"], turn["content"], *MASKED.keys() & turn.keys(), *filter(None, [more])])
     return json.dumps(turns, ensure_ascii=False).encode()
 
 
-def _turn(role: str, content: str, *masked: str) -> Message:
-    return {"role": role, "content": content} | (MASKED if masked else {})
+def _turn(role: str, content: str, *rest: Any) -> Message:
+    turn = {"role": role, "content": content}
+    for entry in rest:
+        turn |= entry if isinstance(entry, dict) else MASKED
+    return turn
 
 
 class Corpus:
     def __init__(self, records: Iterable[Record], dropped: Dropped, scratch: Path) -> None:
         self.dropped = dropped
         self._file = tempfile.TemporaryFile(buffering=0, dir=scratch)  # noqa: SIM115 - `close` does it
-        self._holds_chats = False
+        self._holds_chats = self.has_tools = False
         entries = self.append(records)
         self.read_bytes = int(entries["bytes"].sum())
         self.entries = self.unique(entries)
@@ -54,8 +61,10 @@ class Corpus:
         """Of the documents, or of the answers that are not masked."""
         if not self._holds_chats:
             return int(self.entries["bytes"].sum())
-        turns = (turn for data, _ in self._read(self.entries) for turn in json.loads(data))
-        return sum(len(content.encode()) for role, content, *masked in turns if role == "assistant" and not masked)
+        turns = (turn for chat, _ in self.contents(self.entries) for turn in NATIVE_FORMAT.as_text(chat))  # type: ignore[arg-type]
+        return sum(
+            len(turn["content"].encode()) for turn in turns if turn["role"] == "assistant" and "train" not in turn
+        )
 
     def close(self) -> None:
         self._file.close()
@@ -88,6 +97,7 @@ class Corpus:
                 key = group = content_hash(data)
             else:
                 self._holds_chats = True
+                self.has_tools |= any("tools" in turn or "tool_calls" in turn for turn in content)
                 data = chat_bytes(content)
                 opening = next(turn["content"] for turn in content if turn["role"] == "user")
                 key, group = content_hash(data), content_hash(opening.encode())  # the threads of a tree stay together

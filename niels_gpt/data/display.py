@@ -3,7 +3,7 @@
 from contextlib import closing
 from itertools import groupby
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -12,7 +12,7 @@ from rich.text import Text
 
 from niels_gpt.common.console import log, printable
 from niels_gpt.config.settings import Settings
-from niels_gpt.config.stages import STAGES, StageName
+from niels_gpt.config.stages import STAGES, UNITS, StageName
 from niels_gpt.data.examples import Example
 from niels_gpt.data.losses import LOSSES_FILE, read_losses
 from niels_gpt.data.reading import active_sources
@@ -20,6 +20,7 @@ from niels_gpt.data.sources import read_source
 from niels_gpt.data.sources.records import MASKED, NAMES_SHOWN, Dropped, describe
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.data.tokenizer import TextTokenizer
+from niels_gpt.runtime.chat_format import NATIVE_FORMAT
 from niels_gpt.runtime.errors import UserError
 
 SUPERVISED_MARKS = "⟦⟧"
@@ -43,7 +44,12 @@ def preview_sources(settings: Settings, stage: StageName) -> None:
         log(f"Source {name}, as understood from {record.origin}:")
         for line in dropped.understood_lines():
             log(f"  {line}")
-        turns = [{"role": "text", "content": record.content}] if isinstance(record.content, str) else record.content
+        turns: list[Any] = (
+            [{"role": "text", "content": record.content}] if isinstance(record.content, str) else record.content
+        )
+        turns = NATIVE_FORMAT.as_text(
+            turns + [turn["rejected"] | {"role": "rejected"} for turn in turns if "rejected" in turn]
+        )
         for turn in turns[:_EXAMPLE_TURNS]:
             text = turn["content"].strip()
             shown = text[:_EXAMPLE_CHARS].replace("\n", "\\n") + "..." * (len(text) > _EXAMPLE_CHARS)
@@ -52,8 +58,7 @@ def preview_sources(settings: Settings, stage: StageName) -> None:
 
 def print_table(data: StageData, stream: TextIO) -> None:
     table = Table(data.stage, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    unit = "documents" if STAGES[data.stage].content == "text" else "chats"
-    for heading in (unit, "held out", "tokens", "bytes/token", "share", "repeats"):
+    for heading in (UNITS[STAGES[data.stage].content], "held out", "tokens", "bytes/token", "share", "repeats"):
         table.add_column(heading, justify="right")
     for name, row in data.table.items():
         use = row["planned"]

@@ -16,6 +16,7 @@ from niels_gpt.data.sources.records import MASKED
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runtime.chat_format import Message
 from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.tools import as_json
 
 BATCH_BYTES = 2**21
 BATCHES_AHEAD = 3
@@ -46,6 +47,7 @@ class Encoder:
     skip_sentinels: bool
     chat_limit: int | None  # the tokens that a chat may have; None for documents
     continues_chats: bool = True  # in further rows; a stage that began with chats cut short keeps them so
+    last_turn_only: bool = False
 
     def encode(self, source: str, records: Iterable[Stored]) -> Iterator[Encoded]:
         """One result for each record, in order."""
@@ -70,9 +72,14 @@ class Encoder:
         ]
 
     def _scanned(self, source: str, content: bytes | list[Message], origin: str) -> Scanned:
-        texts = [content] if isinstance(content, bytes) else [turn["content"].encode() for turn in content]
+        texts = [content] if isinstance(content, bytes) else [as_json(turn).encode() for turn in content]
         for turn, text in enumerate(texts):
             if hit := self.tokenizer.find_sentinel(text):
+                hit = (
+                    hit
+                    if isinstance(content, bytes)
+                    else self.tokenizer.find_sentinel(content[turn]["content"].encode()) or hit
+                )
                 if self.skip_sentinels:
                     return None
                 where = origin if isinstance(content, bytes) else f"{origin}, message {turn}"
@@ -91,7 +98,11 @@ class Encoder:
             yield Encoded([Row(start + np.asarray(ids, dtype).tobytes() + end, len(ids))])
 
     def needs_more_rows(self, chat: list[Message]) -> bool:
-        return len(chat) > 3 and self._exchanges(chat)[2][-1] > (self.chat_limit or 0)
+        return (
+            len(chat) > 3
+            and not (self.last_turn_only or "rejected" in chat[-1])
+            and self._exchanges(chat)[2][-1] > (self.chat_limit or 0)
+        )
 
     def _exchanges(self, chat: list[Message]) -> tuple[list[int], list[bool], list[int]]:
         """The ids, which of them are answers, and where each answer ends."""
@@ -101,6 +112,37 @@ class Encoder:
         return ids, supervised, ends
 
     def _chat(self, chat: list[Message]) -> Encoded:
+        chat_format, rejected = self.tokenizer.chat_format, chat[-1].get("rejected")
+        left_out = 0 if chat_format.has_thoughts else sum("reasoning_content" in turn for turn in chat)
+        turns = chat_format.as_text(chat)
+        if rejected or self.last_turn_only:
+            rows, notes = self._last_turn(
+                turns[:-1], [turns[-1], *chat_format.as_text([rejected])] if rejected else turns[-1:]
+            )
+        else:
+            rows, notes = self._all_turns(turns)
+        return Encoded(rows, notes + ("reasoning traces",) * left_out)
+
+    def _last_turn(self, prompt: list[Message], answers: list[Message]) -> Encoded:
+        """One row, with the chat of each answer in turn. The oldest exchanges make way where they do not fit."""
+        system, turns, tokenizer = prompt[: 1 - len(prompt) % 2], prompt[1 - len(prompt) % 2 :], self.tokenizer
+        if MASKED.keys() <= answers[0].keys():
+            return Encoded([], ("chats whose last answer is masked",))
+        for first in range(0, len(turns), 2):
+            ids, mask, lengths = list[int](), list[bool](), list[tuple[int, int]]()
+            for answer in answers:
+                own, supervised = tokenizer.chat_format.encode_last_turn(
+                    [*system, *turns[first:], answer], tokenizer.encode
+                )
+                end = len(own) - supervised[::-1].index(True)
+                ids, mask, lengths = ids + own[:end], mask + supervised[:end], [*lengths, (end, sum(supervised))]
+            if max(lengths)[0] <= (self.chat_limit or 0):
+                packed = np.array(ids, token_dtype(tokenizer.vocab_size)).tobytes()
+                row = Row(packed, lengths[0][1] - 1, bytes(mask), len(answers[0]["content"].encode()))
+                return Encoded([row], ("starts of chats beyond the context",) * bool(first))
+        return Encoded([], (f"{'pairs' if answers[1:] else 'chats'} too long for the context",))
+
+    def _all_turns(self, chat: list[Message]) -> Encoded:
         """Rows of whole exchanges, so that no reply is cut short and then closed by a false stop."""
         system, turns, limit = chat[: len(chat) % 2], chat[len(chat) % 2 :], self.chat_limit or 0
         ids, supervised, ends = self._exchanges(chat)

@@ -99,7 +99,15 @@ class ChatExamples(Examples):
         return [self._example(number, 0) for number in _even_sample(len(self), self.tokens, max_tokens)]
 
 
-EXAMPLES: dict[Content, type[Examples]] = {"text": TextExamples, "chat": ChatExamples}
+EXAMPLES: dict[Content, type[Examples]] = {"text": TextExamples, "chat": ChatExamples, "preferences": ChatExamples}
+
+
+def halves(pair: Example) -> tuple[Example, Example]:
+    """A preference pair is stored as its chosen chat and then its rejected one, each with one supervised answer."""
+    ids, supervised = pair
+    assert supervised is not None
+    end = np.flatnonzero(np.diff(supervised))[1] + 1
+    return Example(ids[:end], supervised[:end]), Example(ids[end:], supervised[end:])
 
 
 class ExtendedExamples:

@@ -18,7 +18,12 @@ _LONGER_CONTEXT = "Raise sft.seq_len and model.max_seq_len, or shorten them."
 _CURES = {
     "chats too long": _LONGER_CONTEXT,
     "exchanges too long": _LONGER_CONTEXT,
-    "chats with tool calls": "The chat format has no turns for tools: write the calls and their results as text.",
+    "chats with tool calls": "Write them as OpenAI's tool_calls, with results in the role tool.",
+    "chats with tools": "Give each tool a name, and each call a name and a JSON object of arguments.",
+    "chats with a call": "`prepare` shows the first few: mend the calls or their schemas.",
+    "chats with a tool's result": "Let each result follow the answer that called for it, and precede the next answer.",
+    "pairs too long": "Raise dpo.seq_len and model.max_seq_len, or shorten them.",
+    "pairs whose answers do not follow": "Let both chats be the same up to their last answer.",
     "chats with an unknown role": "Call the roles system, user and assistant.",
     "chats with a system turn": "Move the system turn to the start of its chat.",
     "chats with content": "Remove images and other parts that are not text, or name the columns with --prompt-column.",

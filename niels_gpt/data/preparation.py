@@ -21,6 +21,7 @@ from niels_gpt.data.stage_data import CacheRecord, Extension, SourceRecord, Stag
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.data.tokenizer_store import store_tokenizer, tokenizer_for_corpora
 from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.tools import HERMES
 
 STREAM_MARGIN = 1.1  # for what goes to validation or is dropped
 SPEED_MARGIN = 1.35  # for training that is faster than estimated
@@ -52,8 +53,14 @@ class Preparation(Reader):
                 tokenizer = tokenizer_for_corpora(self.folder, self.settings, self.stage, corpora)
             else:
                 store_tokenizer(self.folder, self.settings, tokenizer)
+            if not tokenizer.chat_format.tools and any(corpus.has_tools for corpus in corpora.values()):
+                log("The chat format gains tool turns, in the Hermes convention.")
+                tokenizer = tokenizer.with_format(tools=HERMES)
             if system := self._shared_system_turn(corpora):
-                tokenizer = tokenizer.with_default_system(system)
+                tools = tokenizer.chat_format.tools
+                tokenizer = tokenizer.with_format(
+                    default_system=system, tools=tools and tools | {"keeps_default_system": True}
+                )
             record = {
                 name: self.cached(name, corpus, tokenizer, sources[name].max_tokens)
                 | {"dropped": corpus.dropped, "split_version": SPLIT_VERSION, "budget": self._token_budget}
@@ -98,8 +105,9 @@ class Preparation(Reader):
         self, name: str, corpus: Corpus, tokenizer: TextTokenizer, max_tokens: int | None, began_with: str = ""
     ) -> dict[str, Any]:
         """Builds the corpus's cache if it is missing. Returns the fields of its `CacheRecord`."""
-        options, chat_limit = self.settings.data, self.seq_len if STAGES[self.stage].content == "chat" else None
-        encoder = Encoder(tokenizer, options.on_sentinel == "skip", chat_limit)
+        options, chat_limit = self.settings.data, None if STAGES[self.stage].content == "text" else self.seq_len
+        last_only = getattr(self.settings.stage(self.stage), "last_turn_only", False)
+        encoder = Encoder(tokenizer, options.on_sentinel == "skip", chat_limit, last_turn_only=last_only)
         cache = ensure_cache(self.folder / "cache", name, corpus, encoder, options.shard_tokens, began_with)
         self._caches[folder := cache.folder.name] = cache
         return {

@@ -35,7 +35,7 @@ def occurs_in(index: np.ndarray, *others: np.ndarray) -> np.ndarray:
 
 class Splitter:
     def __init__(self, settings: Settings, stage: StageName) -> None:
-        self.options, self.seed, self.chats = settings.stage(stage), settings.seed, STAGES[stage].content == "chat"
+        self.options, self.seed, self.chats = settings.stage(stage), settings.seed, STAGES[stage].content != "text"
 
     def split(self, indexes: dict[str, np.ndarray]) -> dict[str, Split]:
         """Split indexes of corpora or caches. A document is kept once, wherever it occurs."""

@@ -160,8 +160,10 @@ class StageData:
 
     def examples_of_step(self, step: int) -> list[Example]:
         """A pure function of the seed and the step, counted from 0."""
-        draws = self.mixer.draws(step * self.settings.batch_size, (step + 1) * self.settings.batch_size)
-        parts = zip(self.train.values(), draws, strict=True)
+        return self.examples_between(step * self.settings.batch_size, (step + 1) * self.settings.batch_size)
+
+    def examples_between(self, start: int, stop: int) -> list[Example]:
+        parts = zip(self.train.values(), self.mixer.draws(start, stop), strict=True)
         return [part.draw(number) for part, numbers in parts for number in numbers]
 
     def sample_ids(self, limit: int) -> np.ndarray:

@@ -87,8 +87,8 @@ class TextTokenizer:
     def decode(self, ids: list[int]) -> str:
         return decode_ids(self.runtime, ids)
 
-    def with_default_system(self, text: str | None) -> Self:
-        return type(self)(self.definition, replace(self.chat_format, default_system=text), self.spm_model)
+    def with_format(self, **changes: Any) -> Self:
+        return type(self)(self.definition, replace(self.chat_format, **changes), self.spm_model)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For other ranks. A plain copy of `runtime` would lose its chat format."""

@@ -7,7 +7,16 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from niels_gpt.common.console import printable
-from niels_gpt.runs.scores import LOSS_HEADINGS, TASK_HEADINGS, TASK_LEGEND, ChatScore, Scores
+from niels_gpt.runs.scores import (
+    CALL_HEADINGS,
+    LOSS_HEADINGS,
+    PAIR_HEADINGS,
+    TASK_HEADINGS,
+    TASK_LEGEND,
+    ChatScore,
+    PreferenceScore,
+    Scores,
+)
 
 
 def print_results(scores: Scores) -> None:
@@ -23,6 +32,21 @@ def print_results(scores: Scores) -> None:
         ("data", LOSS_HEADINGS, {kind: score.cells() for kind, score in scores.losses.items()}),
         ("answers", headings, {name: [cells.get(key, "") for key in headings] for name, cells in answers.items()}),
         ("answers", ["stopped", "empty", "repetitive"], manners),
+        (
+            "tool calls",
+            CALL_HEADINGS,
+            {
+                name: cells
+                for kind, one in chats.items()
+                if one.tool_calls
+                for name, cells in one.tool_calls.call_rows(kind).items()
+            },
+        ),
+        (
+            "preferences",
+            PAIR_HEADINGS,
+            {kind: one.pair_cells() for kind, one in scores if isinstance(one, PreferenceScore)},
+        ),
         ("task", TASK_HEADINGS, {name: task.cells() for name, task in scores.tasks.items()}),
     ]
     console = Console(width=None if sys.stdout.isatty() else 160, highlight=False, markup=False, emoji=False)

@@ -10,6 +10,7 @@ from warnings import catch_warnings
 
 from niels_gpt.evaluation.answering import Prediction
 from niels_gpt.evaluation.questions import Question
+from niels_gpt.evaluation.tool_calls import grade_calls
 
 Z = 1.959964  # for intervals of 95%
 SHOWN, SHOWN_CHARS = 5, 300  # of the confused pairs and the mistakes
@@ -36,6 +37,8 @@ def grade(
             for asked, said in wrong[:SHOWN]
         ],
     }
+    if calls := grade_calls(questions, texts):
+        scores["tool_calls"] = calls
     if are_labels:
         pairs = Counter((_cut(asked.answers[0]), _cut(said.text)) for asked, said in wrong).most_common(SHOWN)
         scores["confused"] = [{"answer": due, "prediction": said, "rows": rows} for (due, said), rows in pairs]

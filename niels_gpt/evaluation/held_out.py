@@ -55,7 +55,7 @@ def from_files(
     rows: list[tuple[int, Question]] = []  # each chat's hash and question. A corpus keeps neither order nor copies
 
     def noted(record: Record) -> Record:
-        if isinstance(record.content, list):
+        if content == "chat" and isinstance(record.content, list):
             rows.append((content_hash(chat_bytes(record.content)), first_question(saved, record)))
         return record
 
@@ -65,10 +65,12 @@ def from_files(
     except UserError as error:
         if "--set " not in str(error):
             raise
-        column = "messages" if content == "chat" else "text"
+        column = "text" if content == "text" else "messages"
         raise UserError(f"{error}\nOnly `fit` has --set. For `evaluate`, call the column {column!r}.") from None
-    encoder = Encoder(saved.tokenizer, skip_sentinels=True, chat_limit=seq_len if content == "chat" else None)
+    encoder = Encoder(saved.tokenizer, skip_sentinels=True, chat_limit=None if content == "text" else seq_len)
     with closing(corpus):
+        if corpus.has_tools and not saved.tokenizer.chat_format.tools:
+            log("The model has no tool turns, so it is shown the tools in the Hermes convention.")
         caches: dict[str, Cache] = {}
         parts = separate(corpus, stages, saved.tokenizer.chat_format.default_system)
         if doubt and not stages and (recorded := separate_by_record(model, content, corpus, encoder, scratch)):

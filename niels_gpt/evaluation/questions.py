@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from niels_gpt.config.stages import STAGES
 from niels_gpt.data.examples import Examples, ExtendedExamples, even_picks
 from niels_gpt.data.losses import read_losses
+from niels_gpt.data.readers.tool_calls import tools_of
 from niels_gpt.data.sources.records import MASKED, Record
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.data.tokenizer import TextTokenizer
@@ -18,6 +20,7 @@ from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.provenance import ChatTask
 from niels_gpt.runtime.chat_format import END_THINK, Message, Part
 from niels_gpt.runtime.request import MAX_CHARS_PER_TOKEN
+from niels_gpt.runtime.tools import CALL, ToolFormat
 
 LABELLED = 0.98  # answers are labels if this share of those held out also occurs in training
 BASELINE_ROWS = 20_000  # the most from which a baseline learns
@@ -29,22 +32,30 @@ class Question(NamedTuple):
     prompt: list[int]  # empty if it is far too long to encode
     text: str  # the user's last turn
     answers: Sequence[str] = ()  # any of them is right
+    tools: Sequence[dict[str, Any]] = ()
 
 
 def question_of(saved: SavedModel, chat: list[Message], answers: Sequence[str] = ()) -> Question:
-    """`chat` ends in a user turn."""
+    """`chat` ends in a user turn, or in a tool's results."""
+    tools, chat = (
+        next((turn["tools"] for turn in chat if "tools" in turn), ()),
+        saved.tokenizer.chat_format.as_text(chat),
+    )
     fits = sum(len(turn["content"]) for turn in chat) <= MAX_CHARS_PER_TOKEN * saved.model.config.max_seq_len
     prompt = saved.tokenizer.chat_format.encode_prompt(chat, saved.tokenizer.encode) if fits else []
-    return Question(prompt, chat[-1]["content"], answers)
+    return Question(prompt, chat[-1]["content"], answers, tools)
 
 
 def first_question(saved: SavedModel, record: Record) -> Question:
-    """The chat up to its first answer that is not masked."""
+    """The chat up to its first answer that is not masked, or to the first of them with a call."""
     chat = record.content
     assert isinstance(chat, list)
-    at = next(at for at, turn in enumerate(chat) if turn["role"] == "assistant" and not MASKED.keys() <= turn.keys())
+    trained = [at for at, turn in enumerate(chat) if turn["role"] == "assistant" and not MASKED.keys() <= turn.keys()]
+    at = next((at for at in trained if "tool_calls" in chat[at]), trained[0])
     others = record.alternatives if at == len(chat) - 1 else ()
-    return question_of(saved, chat[:at], [chat[at]["content"], *map(str.strip, others)])
+    return question_of(
+        saved, chat[:at], [saved.tokenizer.chat_format.as_text([chat[at]])[0]["content"], *map(str.strip, others)]
+    )
 
 
 def answer_text(tokenizer: TextTokenizer, ids: Sequence[int]) -> str:
@@ -64,10 +75,18 @@ def cached_questions(sources: Sources, tokenizer: TextTokenizer, limit: int | No
     questions = []
     for ids, ((start, end), *_) in _chats(sources, limit):
         text = tokenizer.decode(prompt := ids[:start].tolist())
+        tools = _tools_in(text, chat.tools) if chat.tools else []
         text = text.rsplit(closing, 1)[0] if closing else text
         text = text.rpartition(opening)[2] if opening else text
-        questions.append(Question(prompt, text.strip(), [answer_text(tokenizer, ids[start:end].tolist())]))
+        questions.append(Question(prompt, text.strip(), [answer_text(tokenizer, ids[start:end].tolist())], tools))
     return questions
+
+
+def _tools_in(prompt: str, way: ToolFormat) -> list[dict[str, Any]]:
+    with suppress(ValueError):  # a user's own text may spell the same words
+        lines = prompt.partition(way["before"] + "\n")[2].partition(way["after"])[0].split("\n")
+        return tools_of({"tools": lines})
+    return []
 
 
 def validation_questions(data: StageData, tokenizer: TextTokenizer, eval_tokens: int | None) -> list[Question]:
@@ -82,13 +101,16 @@ def task_of(data: StageData, tokenizer: TextTokenizer) -> ChatTask:
         return {}
     tables = (read_losses(data.caches[data.sources[name].folder]).columns for name in data.train)
     task: ChatTask = {"columns": columns} if (columns := next(filter(None, tables), None)) else {}
-    if labels := _label_ids(data):
-        task["labels"] = sorted({answer_text(tokenizer, ids) for ids in labels})
+    labels = sorted({answer_text(tokenizer, ids) for ids in _label_ids(data, bool(tokenizer.chat_format.labels))})
+    if labels and not any(CALL in label for label in labels):  # calls that repeat are still no closed list
+        task["labels"] = labels
     return task
 
 
 @lru_cache(maxsize=1)  # every checkpoint asks
-def _label_ids(data: StageData) -> set[tuple[int, ...]]:
+def _label_ids(data: StageData, of_specialist: bool) -> set[tuple[int, ...]]:
+    if of_specialist:
+        return set(_answers(data.train))
     held_out = Counter(_answers(data.val) if data.held_out else ())
     known = sum(held_out[answer] for answer in set(filter(held_out.__contains__, _answers(data.train))))
     return set(_answers(data.train)) if known and known >= LABELLED * held_out.total() else set()

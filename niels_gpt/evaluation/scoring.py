@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from niels_gpt.common.console import log, progress
-from niels_gpt.data.examples import Example
+from niels_gpt.data.examples import Example, halves
 from niels_gpt.data.packing import IGNORE_INDEX, pack
 from niels_gpt.evaluation.answering import TOO_LONG, Answerer, Prediction
-from niels_gpt.evaluation.grading import grade
+from niels_gpt.evaluation.grading import grade, wilson_interval
 from niels_gpt.evaluation.held_out import ScoredData
+from niels_gpt.evaluation.likelihood import Continuation, likelihoods
 from niels_gpt.evaluation.log_probs import token_losses
 from niels_gpt.evaluation.metrics import Means, loss_sums
 from niels_gpt.evaluation.questions import Question
@@ -22,12 +25,15 @@ from niels_gpt.runtime.model import GPT
 SEQUENCES_PER_PACK, BATCH_TOKENS = 64, 2048
 
 
-def loss_metrics(saved: SavedModel, data: ScoredData) -> dict[str, float]:
+def loss_metrics(saved: SavedModel, data: ScoredData) -> dict[str, Any]:
     chat_format = saved.tokenizer.chat_format
-    stop_id = chat_format.stop_id if data.content == "chat" else chat_format.document_end
-    means, tokens = {}, 0
+    stop_id = chat_format.document_end if data.content == "text" else chat_format.stop_id
+    means, tokens, pairs = {}, 0, []
     for name, source in data.sources.items():
         examples, sums = source.for_scoring(data.max_tokens), torch.zeros(4, dtype=torch.float64)
+        if data.content == "preferences":
+            pairs += (both := list(map(halves, examples)))
+            examples = [chosen for chosen, _ in both]
         with progress(f"scoring {name}") as update:
             for start in range(0, len(examples), SEQUENCES_PER_PACK):
                 for losses, targets in _losses(saved.model, examples[start : start + SEQUENCES_PER_PACK], data.seq_len):
@@ -35,7 +41,20 @@ def loss_metrics(saved: SavedModel, data: ScoredData) -> dict[str, float]:
                     tokens += len(targets)
                     update(start / len(examples), f"{tokens:,} tokens")
         means[name] = Means.of(sums, source)
-    return {**Means.weighted(means, data.weights).metrics(), "tokens": tokens, "seq_len": data.seq_len}
+    metrics = {**Means.weighted(means, data.weights).metrics(), "tokens": tokens, "seq_len": data.seq_len}
+    return metrics | (_preference_metrics(saved.model, pairs) if pairs else {})
+
+
+def _preference_metrics(model: GPT, pairs: list[tuple[Example, Example]]) -> dict[str, Any]:
+    """How often the chosen answer is the likelier per token."""
+    groups = [[Continuation(tuple(ids.tolist()), int(np.sum(answer))) for ids, answer in pair] for pair in pairs]  # type: ignore[arg-type]
+    found: dict[Continuation, float] = {}
+    with progress("comparing the answers") as update:
+        for batch in likelihoods(model, groups):
+            found |= {chat: likelihood.log_probability / chat.length for chat, likelihood in batch.items()}
+            update(len(found) / (2 * len(pairs)), f"{len(found) // 2:,} pairs")
+    share = fmean(found[chosen] > found[rejected] for chosen, rejected in groups)
+    return {"pairs": len(pairs), "accuracy": share, "accuracy_interval": wilson_interval(share, len(pairs))}
 
 
 def _losses(model: GPT, examples: list[Example], seq_len: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -81,6 +81,8 @@ def _open_folder(folder: ModelFolder, name: object, thinking: bool | None) -> Sa
 
 def _with_task(saved: SavedModel, folder: ModelFolder) -> SavedModel:
     task = read_json_object(file) if (file := folder.path / TASK_FILE).exists() else {}
+    if labels := task.pop("label_ids", None):
+        saved.tokenizer = saved.tokenizer.with_format(labels=labels)
     return replace(saved, task=checked_provenance({**saved.provenance, "task": task}, file)["task"])
 
 

@@ -10,7 +10,7 @@ from niels_gpt.formats.architectures import architecture_of
 from niels_gpt.formats.reproduction import commands
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.provenance import Caveat, Stage, holds_private_data, is_private, weights_sha256
-from niels_gpt.runs.scores import LOSS_HEADINGS, TASK_HEADINGS, TASK_LEGEND, Scores
+from niels_gpt.runs.scores import CALL_HEADINGS, LOSS_HEADINGS, PAIR_HEADINGS, TASK_HEADINGS, TASK_LEGEND, Scores
 
 PRIVATE_WARNING = (
     "Private files were in the training data, and a small model can recite them. "
@@ -56,7 +56,7 @@ def _introduction(saved: SavedModel) -> list[str]:
 
 def has_learned_to_answer(saved: SavedModel) -> bool:
     began_as_chat_model = saved.base is not None and saved.tokenizer.chat_format.stop_id not in saved.untrained_ids
-    return began_as_chat_model or any(STAGES[stage["stage"]].content == "chat" for stage in saved.stages)
+    return began_as_chat_model or any(STAGES[stage["stage"]].content != "text" for stage in saved.stages)
 
 
 def _metrics(saved: SavedModel) -> list[str]:
@@ -92,6 +92,11 @@ def _scores(scores: Scores) -> list[str]:
         answers = chat.answer_rows("this model")
         rows = [[name, *(cells.get(key, "") for key in answers["this model"])] for name, cells in answers.items()]
         blocks.append(_table(["answers of", *answers["this model"]], rows))
+    if chat and chat.tool_calls:
+        rows = [[name, *cells] for name, cells in chat.tool_calls.call_rows("all").items()]
+        blocks.append(_table(["tool calls", *CALL_HEADINGS], rows))
+    if scores.preferences:
+        blocks.append(_table(PAIR_HEADINGS, [scores.preferences.pair_cells()]))
     return blocks
 
 

@@ -21,7 +21,7 @@ LOCAL = "<local>"  # stands for a path
 SOURCE_LISTS = ("sources", "val_sources")
 # They have no bearing on the weights, and some are nobody else's business. Every other setting goes in.
 LEFT_OUT = {
-    *("auto", "data_dir", "export", "loggers", "self_check"),
+    *("auto", "data_dir", "export", "loggers", "self_check", "task", "continues"),
     *("sample_prompts", "sample_tokens", "log_every", "checkpoint_every", "checkpoint_time"),
 }
 
@@ -38,10 +38,13 @@ def with_reproductions(stages: list[Stage], checkpoint: dict[str, Any]) -> list[
     except UserError:
         log("This release cannot read the checkpoint's settings, so the model card will not say how to train it again.")
         return stages
-    if record["pretraining"] and earlier and "reproduction" not in earlier[-1]:
+    continued = values[last["stage"]].get("continues")
+    if last["stage"] == "sft" and state.get("replayed") is None:
+        values["sft"]["replay"] = 0.0
+    if record["pretraining"] and not continued and earlier and "reproduction" not in earlier[-1]:
         earlier[-1] = _with_settings(earlier[-1], values, "best", 1.0, ["inferred"])
     values[last["stage"]]["micro_batch_size"] = record["micro_batch_size"]
-    if record["pretraining"]:
+    if record["pretraining"] or continued:
         values["init"] = LOCAL  # it began from the run's own earlier stage, whatever that began from
     caveats: list[Caveat] = ["extended"] if 0 < state.get("warmup_start", 0) < last["figures"]["steps"] else []
     which = "last" if "optimizer_states" in checkpoint else "best"

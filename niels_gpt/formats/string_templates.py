@@ -24,15 +24,31 @@ from niels_gpt.runtime.chat_format import (
 )
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.tokenizer import encode_text
+from niels_gpt.runtime.tools import END_RESULT, RESULT
 
 _SENTINEL = re.compile(r"<\|[a-z]+_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\|>")
 # Only the escapes that Jinja and llama.cpp's engine read alike.
 _ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 
+_LAST_REQUEST = """\
+{%- set asked = namespace(last=0) -%}
+{%- for message in messages -%}{%- if message['role'] == 'user' -%}{%- set asked.last = loop.index0 -%}{%- endif -%}
+{%- endfor -%}"""
+_TEXT_WITH_CALLS = r"""    {%- set turn = namespace(text=message['content'] or '') -%}
+    {%- for call in message['tool_calls'] or [] -%}
+        {%- set arguments = call['function']['arguments'] -%}
+        {%- set turn.text = turn.text + ('\n' if turn.text else '') + '<tool_call>\n{"name": "'
+            + call['function']['name'] + '", "arguments": '
+            + (arguments if arguments is string else arguments | tojson) + '}\n</tool_call>' -%}
+    {%- endfor -%}"""
+_WITH_REASONING = r"""    {%- if message['reasoning_content'] -%}
+        {%- set turn.text = '<think>\n' + message['reasoning_content'].strip('\n') + '\n</think>\n\n' + turn.text -%}
+    {%- endif -%}"""
+
 
 def _is_native_format(chat: ChatFormat) -> bool:
-    """With or without a default system turn."""
-    return replace(chat, default_system=None) == NATIVE_FORMAT
+    """With or without a default system turn, labels and tools."""
+    return replace(chat, default_system=None, labels=None, tools=None) == NATIVE_FORMAT
 
 
 def is_native(tokenizer: TextTokenizer) -> bool:
@@ -70,30 +86,60 @@ def jinja_template(tokenizer: TextTokenizer) -> str:
     def system(text: str) -> str:
         return turn("system", content("system", text))
 
-    said = "message['content']"
+    said = "turn.text" if chat.tools else "message['content']"
     turns = {role: turn(role, content(role, said)) for role in ROLES}
     default = "" if chat.default_system is None else system(literal([chat.default_system]))
     lines = [write(literal(chat.start))]
+    given = _choice("messages[0]['role'] == 'system'", system("messages[0]['content']"), default)
+    if way := chat.tools:
+        kept = chat.default_system if way["keeps_default_system"] else None
+        first, otherwise = (
+            write(content("system", text), "'\\n\\n'") for text in ("messages[0]['content']", literal([kept or ""]))
+        )
+        offer = (
+            write(literal(chat.before["system"]))
+            + _choice("messages[0]['role'] == 'system'", first, otherwise if kept else "")
+            + write(literal([way["before"]]))
+            + "{%- for tool in tools -%}{{- '\\n' + (tool | tojson) -}}{%- endfor -%}"
+            + write(literal([way["after"], *chat.after["system"]]))
+        )
+        given = _choice("tools", offer, given)
+        opens, closes = (
+            f"loop.{end} or messages[loop.index0 {step}]['role'] != 'tool'"
+            for end, step in (("first", "- 1"), ("last", "+ 1"))
+        )
+        turns["tool"] = (
+            _choice(opens, write(literal([*chat.before["user"], way["before_results"]])), write("'\\n'"))
+            + write(literal([f"{RESULT}\n"]), said, literal([f"\n{END_RESULT}"]))
+            + _choice(closes, write(literal(chat.after["user"])))
+        )
     if chat.system_within:
         last = "loop.last or (loop.revindex == 2 and not add_generation_prompt)"
-        given = _choice("messages[0]['role'] == 'system'", system("messages[0]['content']"), default)
         opening = _choice("loop.index <= 2" if chat.system_within == "first" else last, given)
         rest = write(content("user", said), literal(chat.after["user"]))
         turns |= {"system": "", "user": write(literal(chat.before["user"])) + opening + rest}
+    elif way:
+        lines.append(given)
+        turns["system"] = _choice("not loop.first", turns["system"])
     elif default:
         lines.append(_choice("messages[0]['role'] != 'system'", default))
     thought = f"'{END_THINK}' in {said}"
     if chat.cuts_thoughts is not None:
         cut = f"{content('assistant', said)}.split('{END_THINK}')[-1]"
         cut += f".lstrip({literal([chat.cuts_thoughts])})" if chat.cuts_thoughts else ""
-        turns["assistant"] = _choice(f"not loop.last and {thought}", turn("assistant", cut), turns["assistant"])
+        earlier = "loop.index0 < asked.last" if way else "not loop.last"
+        turns["assistant"] = _choice(f"{earlier} and {thought}", turn("assistant", cut), turns["assistant"])
     header, closing = chat.as_generated("")
     if chat.generation_prompt:  # an answer that ends a chat is one to train on, so it follows that prompt
         plain = write(literal([*header, closing]), content("assistant", said), literal(chat.after["assistant"]))
         turns["assistant"] = _choice(f"loop.last and not {thought}", plain, turns["assistant"])
-    lines.append("{%- for message in messages -%}")
-    for keyword, role in zip(("if", "elif", "elif"), ROLES, strict=True):
-        lines += [f"    {{%- {keyword} message['role'] == '{role}' -%}}", f"        {turns[role]}"]
+    lines += [_LAST_REQUEST] * bool(way and chat.cuts_thoughts is not None) + ["{%- for message in messages -%}"]
+    lines += [_TEXT_WITH_CALLS] * bool(way) + [_WITH_REASONING] * bool(way and chat.has_thoughts)
+    for role, written in turns.items():
+        lines += [
+            f"    {{%- {'if' if role == ROLES[0] else 'elif'} message['role'] == '{role}' -%}}",
+            f"        {written}",
+        ]
     lines += [
         "    {%- else -%}",
         "        {{- raise_exception('The roles are system, user and assistant, not ' + message['role']) -}}",

@@ -70,13 +70,14 @@ def _xz_bits_per_byte(data: StageData, tokenizer: TextTokenizer) -> float:
 
 def _answers(saved: SavedModel, data: StageData, eval_tokens: int | None, state: TrainState) -> dict[str, Any]:
     questions = validation_questions(data, saved.tokenizer, eval_tokens)
-    compares = data.held_out and (state.predictions or len(questions) >= FEWEST_ROWS)
+    is_chats = STAGES[data.stage].content == "chat"
+    compares = is_chats and data.held_out and (state.predictions or len(questions) >= FEWEST_ROWS)
     trained = partial(cached_questions, data.train if compares else {}, saved.tokenizer, BASELINE_ROWS)
     if state.predictions:  # a label model has answered them in its validation
         return grade(questions, [Prediction(*said) for said in state.predictions], True, trained())
     lengths = [len(saved.tokenizer.encode(question.answers[0])) for question in questions]
     cap = min(CAP, max(lengths) + CAP - SHORT_ANSWER)
-    if fmean(length > SHORT_ANSWER for length in lengths) > 0.1:
+    if not is_chats or fmean(length > SHORT_ANSWER for length in lengths) > 0.1:
         # Long answers are never matched, and take long. Those that should be brief show whether the model stops.
         brief = sorted(questions, key=lambda question: len(question.answers[0]))[:LONG_ANSWER_ROWS]
         scores = answer_metrics(saved, brief, [], cap)[0]

@@ -11,6 +11,7 @@ from niels_gpt.common.console import log
 from niels_gpt.common.memory import tune_allocator
 from niels_gpt.common.paths import user_path
 from niels_gpt.config.settings import SourceSettings
+from niels_gpt.config.stages import Content
 from niels_gpt.data.examples import even_picks
 from niels_gpt.data.table_writing import check_table_name, write_table
 from niels_gpt.evaluation.accuracy import score_task
@@ -34,17 +35,17 @@ from niels_gpt.runtime.quantization import QUANTIZATIONS, quantize_model
 
 def evaluate(
     model: str | None,
-    text: SourceSettings,
-    chat: SourceSettings,
+    sources: dict[Content, SourceSettings],
     task: list[str],
     limit: int | None,
     device: str,
     quantize: str | None,
     predictions: Path | None,
 ) -> dict[str, Any]:
+    sources = {content: source for content, source in sources.items() if source.path}
     if predictions:
-        check_table_name(predictions, "--predictions", chat.path)
-        if not chat.path and (text.path or task):
+        check_table_name(predictions, "--predictions", [path for source in sources.values() for path in source.path])
+        if "chat" not in sources and (sources or task):
             raise UserError("--predictions writes the answers to chats. Give --chat too.")
     if limit is not None and limit < 1:
         raise UserError("--limit must be 1 or more.")
@@ -55,7 +56,7 @@ def evaluate(
     saved = open_model(name)
     saved.model.to(place)
     tune_allocator(place)
-    results, files = measure(saved, name, text, chat, tasks, limit, quantize, predictions)
+    results, files = measure(saved, name, sources, tasks, limit, quantize, predictions)
     keep_in_run(saved, user_path(name), Scores.model_validate(results), files, sampled=limit is not None)
     return results
 
@@ -63,8 +64,7 @@ def evaluate(
 def measure(
     saved: SavedModel,
     name: str,
-    text: SourceSettings,
-    chat: SourceSettings,
+    sources: dict[Content, SourceSettings],
     tasks: dict[str, str | None],
     limit: int | None,
     quantize: str | None = None,
@@ -80,9 +80,9 @@ def measure(
         results["quantize"] = quantize
     with TemporaryDirectory(prefix="niels-gpt-") as scratch:
         model = user_path(name)
-        data = {} if text.path or chat.path or tasks else from_run(saved, model)
-        data |= from_files(saved, model, "text", text, Path(scratch)) if text.path else ()
-        data |= from_files(saved, model, "chat", chat, Path(scratch)) if chat.path else ()
+        data = {} if sources or tasks else from_run(saved, model)
+        for content, source in sources.items():
+            data |= from_files(saved, model, content, source, Path(scratch))
         # Every input is read before anything is scored, so that a mistake shows early.
         items = {task: read_task(task, path, limit) for task, path in tasks.items()}
 
@@ -98,8 +98,8 @@ def measure(
                     results[key] |= scores
                     rows |= {at: _row(asked[at], one, key) for at, one in zip(asked, said, strict=True)}
             for task, path in tasks.items():
-                source = "local files" if path else TASKS[task].hub_id  # a local copy may be any part of a task
-                results.setdefault("tasks", {})[task] = {"source": source, **score_task(saved, task, items[task])}
+                origin = "local files" if path else TASKS[task].hub_id  # a local copy may be any part of a task
+                results.setdefault("tasks", {})[task] = {"source": origin, **score_task(saved, task, items[task])}
     if not all(math.isfinite(results[key]["loss"]) for key in data):
         raise UserError(f"The loss of {name} is not a finite number. Use an earlier checkpoint.")
     if predictions:
@@ -111,8 +111,8 @@ def measure(
             "fingerprint": f"{data[key].fingerprint:.16}x{results[key].get('answers', 0)}",
             "score": results[key],
         }
-        for key, source in (("text", text), ("chat", chat))
-        if source.path and key in data
+        for key, source in sources.items()
+        if key in data and key != "preferences"
     ]
     return results, files
 

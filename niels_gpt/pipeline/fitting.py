@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from lightning.pytorch import Callback
 
+from niels_gpt.autotune.choosing import is_open_to_auto
 from niels_gpt.common.clock import clock, keeping_awake
 from niels_gpt.common.console import format_duration, log
 from niels_gpt.common.memory import explaining_lack_of_memory
@@ -66,20 +67,24 @@ class _Fitting:
     ahead: dict[str, StageDataModule] = field(default_factory=dict)
 
     def stage(self, request: Request, stage: str, started: float) -> dict[str, Any]:
-        run, checkpoint = request.run, None
-        if not request.restart and is_stale(run, stage):
+        run, checkpoint, anew = request.run, None, request.starts_anew(stage)
+        if anew and not request.restart:
+            log("SFT has finished, so a new stage goes on from its model, on the earlier chats and the new ones.")
+        elif not anew and is_stale(run, stage):
             log(f"{STAGES[stage].title} is stale, since the model that it began from has changed, so it starts anew.")
-        elif not request.restart:
+        elif not anew:
             checkpoint = checkpoint_to_resume(request.settings, stage)
             if summary := finished_summary(request.settings, stage, checkpoint):
                 request.store()
                 return summary
-        if checkpoint or stage in self.ahead:
+        if checkpoint or (stage in self.ahead and not is_open_to_auto(request, stage)):
             plan = plan_stage(request.settings, stage, checkpoint, self.ahead.pop(stage, None))
             self.ahead = self.ahead or prepare_later(request, plan)
         else:
             request, plan, self.ahead = plan_new(request, stage, started)
         earlier = seconds_spent(checkpoint) if checkpoint else 0.0
+        if anew and not request.restart:  # first, so that a kill in between loses neither the model nor the chats
+            request.store()
         if not checkpoint:
             plan.folder.move_aside()
         del checkpoint  # its file is about to be replaced

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, TextIO
 
 from niels_gpt.autotune.choosing import Planner, is_open_to_auto, with_choices
+from niels_gpt.autotune.fine_tuning import fine_tuning_request
 from niels_gpt.common.clock import clock
 from niels_gpt.common.console import log, printable
 from niels_gpt.common.memory import explaining_lack_of_memory
@@ -60,10 +61,12 @@ def plan_new(
     """
     later = request.stages[request.stages.index(stage) + 1 :]
     planned = partial(plan_stage, stage=stage, stages_to_store=0 if started is None else 1 + len(later))
-    if not is_open_to_auto(request, stage):
-        if request.settings.auto and request.settings.init:
-            log("`auto` has nothing to choose: the model of --init brings its shape and its learning rates.")
-        plan = planned(request.settings)
+    if not (is_open := is_open_to_auto(request, stage)) or request.settings.init:
+        speed = None
+        if is_open:
+            request, speed = fine_tuning_request(request, stage, 0 if started is None else clock.now() - started)
+            log("The plan:\n  " + "\n  ".join(request.auto.reasons))
+        plan = planned(request.settings, tokens_per_second=speed)
         return request, plan, prepare_later(request, plan, started is None)
     planner = Planner(request)
     try:

@@ -21,7 +21,7 @@ def working_on(request: Request) -> Iterator[None]:
     run, settings, first = request.run, request.settings, request.stages[0]
     choose_precision(settings.device, settings.precision)
     for stage in request.stages:
-        if request.restart or not (run.stage(stage).started or run.stage(stage).best.exists()):
+        if request.starts_anew(stage) or not (run.stage(stage).started or run.stage(stage).best.exists()):
             preview_sources(settings, stage)
     if not run.exists():
         check_can_start(run, first, settings.init)

@@ -12,6 +12,7 @@ FALL = 0.005  # of the validation loss over the end of the stage, to count as im
 END = 0.2  # the share of the steps, at least, that makes up that end
 MANY_REPEATS = 5  # training allows itself four passes, which are nearly as good as new text
 FEW_STEPS = 20
+FORGOTTEN = 0.5  # a rise of the loss on general data, in nats
 FAULTY, ENDLESS = 0.2, 0.5  # the shares of answers that may loop or be empty, and that may not stop
 TOO_SHORT, IMPROVING = NEEDS_TIME = "Trained too little", "Still improving"
 
@@ -35,6 +36,7 @@ def of_one(history: History) -> Iterator[Finding]:
             reached += f". The validation metrics are those of step {history.evaluations[-1].step:,}"
         yield Finding("note", "Unfinished", f"{reached}. If it has stopped, the same fit command resumes it.")
     yield from _result(history)
+    yield from _forgetting(history)
     if not history.held_out:
         detail = "There was too little data, so the validation metrics are those of the training data."
         yield Finding("warning", "Nothing was held out", detail)
@@ -48,7 +50,7 @@ def of_one(history: History) -> Iterator[Finding]:
         if source.warning:
             yield Finding("warning", f"Much of source {name} is not used", f"It {source.warning}")
     for name, use in history.mix.items():
-        if round(use.repeats, 1) >= MANY_REPEATS:
+        if round(use.repeats, 1) >= max(MANY_REPEATS, history.options.max_repeats + 1):
             headline = f"Source {name} {'was' if history.summary else 'will be'} repeated {use.repeats:,.1f} times"
             yield Finding("warning", headline, "The model may learn it by heart. More data avoids that.")
     if history.summary and (skipped := history.summary.skipped_steps):
@@ -62,6 +64,15 @@ def _result(history: History) -> Iterator[Finding]:
     outcome, by_step = history.outcome, {line.step: line for line in history.evaluations}
     if not (outcome and history.held_out and (line := by_step.get(outcome.step))):
         pass
+    elif line.val_accuracy is not None:
+        yield from _preferring(by_step.get(0, line), line)
+    elif outcome.answers and (calls := outcome.answers.tool_calls):
+        detail = f"It is valid in {calls.valid:.0%}, and has the right arguments too in {calls.exact:.0%}."
+        yield Finding(
+            "note",
+            f"The right tool, or rightly none, in {calls.right_name:.0%} of {calls.rows:,} held-out rows",
+            detail,
+        )
     elif outcome.answers and outcome.answers.is_matched:
         yield from _matching(outcome.answers, "held-out rows")
     elif xz := outcome.xz_bits_per_byte:
@@ -86,6 +97,34 @@ def _result(history: History) -> Iterator[Finding]:
             counts = ", and ".join(f"{round(share * score.answers)} {fault}" for fault, share in faults.items())
             cure = "Train for longer, or start from an open model with --config finetune."
             yield Finding("warning", "Its answers are not usable yet", f"Of {score.answers} tried, {counts}. {cure}")
+
+
+def _preferring(start: Evaluation, now: Evaluation) -> Iterator[Finding]:
+    before, after = start.val_accuracy or 0, now.val_accuracy or 0
+    detail = (
+        f"At the start it was {before:.1%}. Its reward is the higher in {now.val_reward_accuracy:.1%}, by a margin of "
+        f"{now.val_reward_margin:.2f} on average. The log-probability of a chosen token went from "
+        f"{start.val_chosen_log_prob:.2f} to {now.val_chosen_log_prob:.2f}."
+    )
+    yield Finding(
+        "good" if after > before else "note", f"The chosen answer is likelier in {after:.1%} of held-out pairs", detail
+    )
+    if now.val_chosen_log_prob < start.val_chosen_log_prob * (1 + RISE):
+        cure = "It may be unlearning both answers. Raise dpo.sft_weight, or lower dpo.lr."
+        yield Finding("warning", "The chosen answers have become less likely", cure)
+
+
+def _forgetting(history: History) -> Iterator[Finding]:
+    losses = {line.step: line.val_general_loss for line in history.evaluations if line.val_general_loss is not None}
+    if 0 in losses and (step := history.outcome.step if history.outcome else max(losses)) and step in losses:
+        detail = (
+            f"On what the starting model could do (held-out pretraining text, or its own answers to general "
+            f"questions), the loss went from {losses[0]:.2f} to {losses[step]:.2f}."
+        )
+        if losses[step] > losses[0] + FORGOTTEN:
+            yield Finding("warning", "It has forgotten much", f"{detail} A higher sft.replay or a lower sft.lr helps.")
+        else:
+            yield Finding("good", "It has forgotten little", detail)
 
 
 def _matching(score: AnswerScore, rows: str) -> Iterator[Finding]:

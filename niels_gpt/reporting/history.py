@@ -45,6 +45,11 @@ class Validation(BaseModel):
 class Evaluation(Measurement, Validation):
     val_sources: dict[str, Validation]
     val_exact_match: Number | None = None
+    val_general_loss: Number | None = None
+    val_accuracy: Number | None = None  # this and the next are DPO's
+    val_reward_accuracy: Number = 0
+    val_reward_margin: Number = 0
+    val_chosen_log_prob: Number = 0
 
 
 class Sample(BaseModel):
@@ -103,6 +108,7 @@ class Options(BaseModel, extra="allow"):
     sources: dict[str, SourceSettings]
     val_sources: dict[str, SourceSettings]
     val_fraction: float
+    max_repeats: Number = 4
     time: Number | None = None
     epochs: Number | None = None
     max_epochs: Number | None = None

@@ -17,6 +17,11 @@ _HEALTH: list[tuple[str, str, str, float, Callable[[list[float]], float]]] = [
     ("Throughput", "tokens per second", "tokens_per_second", 1, fmean),
     ("Peak memory", "GiB", "peak_memory_bytes", 2**30, max),
 ]
+_PREFERENCES = [
+    ("Reward margin", "chosen less rejected", "val_reward_margin"),
+    ("Accuracy", "share of pairs whose chosen answer is likelier", "val_accuracy"),
+    ("Chosen answers", "log-probability per token", "val_chosen_log_prob"),
+]
 
 
 class Line(NamedTuple):
@@ -46,7 +51,12 @@ def loss_plots(histories: list[History]) -> Iterator[Plot]:
             for kind, key in (("training", "train_loss"), ("validation", "val_loss"))
             for history in histories
         ]
-        yield Plot(f"Loss against {x_name}", "nats per token", lines, x_name)
+        yield Plot(
+            f"Loss against {x_name}",
+            f"nats per {'pair' if STAGES[histories[0].stage].content == 'preferences' else 'token'}",
+            lines,
+            x_name,
+        )
 
 
 def small_plots(histories: list[History]) -> Iterator[Plot]:
@@ -58,6 +68,10 @@ def small_plots(histories: list[History]) -> Iterator[Plot]:
             points = [(x, sources[name].val_bits_per_byte) for x, sources in series if name in sources]
             lines.append(Line(history.run, "validation", _merged(points)))
         yield Plot(f"Validation: {name}", "bits per byte", lines)
+    for title, unit, key in _PREFERENCES if STAGES[histories[0].stage].content == "preferences" else ():
+        yield Plot(
+            title, unit, [Line(one.run, "validation", _merged(_series(one, "tokens", key))) for one in histories]
+        )
     for title, unit, key, scale, merge in _HEALTH:
         lines = [
             Line(history.run, "plain", _merged([(x, y / scale) for x, y in _series(history, "tokens", key)], merge))

@@ -13,10 +13,16 @@ from niels_gpt.runtime.errors import UserError, read_json_object
 
 def starting_checkpoint(run: Run, stage: StageName, init: str | None) -> Path | None:
     """The best checkpoint of the stage before this one, unless `init` names another model than that began from."""
-    if not (parent := STAGES[stage].starts_from) or not (earlier := run.stage(parent)).best.exists():
+    if not (parent := _parent(run, stage)) or not (earlier := run.stage(parent)).best.exists():
         return None
     same_init = earlier.resolved_settings.exists() and init == read_json_object(earlier.resolved_settings).get("init")
     return earlier.best if same_init or not init else None
+
+
+def _parent(run: Run, stage: StageName) -> StageName | None:
+    """A run that starts from a model may leave a stage out."""
+    parent = STAGES[stage].starts_from
+    return parent if not parent or run.stage(parent).best.exists() else _parent(run, parent) or parent
 
 
 def check_can_start(run: Run, stage: StageName, init: str | None) -> None:
@@ -29,7 +35,7 @@ def check_can_start(run: Run, stage: StageName, init: str | None) -> None:
 
 def is_stale(run: Run, stage: StageName) -> bool:
     """Whether the stage would start from other weights today than it did."""
-    parent, file = STAGES[stage].starts_from, run.stage(stage).resolved_settings
+    parent, file = _parent(run, stage), run.stage(stage).resolved_settings
     if not (parent and file.exists() and (best := run.stage(parent).best).exists()):
         return False
     values = read_json_object(file)

@@ -1,14 +1,16 @@
 """From flags to checked settings: what the run has stored, then the config, the flags and `--set`."""
 
 import os
+from copy import deepcopy
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, Field
 
 from niels_gpt.common.paths import PathLike, absolute_path, user_path
-from niels_gpt.common.storage import json_bytes, write_json
+from niels_gpt.common.storage import aside, json_bytes, write_json
 from niels_gpt.config.demo import DEMO, suited_to_the_chats
 from niels_gpt.config.files import (
     Values,
@@ -25,6 +27,7 @@ from niels_gpt.config.settings import BUDGETS, Settings
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.config.validation import check_together, validated
 from niels_gpt.runs.folder import RUNS, Run
+from niels_gpt.runs.lineage import is_stale
 from niels_gpt.runtime.errors import UserError, check_format_version, read_json_object
 
 FORMAT_VERSION = 1
@@ -66,6 +69,11 @@ class Request:
     config: ConfigRecord
     auto: AutoRecord
 
+    def starts_anew(self, stage: StageName) -> bool:
+        """Though it may have started before."""
+        earlier = stage == "sft" and self.settings.sft.continues
+        return self.restart or bool(earlier and not (self.run.path / earlier).exists())
+
     def store(self) -> None:
         """Later commands on this run start from these settings."""
         stored = _Stored(
@@ -93,8 +101,13 @@ def resolve(config: PathLike | None, flags: Flags, stage: StageName | None = Non
         preset = validated(record.values).model_dump()
         for each in STAGES.keys() - started:
             values[each] |= {key: preset[each][key] for key in SOURCE_LISTS}
+    earlier_chats = deepcopy(values["sft"]["sources"])
     apply_data_flags(values, flags)
-    if (probe := validated(overridden(values, overrides))).init:  # it can stand in for the earlier stages
+    if "sft" in stages and _adds_chats(run, values["sft"], earlier_chats, restart):
+        started = [each for each in started if each != "sft"]
+    probe = validated(overridden(values, overrides))
+    stages = [each for each in stages if probe.stage(each).sources or not STAGES[each].optional] or stages
+    if probe.init:  # it can stand in for the earlier stages
         stages = [each for each in stages if probe.stage(each).sources or each == stages[-1]]
     changes = budget_overrides(flags, stages, overrides) | overrides
     own = read_config(name, inherited=False) if name and name not in preset_names() else {}
@@ -109,6 +122,27 @@ def resolve(config: PathLike | None, flags: Flags, stage: StageName | None = Non
         check_together(settings, stages)
     auto = stored.auto if settings.auto else AutoRecord()
     return Request(run, stages, restart, settings, list(flattened(overrides)), given, record, auto)
+
+
+def _adds_chats(run: Run, sft: Values, earlier: Values, restart: bool) -> bool:
+    """Further chats join those of a finished SFT stage, and a new stage goes on from its model. This edits `sft`."""
+    folder = run.stage("sft")
+    finished = folder.summary.exists() and folder.best.exists()
+    if not (finished or sft["continues"]):
+        return False
+    known = [source["path"] for source in earlier.values()]
+    new = {name: one for name, one in sft["sources"].items() if [*map(absolute_path, one["path"])] not in known}
+    moved = any(name in earlier and not all(map(os.path.exists, earlier[name]["path"])) for name in new)
+    if restart or ((new or sft["continues"]) and is_stale(run, "sft")):
+        sft["continues"] = None
+    elif new and finished and not moved:
+        free = (f"chats-{number}" for number in count(2) if f"chats-{number}" not in earlier)
+        sft["sources"] = earlier | {next(free) if name in earlier else name: source for name, source in new.items()}
+        sft["continues"] = aside(folder.path).name
+        return True
+    elif sft["continues"] and not new:  # the same command again
+        sft["sources"] = earlier
+    return False
 
 
 def _names_a_source(key: str) -> bool:

@@ -18,6 +18,8 @@ TASK_LEGEND = (
     "± is one standard error. Normalised accuracy compares the choices per character. By length is what the lengths "
     "of the choices alone score, plain / normalised. Above both asks for two standard errors over chance and length."
 )
+CALL_HEADINGS = ["rows", "valid", "right name", "exact"]
+PAIR_HEADINGS = ["pairs", "chosen is likelier", "95% interval"]
 ABSENT = "–"
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -113,6 +115,20 @@ class Mistake(_Checked):
     prediction: str
 
 
+class CallScore(_Checked):
+    rows: Count
+    valid: Share
+    right_name: Share
+    exact: Share
+    where_due: "CallScore | None" = None
+
+    def call_rows(self, name: str) -> dict[str, list[str]]:
+        """Under CALL_HEADINGS."""
+        cells = [f"{self.rows:,}", *(f"{share:.1%}" for share in (self.valid, self.right_name, self.exact))]
+        differs = self.where_due and self.where_due.rows < self.rows
+        return {name: cells} | (self.where_due.call_rows("where a call is due") if self.where_due and differs else {})
+
+
 class AnswerScore(Agreement):
     answers: Count
     stopped: Share
@@ -122,6 +138,7 @@ class AnswerScore(Agreement):
     baselines: dict[Literal["commonest_answer", "word_model"], Agreement] = {}
     confused: list[Confusion] = []
     mistakes: list[Mistake] = []
+    tool_calls: CallScore | None = None
 
     @property
     def is_matched(self) -> bool:
@@ -138,6 +155,18 @@ class AnswerScore(Agreement):
 
 class ChatScore(TextScore, AnswerScore):
     pass
+
+
+class PreferenceScore(TextScore):
+    """The loss is that of the chosen answers."""
+
+    pairs: Count
+    accuracy: Share
+    accuracy_interval: Annotated[list[Share], Field(min_length=2, max_length=2)]
+
+    def pair_cells(self) -> list[str]:
+        """Under PAIR_HEADINGS."""
+        return [f"{self.pairs:,}", f"{self.accuracy:.1%}", "{:.1%} to {:.1%}".format(*self.accuracy_interval)]
 
 
 class Outcome(_Checked):
@@ -165,6 +194,8 @@ class Scores(_Checked):
     text_trained_on: TextScore | None = None
     chat: ChatScore | None = None
     chat_trained_on: ChatScore | None = None
+    preferences: PreferenceScore | None = None
+    preferences_trained_on: PreferenceScore | None = None
     tasks: dict[Annotated[str, StringConstraints(pattern=f"^{TASK_NAME}$")], TaskScore] = {}
 
     @property

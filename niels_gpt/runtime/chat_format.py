@@ -6,14 +6,17 @@ from itertools import groupby
 from typing import Any
 
 from .errors import UserError
+from .tools import END_RESULT, HERMES, RESULT, ToolFormat, call_text, offer_text, parse_calls, plain_stand_ins
 
 ROLES = ("system", "user", "assistant")
 CONTROL_NAMES = ("[PAD]", "[UNK]", "[BOS]", "[EOS]", "<|system|>", "<|user|>", "<|assistant|>")
 PAD, UNK, BOS, EOS, SYSTEM, USER, ASSISTANT = range(len(CONTROL_NAMES))
 THINK, END_THINK = "<think>", "</think>"
-_LATER_KEYS = ("system_within", "generation_prompt", "cuts_thoughts")  # stored only if set: caches go by the rest
+# Stored only if set: caches go by the rest.
+_LATER_KEYS = ("system_within", "generation_prompt", "cuts_thoughts", "labels", "tools")
 
-Message = dict[str, str]
+# A role and content. An answer may have OpenAI's tool_calls and reasoning_content, and any turn the chat's `tools`.
+Message = dict[str, Any]
 Part = int | str  # a control id, or text
 Encode = Callable[[str], list[int]]
 
@@ -35,6 +38,8 @@ class ChatFormat:
     system_within: str | None = None  # "first" or "last": the user turn that the system turn opens, as Gemma's does
     generation_prompt: list[Part] | None = None  # ends a prompt, if that is not how earlier answers begin
     cuts_thoughts: str | None = None  # in a prompt, answers lose all up to their </think>, and then these characters
+    labels: dict[str, int] | None = None  # a specialist's answers, each of which is one id
+    tools: ToolFormat | None = None
 
     @classmethod
     def from_dict(cls, values: Any, vocab_size: int, origin: object) -> "ChatFormat":
@@ -42,6 +47,7 @@ class ChatFormat:
             chat = cls(**values)
             ids = [part for part in (*chat.start, *chat.affixes) if not isinstance(part, str)]
             ids += [chat.stop_id, chat.document_start, chat.document_end, *chat.control_ids]
+            ids += (chat.labels or {}).values()
             valid = (
                 all(type(token) is int and 0 <= token < vocab_size for token in ids)
                 and chat.after["assistant"][:1] == [chat.stop_id]
@@ -50,8 +56,9 @@ class ChatFormat:
                 and isinstance(chat.strip_content, bool | list)
                 and isinstance(chat.cuts_thoughts, str | None)
                 and chat.system_within in (None, "first", "last")
+                and (chat.tools is None or all(type(chat.tools[key]) is type(HERMES[key]) for key in HERMES))  # type: ignore[literal-required]
             )
-        except (TypeError, KeyError):
+        except (TypeError, KeyError, AttributeError):
             valid = False
         if not valid:
             raise UserError(f"{origin} holds a damaged chat format. Export the model again.")
@@ -72,9 +79,46 @@ class ChatFormat:
     def strips(self, role: str) -> bool:
         return self.strip_content if isinstance(self.strip_content, bool) else role in self.strip_content
 
+    @property
+    def has_thoughts(self) -> bool:
+        """Whether an answer has a place for reasoning. Where a prompt closes the thought, that is switched off."""
+        end = str((self.prompt_end or [""])[-1])
+        return (self.cuts_thoughts is not None or THINK in end) and END_THINK not in end
+
+    def as_text(self, messages: Sequence[Message]) -> list[Message]:
+        """The chat with its tools, calls, results and reasoning written into the content of the three roles."""
+        tools, turns = next((turn["tools"] for turn in messages if turn.get("tools")), None), list[Message]()
+        for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+            if is_result:
+                results = "\n".join(f"{RESULT}\n{result['content']}\n{END_RESULT}" for result in run)
+                lead = (self.tools or HERMES)["before_results"]
+                turns.append({"role": "user", "content": lead + results, "is_result": True})
+            else:
+                turns += map(self._with_calls, run)
+        if tools:
+            way = self.tools or HERMES
+            default = self.default_system if way["keeps_default_system"] else None
+            system = turns.pop(0)["content"] if turns[0]["role"] == "system" else default
+            opening = [system.strip() if self.strips("system") else system] if system else []
+            turns.insert(0, {"role": "system", "content": "\n\n".join([*opening, offer_text(tools, way)])})
+        return turns
+
+    def _with_calls(self, message: Message) -> Message:
+        rest = {key: value for key, value in message.items() if key not in ("tools", "tool_calls", "reasoning_content")}
+        text = "\n".join(filter(None, [message.get("content"), *map(call_text, message.get("tool_calls") or ())]))
+        if self.has_thoughts and (thought := (message.get("reasoning_content") or "").strip("\n")):
+            text = f"{THINK}\n{thought}\n{END_THINK}\n\n" + text.lstrip("\n")
+        return rest | {"content": text}
+
     def encode_prompt(self, messages: Sequence[Message], encode: Encode) -> list[int]:
         """The ids of a chat that ends in a user turn, up to where the answer begins."""
         return self._encode(self._parts(messages, False) + [(part, False) for part in self.prompt_end], encode)[0]
+
+    def encode_last_turn(self, messages: Sequence[Message], encode: Encode) -> tuple[list[int], list[bool]]:
+        """As `encode_chat`, but only the last answer is supervised, and it follows exactly its prompt."""
+        *prompt, answer = self.as_text(messages)
+        context = [(part, False) for part, _ in self._parts(prompt, False)]
+        return self._encode(context + self._turn("assistant", answer["content"], training=True), encode)
 
     def encode_chat(self, messages: Sequence[Message], encode: Encode) -> tuple[list[int], list[bool]]:
         """The ids of a whole chat, and which are supervised: the assistant's text and its stop id.
@@ -97,22 +141,28 @@ class ChatFormat:
         return [*header, end], answer
 
     def _parts(self, messages: Sequence[Message], training: bool) -> list[tuple[Part, bool]]:
+        messages = self.as_text(messages)
         if self.default_system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.default_system}, *messages]
-        turns = [self._turn(message["role"], message["content"], training) for message in messages]
+        # Between a request and the results of its calls, the model is still at its thought.
+        asked = max(
+            (at for at, turn in enumerate(messages) if turn["role"] == "user" and not turn.get("is_result")), default=0
+        )
+        turns = [self._turn(turn["role"], turn["content"], training, at > asked) for at, turn in enumerate(messages)]
         if self.system_within and messages[0]["role"] == "system":
             system, at = turns.pop(0), len(self.before["user"])
             turns[-1 if self.system_within == "last" and not training else 0][at:at] = system
         return [(part, False) for part in self.start] + [part for turn in turns for part in turn]
 
-    def _turn(self, role: str, content: str, training: bool) -> list[tuple[Part, bool]]:
+    def _turn(self, role: str, content: str, training: bool, thinking: bool = False) -> list[tuple[Part, bool]]:
         header, content = self.before[role], content.strip() if self.strips(role) else content
         if (answer := role == "assistant") and training:
             header, content = self.as_generated(content)
-        elif answer and self.cuts_thoughts is not None and END_THINK in content:
+        elif answer and self.cuts_thoughts is not None and END_THINK in content and not thinking:
             content = content.rpartition(END_THINK)[2].lstrip(self.cuts_thoughts)
         ending = [(part, answer and index == 0) for index, part in enumerate(self.after[role])]
-        return [*((part, False) for part in header), (content, answer), *ending]
+        said = self.labels.get(content, content) if answer and self.labels else content
+        return [*((part, False) for part in header), (said, answer), *ending]
 
     def _encode(self, parts: list[tuple[Part, bool]], encode: Encode) -> tuple[list[int], list[bool]]:
         marked: list[tuple[int, bool]] = []
@@ -148,32 +198,44 @@ NATIVE_FORMAT = ChatFormat(
 )
 
 
+def calls_in(answer: str) -> tuple[list[dict[str, Any]], list[str]]:
+    """The whole calls and the malformed ones. What a model only thinks of is no call."""
+    before, thinks, _ = answer.rpartition(THINK)
+    if END_THINK in answer and (answer.lstrip().startswith(THINK) or not thinks):
+        return parse_calls(answer.partition(END_THINK)[2])
+    return parse_calls("" if thinks and not before.strip() else answer)
+
+
 def common_prefix_length(first: list[int], second: list[int]) -> int:
     differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
 
 
-def validate_messages(messages: Any) -> None:
-    """Accept an optional system turn, then alternating user and assistant turns that end in user."""
+def validate_messages(messages: Any, takes_tools: bool = False) -> None:
+    """Accept an optional system turn, then alternating user and assistant turns that end in user.
+
+    The results of an answer's calls take the place of a user turn.
+    """
     if not isinstance(messages, list) or not messages:
         raise UserError("Messages must be a non-empty JSON array")
-    if not all(isinstance(message, dict) and message.keys() == {"role", "content"} for message in messages):
+    plain = plain_stand_ins(messages) if takes_tools else dict(enumerate(messages))
+    if not all(isinstance(message, dict) and message.keys() == {"role", "content"} for message in plain.values()):
         raise UserError("Each message must contain only role and content")
-    for index, message in enumerate(messages):
+    for index, message in plain.items():
         role, content = message["role"], message["content"]
         if role not in ROLES:
             raise UserError(f"message {index} has invalid role {role!r}")
         if not isinstance(content, str) or not content.strip():
             raise UserError(f"message {index} must have content that is a string and not blank")
         check_unicode(content, f"message {index}")
-    roles = [message["role"] for message in messages]
+    roles = [message["role"] for message in plain.values()]
     first = int(roles[0] == "system")
     if roles[-1] == "assistant" or roles == ["system"]:
         raise UserError(f"chat must end with a non-empty user turn; got {roles[-1]!r}")
-    for index in range(first, len(roles)):
-        if roles[index] != (due := ("user", "assistant")[(index - first) % 2]):
+    for place, index in enumerate(plain):
+        if place >= first and roles[place] != (due := ("user", "assistant")[(place - first) % 2]):
             raise UserError(
-                f"message {index} has role {roles[index]!r} where {due!r} is due: "
+                f"message {index} has role {roles[place]!r} where {due!r} is due: "
                 "after an optional system turn, user and assistant alternate"
             )
 

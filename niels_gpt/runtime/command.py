@@ -36,18 +36,21 @@ def main(bundle: Path) -> int:
     add("--chat", action="store_true", help="talk in the terminal")
     parser.add_argument("--stream", action="store_true", help="print only the text, as it comes")
     parser.add_argument("--choices", metavar="FILE", help="answer with one of these: a JSON array, or one on each line")
+    parser.add_argument("--tools-json", metavar="FILE", help="a JSON array of the tools that the model may call")
     parser.add_argument("--model-directory", metavar="DIR", type=Path, default=bundle, help="default: this bundle")
     add_options(parser)
     args = parser.parse_args()
     if args.stream and args.batch is not None:
         parser.error("--stream shows one answer, so it cannot go with --batch")
-    if args.choices is not None and (args.chat or args.complete is not None):
-        parser.error("--choices goes with --prompt, --messages-json or --batch")
+    for flag, given in (("--choices", args.choices), ("--tools-json", args.tools_json)):
+        if given is not None and (args.chat or args.complete is not None):
+            parser.error(f"{flag} goes with --prompt, --messages-json or --batch")
     try:
         config, tokenizer = load_config_and_tokenizer(args.model_directory)
         cap, sampling = checked_cap(config, args.max_new_tokens), sampling_of(args)
         choices = encode_choices(tokenizer, None if args.choices is None else parse_choices(*_read(args.choices)))
-        request_for = partial(chat_request, config, tokenizer, cap=cap, sampling=sampling, choices=choices)
+        tools = None if args.tools_json is None else parse_json(*_read(args.tools_json))
+        request_for = partial(chat_request, config, tokenizer, cap=cap, sampling=sampling, choices=choices, tools=tools)
         load = partial(_load, args, config)
         if args.chat:
             decoder = load()

@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from .chat_format import Message
+from .chat_format import Message, calls_in
 from .choices import encode_choices
 from .decoder import Answer, Decoder, repeated_4gram_fraction
 from .errors import UserError
@@ -25,8 +26,8 @@ def generate(
     model: GPT, tokenizer: Tokenizer, messages: Chat, cap: Cap = None, profile: Profile = None, **options: Any
 ) -> Result:
     """Answer a chat with at most `cap` tokens, on the model's device. Bad input raises ValueError."""
-    choices = encode_choices(tokenizer, options.pop("choices", None))
-    request = chat_request(model.config, tokenizer, messages, cap, Sampling(**options), choices)
+    choices, tools = encode_choices(tokenizer, options.pop("choices", None)), options.pop("tools", None)
+    request = chat_request(model.config, tokenizer, messages, cap, Sampling(**options), choices, tools)
     return next(results(Decoder(model, profile), tokenizer, [request]))
 
 
@@ -42,11 +43,11 @@ def generate_batch(
     model: GPT, tokenizer: Tokenizer, chats: Sequence[Chat], cap: Cap = None, profile: Profile = None, **options: Any
 ) -> list[Result]:
     """What `generate` gives for each chat. A bad one raises ValueError before any is answered."""
-    choices = encode_choices(tokenizer, options.pop("choices", None))
+    choices, tools = encode_choices(tokenizer, options.pop("choices", None)), options.pop("tools", None)
     cap, settings, requests = checked_cap(model.config, cap), Sampling(**options), []
     for index, messages in enumerate(chats):
         try:
-            requests.append(chat_request(model.config, tokenizer, messages, cap, settings, choices))
+            requests.append(chat_request(model.config, tokenizer, messages, cap, settings, choices, tools))
         except UserError as error:
             raise UserError(f"chat {index}: {error}") from None
     return list(results(Decoder(model, profile), tokenizer, requests))
@@ -56,7 +57,8 @@ def stream(
     model: GPT, tokenizer: Tokenizer, messages: Chat | str, cap: Cap = None, profile: Profile = None, **sampling: Any
 ) -> "Stream":
     """The text of `generate` or, for a string, of `complete`, piece by piece."""
-    make_request = completion_request if isinstance(messages, str) else chat_request
+    is_text = isinstance(messages, str)
+    make_request = completion_request if is_text else partial(chat_request, tools=sampling.pop("tools", None))
     request = make_request(model.config, tokenizer, messages, cap, Sampling(**sampling))
     return Stream(Decoder(model, profile), tokenizer, request)
 
@@ -117,7 +119,9 @@ def _text(tokenizer: Tokenizer, request: Request, ids: list[int]) -> str:
 def _result(answer: Answer, tokenizer: Tokenizer, profile: str) -> Result:
     request, control_ids = answer.request, chat_format_of(tokenizer).control_ids
     content = answer.ids[:-1] if answer.stopped else answer.ids
-    text = _text(tokenizer, request, content)
+    text, calls = _text(tokenizer, request, content), {}
+    if chat_format_of(tokenizer).tools and not request.continues_text:
+        calls = dict(zip(("tool_calls", "malformed_tool_calls"), calls_in(text), strict=True))
     return {
         "prompt_token_ids": request.prompt,
         "generated_token_ids": answer.ids,
@@ -133,4 +137,5 @@ def _result(answer: Answer, tokenizer: Tokenizer, profile: str) -> Result:
         "constrained_decoding": bool(request.choices),
         "profile": profile,
         **({"sampling": given} if (given := request.sampling.given()) else {}),
+        **calls,
     }

@@ -12,6 +12,7 @@ from .config import ModelConfig
 from .errors import UserError
 from .sampling import Sampling
 from .tokenizer import chat_format_of, encode_text
+from .tools import check_tools
 
 USUAL_CAP = 384
 MAX_CHARS_PER_TOKEN = 256  # real text has about 4. More is refused unencoded: megabytes would take minutes
@@ -32,9 +33,15 @@ class Request:
 
 
 def chat_request(
-    config: ModelConfig, tokenizer: Tokenizer, messages: Any, cap: Any, sampling: Sampling, choices: Choices = ()
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    messages: Any,
+    cap: Any,
+    sampling: Sampling,
+    choices: Choices = (),
+    tools: Any = None,
 ) -> Request:
-    cap, prompt = checked_cap(config, cap), encode_prompt(config, tokenizer, messages)
+    cap, prompt = checked_cap(config, cap), encode_prompt(config, tokenizer, messages, tools)
     _check_room(config, len(prompt) + cap)
     if (longest := max(map(len, choices), default=0)) > cap:
         raise UserError(
@@ -55,10 +62,16 @@ def completion_request(config: ModelConfig, tokenizer: Tokenizer, text: Any, cap
     return Request(prompt, cap, chat_format.document_end, sampling.seeded(), continues_text=True)
 
 
-def encode_prompt(config: ModelConfig, tokenizer: Tokenizer, messages: Any) -> list[int]:
-    validate_messages(messages)
-    _check_room(config, sum(len(message["content"]) for message in messages) // MAX_CHARS_PER_TOKEN)
-    return chat_format_of(tokenizer).encode_prompt(messages, partial(encode_text, tokenizer))
+def encode_prompt(config: ModelConfig, tokenizer: Tokenizer, messages: Any, tools: Any = None) -> list[int]:
+    chat_format = chat_format_of(tokenizer)
+    validate_messages(messages, takes_tools=chat_format.tools is not None)
+    if tools is not None:
+        if chat_format.tools is None:
+            raise UserError("This model's chat format has no tool turns. Fine-tuning on chats with calls adds them")
+        check_tools(tools)
+    turns = chat_format.as_text([*messages[:-1], messages[-1] | {"tools": tools}])
+    _check_room(config, sum(len(turn["content"]) for turn in turns) // MAX_CHARS_PER_TOKEN)
+    return chat_format.encode_prompt(turns, partial(encode_text, tokenizer))
 
 
 def checked_cap(config: ModelConfig, cap: Any) -> int:

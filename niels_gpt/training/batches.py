@@ -1,7 +1,7 @@
 """Micro-batches: what Lightning calls a batch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,10 +26,13 @@ class MicroBatch:
     targets: Tensor  # (N)
     supervised: int
     spans: Spans | None = None  # if it is one row without padding
+    mask: Tensor | None = None  # (B, 1, T, T), if the positions do not tell what a token sees
+    pairs: list[tuple[int, int, int]] = field(default_factory=list)  # in DPO: a hash, and the tokens of both answers
     source: str = ""  # in validation
     seed: int = 0  # for dropout
     # Of the whole optimizer step:
     parts: int = 1  # micro-batches, over all ranks
+    step_count: int = 1  # what its loss is a mean over
     step_supervised: int = 1
     step_tokens: int = 0
     step_padding: int = 0
@@ -64,7 +67,7 @@ class MicroBatch:
 
     def hidden_states(self, model: GPT) -> Tensor:
         """(N, C), for the head."""
-        hidden = model.hidden_states(self.inputs, self.positions, mask=self.spans).flatten(0, 1)
+        hidden = model.hidden_states(self.inputs, self.positions, mask=self.spans or self.mask).flatten(0, 1)
         return hidden if self.head_rows is None else hidden.index_select(0, self.head_rows)
 
     def to(self, device: torch.device) -> "MicroBatch":

@@ -15,6 +15,7 @@ from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt
 from niels_gpt import __version__
 from niels_gpt.common.storage import atomic_write
 from niels_gpt.config.files import RECORD_KEY
+from niels_gpt.config.stages import STAGES
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.evaluation.questions import task_of
 from niels_gpt.runs.checkpoint import read_checkpoint, settings_of
@@ -102,6 +103,7 @@ class TrainState(BaseModel, allow_inf_nan=False):
     initial_val_loss: float | None = None
     calibration: tuple[float, float] | None = None  # of a label model, at the last validation,
     predictions: list[tuple[str | None, float | None]] = []  # with its answers and how sure it was
+    replayed: list[tuple[list[int], list[int]]] | None = None  # prompts and answers; empty if it replays text
     summary: dict[str, Any] | None = None  # once the stage has finished
 
 
@@ -113,6 +115,8 @@ def provenance_so_far(module: "StageModule") -> Any:
         stage=module.stage, seq_len=data.seq_len, figures=metrics, held_out=data.held_out, sources=data.credits()
     )
     task = task_of(data, module.datamodule.tokenizer)
+    if STAGES[module.stage].content == "preferences" and "columns" in (earlier := module.provenance.get("task", {})):
+        task["columns"] = earlier["columns"]
     if "labels" in task and module.state.calibration:
         task["calibration"] = module.state.calibration
     return module.provenance | {"stages": [*module.provenance["stages"], stage], "task": task}
@@ -161,10 +165,10 @@ def resolved_settings(module: "StageModule") -> dict[str, Any]:
 
 def describe_parameters(module: "StageModule") -> str:
     """Adapters are merged by export, so they do not count towards the model's size."""
-    trained, frozen = (sum(p.numel() for p in module.parameters() if p.requires_grad is on) for on in (True, False))
-    if module.options.lora_rank:
-        return f"{frozen:,} parameters, and {trained:,} that LoRA trains"
-    return f"{trained + frozen:,} parameters"
+    weights = dict(module.named_parameters())
+    added = sum(weight.numel() for name, weight in weights.items() if name.endswith(("lora_a", "lora_b", ".0.rows")))
+    size = f"{sum(map(torch.numel, weights.values())) - added:,} parameters"
+    return f"{size}, and {added:,} that LoRA trains" if module.options.lora_rank else size
 
 
 @cache

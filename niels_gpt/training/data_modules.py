@@ -36,6 +36,7 @@ from niels_gpt.training.unpadded import attends_unpadded, unpadded_rows
 
 if TYPE_CHECKING:
     from niels_gpt.training.modules import StageModule
+    from niels_gpt.training.replay import Replay
 
 VALIDATION_SEQUENCES_PER_PACK = 64
 # With a budget in time, one validation scores at most this share of the tokens that training will see.
@@ -47,8 +48,10 @@ NO_IDLE_CORE = {"cpu"}  # devices beside which no thread makes the next step's b
 
 class StageDataModule(LightningDataModule):
     stage: ClassVar[str]
+    counts_examples = False  # rather than supervised tokens, for the mean of the loss
     data: StageData
     tokenizer: TextTokenizer
+    replay: "Replay | None" = None  # the module's
     vocab_size: int  # the model's, which may have more rows than the tokenizer has pieces
 
     def __init__(self, settings: Settings) -> None:
@@ -136,7 +139,7 @@ class StageDataModule(LightningDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process maps the caches anew, in `setup`."""
-        state = {key: value for key, value in vars(self).items() if key != "data"}
+        state = {key: value for key, value in vars(self).items() if key not in ("data", "replay")}
         return state | ({} if self.record is None else {"_preparation": replace(self._preparation)})
 
     def train_dataloader(self) -> "_Steps":
@@ -145,14 +148,17 @@ class StageDataModule(LightningDataModule):
     def micro_batches(self, step: int, accumulation: int = 1, rank: int = 0, world_size: int = 1) -> list[MicroBatch]:
         """This rank's `accumulation` micro-batches of that step."""
         self.read_for(step)
-        examples = self.data.examples_of_step(step)
+        examples = self.data.examples_of_step(step) + (self.replay.of_step(step) if self.replay else [])
         pieces = self.cut(examples, step)
         lengths = np.array([len(ids) - 1 for ids, _ in pieces])
         shared: dict[str, Any] = {
             "parts": accumulation * world_size,
             "step_tokens": int(lengths.sum()),
             "step_context": float(np.average(lengths, weights=lengths)),
-            "step_supervised": sum(len(ids) - 1 if mask is None else int(mask[1:].sum()) for ids, mask in examples),
+            "step_supervised": (
+                supervised := sum(len(ids) - 1 if on is None else int(on[1:].sum()) for ids, on in examples)
+            ),
+            "step_count": len(examples) if self.counts_examples else supervised,
             "negatives": self.negatives(examples, step),
         }
         room = self.micro_batch_size * self.data.seq_len if self.planned else 0  # else the Trainer's accumulation rules
@@ -173,16 +179,25 @@ class StageDataModule(LightningDataModule):
         batches += [MicroBatch.unsupervised(0)] * (-len(batches) % world_size)
         return UserList(batches[rank::world_size])  # Lightning takes a plain list for a list of loaders
 
-    def _validation_batches(self, source: str) -> Iterator[MicroBatch]:
+    def validation_groups(self, source: str) -> Iterator[list[Example]]:
         examples = self.data.val[source].for_scoring(self.eval_tokens and -(-self.eval_tokens // len(self.data.val)))
         for start in range(0, len(examples), VALIDATION_SEQUENCES_PER_PACK):
-            some = examples[start : start + VALIDATION_SEQUENCES_PER_PACK]
+            yield examples[start : start + VALIDATION_SEQUENCES_PER_PACK]
+
+    def _validation_batches(self, source: str) -> Iterator[MicroBatch]:
+        for some in self.validation_groups(source):
             for batch in self.laid_out(some, self.micro_batch_size * self.data.seq_len, len(some)):
                 yield replace(batch, source=source)
 
     def laid_out(self, examples: list[Example], room: int, count: int) -> list[MicroBatch]:
         """As micro-batches of up to `room` tokens, or larger ones if there would be more than `count`."""
         return _padded(examples, room, count, self.data.seq_len)
+
+    @property
+    def needs_padding(self) -> bool:
+        """Compiled blocks would be compiled anew for each row's lengths."""
+        module: Any = self.trainer and self.trainer.lightning_module
+        return bool(module and (module.compiled or not attends_unpadded(module.model, module.precision)))
 
     def cut(self, examples: list[Example], step: int) -> list[Example]:
         return examples
@@ -220,10 +235,8 @@ class SFTDataModule(StageDataModule):
     stage = "sft"
 
     def laid_out(self, examples: list[Example], room: int, count: int) -> list[MicroBatch]:
-        module: Any = self.trainer and self.trainer.lightning_module
         chats = math.ceil(len(examples) / count)  # in a micro-batch, if they are spread evenly
-        # Compiled blocks would be compiled anew for each row's lengths.
-        if module and (module.compiled or not attends_unpadded(module.model, module.precision)):
+        if self.needs_padding:
             # Positions restart with each chat, so a row may be wider than the context where memory allows.
             width = self.data.seq_len * min(self.micro_batch_size, chats, 2)
             return _padded(examples, room, count, width, bucketed=True)

@@ -21,11 +21,25 @@ class RowCorrection(nn.Module):
 
     def __init__(self, ids: list[int], width: int) -> None:
         super().__init__()
-        self.register_buffer("ids", torch.tensor(ids))
+        self.register_buffer("ids", torch.tensor(sorted(ids)))
         self.rows = nn.Parameter(torch.zeros(len(ids), width))
 
     def forward(self, weight: Tensor) -> Tensor:
         return weight.index_add(0, self.ids, self.rows.to(weight.dtype))
+
+    def extend(self, ids: list[int]) -> None:
+        """Let further rows learn. Call it before the optimizer is made."""
+        earlier, self.ids = self.ids, self.ids.new_tensor(sorted({*ids, *self.ids.tolist()}))
+        rows = self.rows.new_zeros(len(self.ids), self.rows.size(1))
+        self.rows = nn.Parameter(rows.index_copy_(0, torch.searchsorted(self.ids, earlier), self.rows.detach()))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if len(ids := state_dict.get(f"{prefix}ids", self.ids)) != len(self.ids):  # as many rows as were trained
+            self.ids, self.rows = (
+                self.ids.new_empty(len(ids)),
+                nn.Parameter(self.rows.new_empty(len(ids), self.rows.size(1))),
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 def tables_dominate(model: GPT) -> bool:
@@ -56,7 +70,8 @@ def parts_of(table: Any) -> tuple[Tensor, RowCorrection | None]:
 def _embed(table: nn.Module, ids: Tensor) -> Tensor:
     weight, correction = parts_of(table)
     assert correction
-    return F.embedding(ids, weight) + (ids[..., None] == correction.ids).float() @ correction.rows
+    places = torch.searchsorted(correction.ids, ids.contiguous()).clamp(max=len(correction.ids) - 1)
+    return F.embedding(ids, weight) + F.embedding(places, correction.rows) * (correction.ids[places] == ids)[..., None]
 
 
 def hold_frozen_weights(model: GPT, precision: str, coming: Mapping[str, Tensor] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The LightningModules. Any Trainer can run them."""
+"""What the LightningModules share, and that of pretraining. Any Trainer can run them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint as recomputed
 
 from niels_gpt.common.memory import tune_allocator
 from niels_gpt.common.paths import PathLike, user_path
@@ -17,7 +18,7 @@ from niels_gpt.config.settings import Settings, StageSettings
 from niels_gpt.config.validation import sequence_length
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.data.tokenizer_store import pin_tokenizer
-from niels_gpt.evaluation.log_probs import token_losses
+from niels_gpt.evaluation.log_probs import row_chunks, token_losses
 from niels_gpt.evaluation.metrics import Means, loss_sums
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.provenance import Provenance
@@ -29,14 +30,14 @@ from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.checkpointing import TrainState, checkpoint_entries, load_module, provenance_so_far, restore
 from niels_gpt.training.counted_start import COUNTED_TOKENS, start_from_counts
 from niels_gpt.training.data_modules import StageDataModule
-from niels_gpt.training.frozen import freeze_tables, hold_frozen_weights, parts_of, tables_dominate
+from niels_gpt.training.frozen import hold_frozen_weights, parts_of
 from niels_gpt.training.lora import add_adapters
 from niels_gpt.training.losses import sampled_loss, summed_loss
 from niels_gpt.training.optimizer import MuonAdamW
 from niels_gpt.training.precision import PrecisionConfig
 from niels_gpt.training.recipe import Recipe, choose_recipe
 from niels_gpt.training.speed import flops_per_token
-from niels_gpt.training.start import model_for, seed_stop_row, starting_point
+from niels_gpt.training.start import model_for, starting_point
 
 BOUND_BY_MEMORY = {"cuda"}  # devices whose products are so fast that the passes over memory between them count
 
@@ -53,7 +54,11 @@ class StageModule(LightningModule):
     def __init__(self, settings: Settings, start: SavedModel | None = None) -> None:
         """`start` stands in for the model that the settings name."""
         super().__init__()
-        start, self.start_identity = (start, None) if start else starting_point(settings, self.stage)
+        given, (start, self.start_identity) = (
+            bool(start),
+            (start, None) if start else starting_point(settings, self.stage),
+        )
+        start = start and self.reshaped(settings, start, given)
         self.tokenizer: TextTokenizer | None = start.tokenizer if start else None  # a new model gets its data's
         self.provenance: Provenance = start.provenance if start else {"base": None, "stages": [], "untrained_ids": []}
         with torch.random.fork_rng([]):
@@ -85,7 +90,11 @@ class StageModule(LightningModule):
 
     @property
     def recipe(self) -> Recipe:
-        return choose_recipe(self.options, self.model.config, self.provenance)
+        return choose_recipe(self.options, self.model.config, self.provenance, self.is_specialist)
+
+    @property
+    def is_specialist(self) -> bool:
+        return bool(self.tokenizer and self.tokenizer.chat_format.labels)
 
     @property
     def datamodule(self) -> StageDataModule:
@@ -112,7 +121,15 @@ class StageModule(LightningModule):
         return batch.targets[: batch.supervised]
 
     def token_log_probs(self, batch: MicroBatch) -> Tensor:
-        return -F.cross_entropy(self.logits(batch), self.targets(batch), reduction="none")
+        """(N). Where the logits would be large, they are computed a part at a time, and again for the gradients."""
+        hidden, targets = batch.hidden_states(self.model)[: batch.supervised], self.targets(batch)
+
+        def log_probs(rows: slice) -> Tensor:
+            return -F.cross_entropy(self.model.lm_head(hidden[rows]).float(), targets[rows], reduction="none")
+
+        if len(chunks := row_chunks(hidden, parts_of(self.model.lm_head)[0])) <= 1 or not hidden.requires_grad:
+            return torch.cat([log_probs(rows) for rows in chunks or [slice(0)]])
+        return torch.cat([recomputed(log_probs, rows, use_reentrant=False) for rows in chunks])
 
     def training_step(self, batch: MicroBatch, batch_idx: int) -> Tensor:
         self.step_metrics, self._batch = {}, batch
@@ -123,7 +140,7 @@ class StageModule(LightningModule):
         if self.model.config.dropout:
             torch.manual_seed(batch.seed)
         # Dividing by the whole step's count makes the update the same however the step is split.
-        loss = self.compute_loss(batch) / batch.step_supervised
+        loss = self.compute_loss(batch) / batch.step_count
         self._step_loss = self._step_loss + loss.detach()
         return loss * batch.parts  # Lightning and DDP take the mean of the parts
 
@@ -182,25 +199,45 @@ class StageModule(LightningModule):
 
     def on_validation_epoch_start(self) -> None:
         self._count_skipped_steps()
-        self._val_sums = {source: torch.zeros(4, dtype=torch.float64) for source in self.datamodule.data.val}
+        size = 5 + len(self.further_metrics)
+        self._val_sums = {source: torch.zeros(size, dtype=torch.float64) for source in self.datamodule.data.val}
 
     def validation_step(self, batch: MicroBatch, batch_idx: int) -> None:
         if len(batch.inputs):
             with self.uncompiled():
-                losses = token_losses(batch.hidden_states(self.model), self.model.lm_head.weight, batch.targets)
-            self._val_sums[batch.source] += loss_sums(losses, batch.targets, self.stop_id).cpu()
+                sums = self.validation_sums(batch, batch.hidden_states(self.model)).cpu()
+            self._val_sums[batch.source][: len(sums)] += sums
+
+    def validation_sums(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
+        """`loss_sums`. A stage with `further_metrics` appends the count that they are means over, and their sums."""
+        return loss_sums(token_losses(hidden, self.model.lm_head.weight, batch.targets), batch.targets, self.stop_id)
+
+    @property
+    def further_metrics(self) -> tuple[str, ...]:
+        return ()
+
+    def general_metrics(self) -> dict[str, float]:
+        """Of anything but the stage's own data."""
+        return {}
 
     def on_validation_epoch_end(self) -> None:
         data, sums = self.datamodule.data, torch.stack(list(self._val_sums.values()))
         if self.trainer.world_size > 1:
             sums = self.trainer.strategy.reduce(sums.to(self.device), reduce_op="sum")
-        means = {name: Means.of(row, data.val[name]) for name, row in zip(data.val, sums, strict=True) if row[3]}
+        rows = {name: row for name, row in zip(data.val, sums.cpu(), strict=True) if row[3]}
+        means = {name: Means.of(row[:4], data.val[name]) for name, row in rows.items()}
         weights = {name: data.val_weights[name] / sum(map(data.val_weights.get, means)) for name in means}  # type: ignore[arg-type]
         overall = Means.weighted(means, weights).metrics("val_")
         each = {name: means[name].metrics("val_") for name in sorted(means)}
+        for at, key in enumerate(self.further_metrics, 5):
+            for name, row in rows.items():
+                each[name][key] = float(row[at] / row[4])
+            overall[key] = sum(weights[name] * each[name][key] for name in rows)
+        by_source = {f"{key}/{name}": each[name][key] for name in each for key in overall}
+        overall |= self.general_metrics()
         if not self.trainer.sanity_checking or self.trainer.num_sanity_val_steps == float("inf"):
             self.val_metrics = overall | {"val_sources": each}
-        self._log(overall | {f"{key}/{name}": each[name][key] for name in each for key in overall}, prog_bar="val_loss")
+        self._log(overall | by_source, prog_bar="val_loss")
 
     def _log(self, metrics: dict[str, Any], prog_bar: str) -> None:
         if self.trainer.loggers and self.trainer.state.fn == "fit":  # Lightning would count a step before it is done
@@ -275,6 +312,12 @@ class StageModule(LightningModule):
             restore(self, checkpoint)
             hold_frozen_weights(self.model, self.precision.precision, checkpoint["state_dict"])
 
+    def reshaped(self, settings: Settings, start: SavedModel, given: bool) -> SavedModel:
+        """The model to train, if it is to have another shape than `start`. A resumed stage's is `given`."""
+        if start.tokenizer.chat_format.labels:
+            raise UserError("The starting model is a specialist, which can only learn labels. Give --stage sft.")
+        return start
+
     def adapt(self, start: SavedModel) -> None:
         """Prepare a trained model for this stage."""
 
@@ -304,23 +347,3 @@ class PretrainModule(StageModule):
     def prompt_ids(self, prompt: str) -> list[int]:
         """As from the middle of a document: after its opening id, a model of books writes a title page."""
         return self.datamodule.tokenizer.encode(prompt)
-
-
-class SFTModule(StageModule):
-    """Predicts only the assistant's text and its stop token: its batches have no other targets."""
-
-    stage = "sft"
-
-    def adapt(self, start: SavedModel) -> None:
-        seed_stop_row(start)
-        wanted = self.settings.sft.freeze_embeddings
-        if (tables_dominate(start.model) if wanted is None else wanted) and not self.options.lora_rank:
-            freeze_tables(start.model, start.untrained_ids)
-
-    @property
-    def stop_id(self) -> int:
-        return self.datamodule.tokenizer.chat_format.stop_id
-
-    def prompt_ids(self, prompt: str) -> list[int]:
-        tokenizer = self.datamodule.tokenizer
-        return tokenizer.chat_format.encode_prompt([{"role": "user", "content": prompt}], tokenizer.encode)

@@ -11,11 +11,15 @@ from niels_gpt.training.callbacks.self_check import SelfCheck
 from niels_gpt.training.callbacks.signals import GracefulStop
 from niels_gpt.training.checkpointing import AtomicCheckpointIO
 from niels_gpt.training.data_modules import PretrainDataModule, SFTDataModule
-from niels_gpt.training.modules import PretrainModule, SFTModule
+from niels_gpt.training.dpo import DPODataModule, DPOModule
+from niels_gpt.training.modules import PretrainModule
+from niels_gpt.training.sft import SFTModule
 
 __all__ = [
     "AtomicCheckpointIO",
     "Cadence",
+    "DPODataModule",
+    "DPOModule",
     "DivergenceGuard",
     "GracefulStop",
     "LabelAccuracy",

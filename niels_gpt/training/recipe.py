@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from niels_gpt.config.settings import PretrainSettings, StageSettings
+from niels_gpt.config.settings import DPOSettings, PretrainSettings, StageSettings
 from niels_gpt.runs.provenance import Provenance
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.model import GPT
@@ -13,6 +13,7 @@ from niels_gpt.training.optimizer import MOMENTUM
 
 TUNED_WIDTH = 192  # the learning rates below were found at this width
 CONTINUING = 0.25  # of those, for weights that we have trained before
+PREFERRING = 0.2  # of any rates, in DPO
 
 
 def new_model(config: ModelConfig) -> GPT:
@@ -68,13 +69,15 @@ def default_lr(optimizer: str, width: int) -> float:
     return 0.02 if optimizer == "muon" else 0.003 * (TUNED_WIDTH / width) ** 0.5
 
 
-def choose_recipe(settings: StageSettings, config: ModelConfig, start: Provenance) -> Recipe:
+def choose_recipe(settings: StageSettings, config: ModelConfig, start: Provenance, specialist: bool = False) -> Recipe:
     """Setting `lr` alone scales all the learning rates."""
     trained = bool(start["base"] or start["stages"])
-    gentle = start["base"] is not None or settings.lora_rank is not None
+    gentle = start["base"] is not None or settings.lora_rank is not None or specialist
     optimizer = settings.optimizer or ("adamw" if gentle else "muon")
     counted = isinstance(settings, PretrainSettings) and settings.start_from_counts and not trained
-    if settings.lora_rank:
+    if specialist:
+        lr, embedding_lr, head_lr = 1e-3, 1e-2, 3e-3
+    elif settings.lora_rank:
         lr = embedding_lr = head_lr = 1e-3
     elif gentle:
         lr, embedding_lr, head_lr = 1e-3 if optimizer == "muon" else 1e-4, 1e-4, 1e-4
@@ -84,7 +87,7 @@ def choose_recipe(settings: StageSettings, config: ModelConfig, start: Provenanc
         embedding_lr, head_lr = scale * 0.3, scale * narrowing * (0.02 if config.tie_embeddings else 0.006)
         if counted:  # the two tables begin near where they belong
             embedding_lr, head_lr = 0.04, 0.0015 * narrowing
-    factor = (settings.lr or lr) / lr
+    factor = (settings.lr or lr * (PREFERRING if isinstance(settings, DPOSettings) else 1)) / lr
     damping = start["base"].get("lr_factor", 1.0) if start["base"] and not settings.lr else 1.0
     warmup_steps = 10 if trained or optimizer == "adamw" else 0
     return Recipe(
@@ -94,5 +97,5 @@ def choose_recipe(settings: StageSettings, config: ModelConfig, start: Provenanc
         settings.head_lr or head_lr * factor,
         warmup_steps if settings.warmup_steps is None else settings.warmup_steps,
         settings.weight_decay,
-        **({"norm_lr": 0.015 * factor, "momentum": 0.9} if counted else {}),
+        **({"norm_lr": 0.015 * factor, "momentum": 0.9} if counted else {"norm_lr": lr * factor} if specialist else {}),
     )

@@ -27,7 +27,7 @@ MOST_TRIES, ENOUGH_SECONDS = 6, 0.25
 COMPILED_SPEED_UP = 1.5  # a guess on the high side: a run that was given too little of a stream would repeat it
 
 
-def flops_per_token(config: ModelConfig, head_rows: int, context: float, frozen: bool = False) -> int:
+def flops_per_token(config: ModelConfig, head_rows: float, context: float, frozen: bool = False) -> int:
     """Of the matrix products, forwards and backwards, with the causal half of attention and nothing recomputed."""
     queries = config.qkv_sizes[0]
     block = config.d_model * (sum(config.qkv_sizes) + queries + 3 * config.d_ff)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from niels_gpt.config.files import RECORD_KEY
 from niels_gpt.config.settings import ModelSettings, Settings
 from niels_gpt.config.validation import model_config
 from niels_gpt.formats.loading import open_model
@@ -21,6 +22,10 @@ TWIN_DISTANCE = 0.25  # as a share of the usual distance between rows
 def starting_point(settings: Settings, stage: str) -> tuple[SavedModel | None, str | None]:
     """The trained model to start from, if any. If it is from an earlier stage of the run, also its hashes."""
     run = Run(settings.run_dir)
+    if earlier := getattr(settings.stage(stage), "continues", None):
+        folder = run.stage(earlier if (run.path / earlier).exists() else stage)  # it is moved once this is planned
+        saved = saved_model(checkpoint := read_checkpoint(folder.best), folder.best)
+        return saved, checkpoint["settings"][RECORD_KEY]["pretraining"]
     check_can_start(run, stage, settings.init)
     if path := starting_checkpoint(run, stage, settings.init):
         saved = saved_model(read_checkpoint(path), path)

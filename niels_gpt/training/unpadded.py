@@ -1,7 +1,8 @@
-"""Chats end to end in one row: without padding, and with the tokens that they all begin with only once."""
+"""Chats end to end in one row: without padding, and without the tokens that the chat before begins with too."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,15 @@ class Spans:
             k, v = k.index_select(0, self.key_columns), v.index_select(0, self.key_columns)
         return (self._one_by_one if q.is_cpu else self._flash)(q, k, v, window).transpose(0, 1)[None]
 
+    def as_mask(self, width: int) -> Tensor:
+        """(1, width, width), for devices without such a kernel. Padding sees only itself."""
+        mask = torch.eye(width, dtype=torch.bool)
+        for first, queries, columns in zip(
+            self.starts[0], self.queries, self.key_columns.split(self.keys), strict=False
+        ):
+            mask[first : first + queries, columns] = columns <= torch.arange(first, first + queries)[:, None]
+        return mask[None]
+
     def _flash(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Any:
         """It aligns a chat's last query with its last key."""
         from torch.nn.attention.varlen import varlen_attn  # it imports torch's compiler
@@ -59,35 +69,37 @@ class Spans:
         return torch.cat(results)
 
 
-def unpadded_rows(chats: Sequence[Example], max_tokens: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Spans]]:
-    """The inputs, targets and positions (1, T) of each row, which takes no more memory than `max_tokens` would."""
-    shared, row, tokens = _shared_start(chats), list[Example](), 0.0
-    for chat in chats:
-        tokens += len(chat.ids) - 1 - shared * (1 - KEYS_SHARE)
-        if row and tokens > max_tokens:
-            yield _joined(row, shared)
-            row = []
-        tokens = tokens if row else len(chat.ids) - 1
-        row.append(chat)
-    if row:
-        yield _joined(row, shared)
+Row = tuple[Tensor, Tensor, Tensor, Spans]  # inputs, targets and positions, each (1, T)
 
 
-def _shared_start(chats: Sequence[Example]) -> int:
-    """How many inputs are the same in all chats, and have no target in any."""
-    limit = min((0 if supervised is None else int(supervised[1:].argmax()) for _, supervised in chats), default=0)
-    starts = np.array([ids[:limit] for ids, _ in chats], ndmin=2)
-    return int((starts == starts[0]).all(axis=0).cumprod().sum())
+def unpadded_rows(chats: Sequence[Example], max_tokens: int, together: int = 1) -> Iterator[Row]:
+    """Each takes no more memory than `max_tokens` would. So many chats in a run stay `together`, in their order."""
+    shared = [0, *(_shared_start(*neighbours) for neighbours in pairwise(chats))]
+    costs = [len(ids) - 1 - common * (1 - KEYS_SHARE) for (ids, _), common in zip(chats, shared, strict=False)]
+    first, tokens = 0, 0.0
+    for at in range(0, len(chats), together):
+        tokens += (cost := sum(costs[at : at + together]))
+        if at > first and tokens > max_tokens:
+            yield _joined(chats[first:at], shared[first + 1 : at])
+            first, tokens = at, cost + shared[at] * (1 - KEYS_SHARE)
+    if chats:
+        yield _joined(chats[first:], shared[first + 1 :])
 
 
-def _joined(chats: list[Example], shared: int) -> tuple[Tensor, Tensor, Tensor, Spans]:
-    parts, key_columns, width = [], [], 0
-    for ids, supervised in chats:
-        skipped, ids = shared if width else 0, ids.astype(np.int64)
+def _shared_start(*chats: Example) -> int:
+    """How many inputs are the same in both chats, and have no target in either."""
+    limit = min(0 if supervised is None else int(supervised[1:].argmax()) for _, supervised in chats)
+    return int((chats[0].ids[:limit] == chats[1].ids[:limit]).cumprod().sum())
+
+
+def _joined(chats: Sequence[Example], shared: list[int]) -> Row:
+    parts, key_columns, width = [], [np.arange(0)], 0
+    for (ids, supervised), skipped in zip(chats, [0, *shared], strict=True):
+        ids = ids.astype(np.int64)
         targets = ids[1:] if supervised is None else np.where(supervised[1:], ids[1:], IGNORE_INDEX)
         parts.append(np.stack((ids[:-1], targets, np.arange(len(targets))))[:, skipped:])
-        key_columns.append(np.r_[:skipped, width : (width := width + len(targets) - skipped)])
-    queries, keys = [part.shape[1] for part in parts], list(map(len, key_columns))
+        key_columns.append(np.r_[key_columns[-1][:skipped], width : (width := width + len(targets) - skipped)])
+    queries, keys = [part.shape[1] for part in parts], list(map(len, key_columns[1:]))
     starts = torch.tensor([[0, *queries], [0, *keys]]).cumsum(1, dtype=torch.int32)
     inputs, labels, positions = torch.from_numpy(np.concatenate(parts, axis=1))[:, None]
     return inputs, labels, positions, Spans(queries, keys, torch.from_numpy(np.concatenate(key_columns)), starts)

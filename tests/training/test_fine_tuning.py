@@ -7,7 +7,7 @@ from helpers import chat, command, python, read_json, read_lines, sets, weights
 from tiny_transformers import CHATML_TOKENS, byte_level, save_model
 
 from niels_gpt.formats.loading import open_model
-from niels_gpt.training.modules import SFTModule
+from niels_gpt.training.sft import SFTModule
 
 SMALL = sets({"device": "cpu", "precision": "fp32", "sft.sample_tokens": 2, "pretrain.sample_tokens": 2})
 

@@ -22,8 +22,8 @@ from niels_gpt.training import footprint, frozen
 from niels_gpt.training.footprint import WORKSPACE_BYTES, peak_bytes, within_memory
 from niels_gpt.training.lora import add_adapters
 from niels_gpt.training.losses import summed_loss
-from niels_gpt.training.modules import SFTModule
 from niels_gpt.training.precision import choose_precision
+from niels_gpt.training.sft import SFTModule
 
 SHAPE = {"vocab_size": 49_152, "n_layers": 24, "d_model": 2048, "n_heads": 32, "n_kv_heads": 32, "d_ff": 8192}
 SMOLLM2_1_7B = ModelConfig.from_dict(SHAPE | {"max_seq_len": 8192, "tie_embeddings": True}, "test")

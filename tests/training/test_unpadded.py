@@ -12,8 +12,8 @@ from niels_gpt.data.examples import Example
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.batches import MicroBatch
-from niels_gpt.training.modules import SFTModule
 from niels_gpt.training.precision import PrecisionConfig
+from niels_gpt.training.sft import SFTModule
 from niels_gpt.training.unpadded import Spans, attends_unpadded, unpadded_rows
 
 SHAPE = {"vocab_size": 50, "n_layers": 2, "d_model": 32, "n_heads": 4, "n_kv_heads": 2, "d_ff": 64, "max_seq_len": 64}

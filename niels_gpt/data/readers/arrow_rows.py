@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from niels_gpt.data.readers.fields import Row, plain_names
+from niels_gpt.data.readers.fields import MESSAGES, Row, plain_names
 from niels_gpt.data.readers.input_file import InputFile, reading
 
 # A stream's mark alone is common in binary files. The length of its schema follows, which is small.
 MARK = re.compile(rb"PAR1\x15|ARROW1\0\0|\xff{4}(?!\0\0\0)[^\xff]..\0", re.DOTALL)
 _BATCH_ROWS = 128  # a row may be a whole book
 _VALUE_BYTES = 8  # what a value counts for even if it is null
+_WITH_SCHEMAS = {"tools", "functions", *MESSAGES, "chosen", "rejected"}
 
 
 def arrow_rows(file: InputFile) -> Iterator[Row]:
@@ -24,7 +25,16 @@ def arrow_rows(file: InputFile) -> Iterator[Row]:
             batch = batch if file.verbatim else batch.rename_columns(names)
             for start in range(0, batch.num_rows, _BATCH_ROWS):
                 for values in batch.slice(start, _BATCH_ROWS).to_pylist():
+                    for name in () if file.verbatim else values.keys() & _WITH_SCHEMAS:
+                        values[name] = _without_nulls(values[name])
                     yield Row(values, f"{file.name}, row {(number := number + 1)}")
+
+
+def _without_nulls(value: Any) -> Any:
+    """A column of objects gives each the fields of all, so a tool would gain the parameters of every other."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None or key == "content"}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _unpacked_bytes(column: Any) -> int:

@@ -16,7 +16,7 @@ from niels_gpt.data.readers.fields import DEFAULTS, as_id, as_text, first_of, is
 from niels_gpt.data.readers.input_file import InputFile
 from niels_gpt.data.readers.oasst import is_oasst, oasst_chats
 from niels_gpt.data.readers.rows import Row, data_files, read_each, read_rows
-from niels_gpt.data.readers.turns import count_extras, is_labelled_bad, make_chat, role_of
+from niels_gpt.data.readers.turns import is_labelled_bad, make_chat, role_of
 from niels_gpt.data.sources.records import Dropped, Record, listed
 from niels_gpt.runtime.errors import UserError
 
@@ -114,11 +114,23 @@ def row_chat(values: dict[str, Any], columns: Columns, origin: str, dropped: Dro
     if is_labelled_bad(others) or fields.is_off(others, ["weight", "train"]):
         dropped["chats with an answer labelled as bad"] += 1
         return
-    count_extras(others, dropped)
-    turns = _turns(values, columns, origin)
-    if not is_blank(system := first_of(others, fields.SYSTEM)) and not (turns and role_of(turns[0]) == "system"):
-        turns.insert(0, {"role": "system", "content": system.get("parts") if isinstance(system, dict) else system})
-    yield from make_chat(turns, origin, dropped)
+    yield from make_chat(_with_system(_turns(values, columns, origin), others), origin, dropped, others)
+
+
+def prompt_turns(values: dict[str, Any], origin: str) -> list[Turn]:
+    """Of a row whose answers are in other columns."""
+    for name in (*fields.MESSAGES, "prompt"):
+        if isinstance(cell := parsed_cell(values.get(name)), list) and cell and all(map(is_message, cell)):
+            return _with_system(_turn_list(cell, name, origin), values)
+    question = _filled_column(values, fields.QUESTION, origin) or _filled_column(values, fields.OTHER_QUESTION, origin)
+    asking = as_turns("user", _prompt(values, Columns(), question), origin)
+    return _with_system(_turn_list(values.get("history"), "history", origin) + asking, values)
+
+
+def _with_system(turns: list[Turn], values: dict[str, Any]) -> list[Turn]:
+    if is_blank(system := first_of(values, fields.SYSTEM)) or (turns and role_of(turns[0]) == "system"):
+        return turns
+    return [{"role": "system", "content": system.get("parts") if isinstance(system, dict) else system}, *turns]
 
 
 def _turns(values: dict[str, Any], columns: Columns, origin: str) -> list[Turn]:
@@ -131,7 +143,7 @@ def _turns(values: dict[str, Any], columns: Columns, origin: str) -> list[Turn]:
     if not answer:
         return []
     history = [] if columns.asked else _turn_list(values.get("history"), "history", origin)
-    asking = _as_turns("user", _prompt(values, columns, question), origin)
+    asking = as_turns("user", _prompt(values, columns, question), origin)
     return history + asking + _answers(values[answer], answer, origin)
 
 
@@ -160,7 +172,7 @@ def _answers(cell: Any, name: str, origin: str) -> list[Turn]:
     if name.endswith("s") and isinstance(found, list):
         found = [answer.get("text", answer) if isinstance(answer, dict) else answer for answer in found]
     if not (is_usual and isinstance(found, list)) or None in map(as_text, found):
-        return _as_turns("assistant", cell if is_usual else _written(cell), origin)
+        return as_turns("assistant", cell if is_usual else _written(cell), origin)
     first, *others = [as_text(answer) for answer in found if not is_blank(answer)] or [""]
     return [{"role": "assistant", "content": first, "other answers": others}]
 
@@ -185,7 +197,7 @@ def _turn_list(cell: Any, name: str, origin: str) -> list[Turn]:
     return turns
 
 
-def _as_turns(role: str, cell: Any, origin: str) -> list[Turn]:
+def as_turns(role: str, cell: Any, origin: str) -> list[Turn]:
     """A prompt or a completion is text, or a list of messages itself."""
     is_list = isinstance(cell, list) and all(map(is_message, cell))
     return _turn_list(cell, role, origin) if is_list else [{"role": role, "content": cell}]

@@ -27,7 +27,13 @@ class Columns(NamedTuple):
 
     def uses(self) -> dict[str, list[str]]:
         prompts = [*map(plain_name, self.prompts), *(() if self.asked else (*fields.CONTEXT, "history"))]
-        return {"turns": [*self.messages], "prompt": prompts, "answer": [*self.answers], "system": [*fields.SYSTEM]}
+        return {
+            "turns": [*self.messages],
+            "prompt": prompts,
+            "answer": [*self.answers],
+            "system": [*fields.SYSTEM],
+            "tools": ["tools", "functions"],
+        }
 
 
 def known_columns(names: Sequence[str]) -> Columns | None:

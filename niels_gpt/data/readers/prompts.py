@@ -11,6 +11,7 @@ from niels_gpt.data.readers.chats import row_chat
 from niels_gpt.data.readers.columns import Columns, known_columns
 from niels_gpt.data.readers.fields import Row, is_blank, parsed_cell, plain_name, with_plain_names
 from niels_gpt.data.readers.rows import data_files, read_rows
+from niels_gpt.data.readers.tool_calls import TOOLS
 from niels_gpt.data.readers.turns import role_of
 from niels_gpt.data.sources.records import Dropped, TableColumns, listed
 from niels_gpt.runtime.chat_format import Message
@@ -66,7 +67,7 @@ def prompt_columns(path: str, spelled: Sequence[str], asked: Sequence[str], reme
 def asking(row: Row, columns: Columns, source: SourceSettings) -> list[Message] | str:
     """The row's chat up to its last user turn, put together as for training, or else why it has none."""
     values: dict[str, Any] = with_plain_names(*row)
-    used = {*map(plain_name, columns.prompts), *columns.messages, *fields.CONTEXT, *fields.SYSTEM, "history"}
+    used = {*map(plain_name, columns.prompts), *columns.messages, *fields.CONTEXT, *fields.SYSTEM, "history", *TOOLS}
     values, dropped = {name: cell for name, cell in values.items() if name in used}, Dropped()
     for name in columns.messages:
         if isinstance(turns := parsed_cell(values.get(name)), list) and turns and isinstance(turns[-1], dict):

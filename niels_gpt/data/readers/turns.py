@@ -1,12 +1,14 @@
 """From turns as people write them to a chat that can be trained on."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
 from niels_gpt.data.readers import fields
 from niels_gpt.data.readers.decoding import has_lone_surrogate, with_lf
-from niels_gpt.data.readers.fields import as_text, first_of, is_blank, is_off, parsed_cell, plain_name
+from niels_gpt.data.readers.fields import as_text, first_of, is_off, plain_name
+from niels_gpt.data.readers.tool_calls import call_fault, calls_of, tools_of
 from niels_gpt.data.sources.records import MASKED, Dropped, Record
 from niels_gpt.runtime.chat_format import Message
 
@@ -14,25 +16,35 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter", "customer"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "bard", "bing", "agent"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "tool_response", "ipython"), "tool"),
 }
-_TOOL_ROLES = {"tool", "function", "function_call", "observation", "tool_call", "tool_response", "ipython"}
-_CALLS, _TRAINED = ("tool_calls", "function_call"), ("train", "training", "loss", "weight")
+_CALLERS, _TRAINED = ("function_call", "tool_call"), ("train", "training", "loss", "weight")
 _TOOL_PARTS = {"tool_use", "tool_result", "functioncall", "functionresponse", "function_call", "function_response"}
 _REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
-_EXTRAS = dict.fromkeys(_REASONING, "reasoning traces") | dict.fromkeys(("tools", "functions"), "lists of tools")
+_OTHER_FORM = "chats with tool calls in a form that is not known"
 
 
 class _UnusableError(Exception):
     """Its message is the reason under which the chat is counted."""
 
 
-def make_chat(turns: list[dict[str, Any]], origin: str, dropped: Dropped) -> Iterator[Record]:
-    """The chat of these turns, or nothing, with the reason counted."""
+def make_chat(
+    turns: list[dict[str, Any]], origin: str, dropped: Dropped, row: dict[str, Any] | None = None
+) -> Iterator[Record]:
+    """The chat of these turns, or nothing, with the reason counted. `row` is what stands beside them."""
     try:
-        chat = _in_order([_message(turn, origin, dropped) for turn in turns], dropped)
+        chat = _in_order([_message(turn, origin) for turn in turns], dropped)
+        chat[-1] = _reasoning(row or {}) | chat[-1]
+        if tools := next(filter(None, (_read(tools_of, values) for values in (row or {}, *turns[:1]))), []):
+            next(turn for turn in chat if turn["role"] == "user")["tools"] = tools
+        faults = (call_fault(**call["function"], tools=tools) for turn in chat for call in turn.get("tool_calls", ()))
+        if fault := next(filter(None, faults), None):
+            dropped.files[reason := "chats with a call that does not fit their tools"].append(f"{origin}: {fault}")
+            raise _UnusableError(reason)
         yield Record(chat, origin, turns[-1].get("other answers", ()))
-    except _UnusableError as reason:
-        dropped[str(reason)] += 1
+    except _UnusableError as unusable:
+        dropped[str(unusable)] += 1
         dropped.lost_bytes += sum(len(str(first_of(turn, fields.CONTENT))) for turn in turns)
 
 
@@ -45,37 +57,49 @@ def is_labelled_bad(values: dict[str, Any]) -> bool:
     return plain_name(values.get("label")) in ("false", "bad", "rejected") or is_off(values, ["kto_tag"])
 
 
-def count_extras(values: dict[str, Any], dropped: Dropped) -> None:
-    """What a row or a turn holds beside its text, for which the chat format has no place."""
-    for reason in {_EXTRAS[name] for name in values if name in _EXTRAS and not is_blank(parsed_cell(values[name]))}:
-        dropped[reason] += 1
+def _read(read: Callable[[dict[str, Any]], list[Any]], values: dict[str, Any]) -> list[Any]:
+    try:
+        return read(values)
+    except ValueError:
+        raise _UnusableError("chats with tools or calls that are malformed") from None
 
 
-def _message(turn: dict[str, Any], origin: str, dropped: Dropped) -> Message:
-    if plain_name(first_of(turn, fields.ROLE)) in _TOOL_ROLES or not is_blank(first_of(turn, _CALLS)):
-        raise _UnusableError("chats with tool calls")
+def _reasoning(values: dict[str, Any]) -> dict[str, str]:
+    thought = first_of(values, _REASONING)
+    is_text = isinstance(thought, str) and thought.strip() and not has_lone_surrogate(thought)
+    return {"reasoning_content": with_lf(thought).strip()} if is_text else {}
+
+
+def _message(turn: dict[str, Any], origin: str) -> Message:
     if not (role := role_of(turn)):
         raise _UnusableError("chats with an unknown role")
     if role == "assistant" and is_labelled_bad(turn):
         raise _UnusableError("chats with an answer labelled as bad")
-    count_extras(turn, dropped)
-    content = first_of(turn, fields.CONTENT)
-    parts = (_part_text(part, origin, dropped) for part in (content if isinstance(content, list) else [content]))
+    content, thoughts = first_of(turn, fields.CONTENT), dict[str, Any]()
+    if plain_name(first_of(turn, fields.ROLE)) in _CALLERS:  # ShareGPT's
+        turn, content = turn | {"tool_calls": content}, None
+    is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+    if role == "tool" and as_text(content) is None and not (is_parts and content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    parts = (_part_text(part, origin, thoughts) for part in (content if isinstance(content, list) else [content]))
     text = "\n".join(part for part in parts if part is not None)
     if has_lone_surrogate(text):
         raise _UnusableError("chats with broken Unicode")
-    is_masked = role == "assistant" and (is_off(turn, _TRAINED) or turn.get("masked") is True)
-    return {"role": role, "content": with_lf(text).strip()} | (MASKED if is_masked else {})
+    message: Message = {"role": role, "content": with_lf(text).strip()}
+    if role != "assistant":
+        return message
+    message |= _reasoning(turn | thoughts) | ({"tool_calls": calls} if (calls := _read(calls_of, turn)) else {})
+    return message | (MASKED if is_off(turn, _TRAINED) or turn.get("masked") is True else {})
 
 
-def _part_text(part: Any, origin: str, dropped: Dropped) -> str | None:
+def _part_text(part: Any, origin: str, thoughts: dict[str, Any]) -> str | None:
     if isinstance(part, dict):
         values = {name: value for name, value in fields.with_plain_names(part, origin).items() if value is not None}
         kind = plain_name(values.get("type") or "text")
         if not _TOOL_PARTS.isdisjoint((kind, *values)):
-            raise _UnusableError("chats with tool calls")
+            raise _UnusableError(_OTHER_FORM)
         if kind in _REASONING or values.get("thought"):
-            dropped["reasoning traces"] += 1
+            thoughts[_REASONING[0]] = first_of(values, ("text", *_REASONING))
             return None
         part = values.get("text", part) if kind in ("text", "input_text", "output_text") else part
     if (text := as_text(part)) is None:
@@ -83,19 +107,28 @@ def _part_text(part: Any, origin: str, dropped: Dropped) -> str | None:
     return text
 
 
+def _joined(run: list[Message]) -> Message:
+    """Turns of one role that follow each other. It is masked if any of them is."""
+    calls = [call for turn in run for call in turn.get("tool_calls", ())]
+    joined = {key: value for turn in run for key, value in turn.items()} | ({"tool_calls": calls} if calls else {})
+    return joined | {"content": "\n\n".join(turn["content"] for turn in run if turn["content"])}
+
+
 def _in_order(messages: list[Message], dropped: Dropped) -> list[Message]:
-    turns = []
-    for run in (list(run) for _, run in groupby(messages, lambda message: message["role"])):
-        content = "\n\n".join(turn["content"] for turn in run if turn["content"])
-        turns.append(max(run, key=len) | {"content": content})  # masked if any of them is
-    system = [turns.pop(0)] if turns and turns[0]["role"] == "system" else []
-    greeting = [turns.pop(0)] if turns and turns[0]["role"] == "assistant" else []
-    if any(turn["role"] == "system" for turn in turns):
+    runs = [list(run) for _, run in groupby(messages, lambda message: message["role"])]
+    turns = [run if run[0]["role"] == "tool" else [_joined(run)] for run in runs]  # results stay apart
+    system = turns.pop(0) if turns and turns[0][0]["role"] == "system" else []
+    greeting = turns.pop(0) if turns and turns[0][0]["role"] == "assistant" else []
+    roles, answered = [first["role"] for first, *_ in turns], turns[: len(turns) // 2 * 2]
+    if "system" in roles:
         raise _UnusableError("chats with a system turn in the middle")
-    answered = turns[: len(turns) // 2 * 2]
-    if all(MASKED.keys() <= answer.keys() for answer in answered[1::2]):
+    stray = (role == "tool" and not (at and "tool_calls" in turns[at - 1][0]) for at, role in enumerate(roles))
+    if any(stray) or set(roles[1::2]) - {"assistant"}:
+        raise _UnusableError("chats with a tool's result that lacks its call or its answer")
+    if all(MASKED.keys() <= answer.keys() for (answer,) in answered[1::2]):
         raise _UnusableError("chats whose answers are all masked" if answered else "chats without an answer")
-    if not all(turn["content"] for turn in answered):
+    chat = [turn for run in answered for turn in run]
+    if not all(turn["content"] or turn["role"] == "tool" or "tool_calls" in turn for turn in chat):
         raise _UnusableError("chats with a blank turn")
     dropped.update(["greetings"] * len(greeting) + ["unanswered last turns"] * (len(turns) % 2))
-    return [turn for turn in system if turn["content"]] + answered
+    return [turn for turn in system if turn["content"]] + chat

@@ -26,13 +26,16 @@ def check_source(name: str, source: SourceSettings, content: Content) -> None:
     if content not in kind.contents:
         fitting = ", ".join(other for other in KINDS if content in KINDS[other].contents)
         raise UserError(
-            f"Source {name} is of kind {kind_name}, which does not hold {'text' if content == 'text' else 'chats'}. "
+            f"Source {name} is of kind {kind_name}, which does not hold {'chats' if content == 'chat' else content}. "
             f"Move it to the other stage, or set its `kind` to one of {fitting}."
         )
     _check_options(name, source, kind_name, content)
     if not source.path and "path" in kind.options and not (source.id or kind.id):
         named = ", ".join(other for other in KINDS if content in KINDS[other].contents and KINDS[other].credit)
-        raise UserError(f"Source {name} needs a `path`, or the `id` of a hub data set. These need neither: {named}.")
+        raise UserError(
+            f"Source {name} needs a `path`, or the `id` of a hub data set."
+            + f" These need neither: {named}." * bool(named)
+        )
     for path in source.path:
         if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111 (pathlib raises on odd paths)
             raise UserError(f"Source {name}: {path} does not exist. Give the path of a file or a folder.")

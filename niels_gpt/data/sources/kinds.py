@@ -23,8 +23,8 @@ class Kind:
 
 
 KINDS = {
-    "files": Kind(("text", "chat")),
-    "hub": Kind(("text", "chat"), id=""),
+    "files": Kind(("text", "chat", "preferences")),
+    "hub": Kind(("text", "chat", "preferences"), id=""),
     "notes": Kind(("text",), ("path", "encoding")),
     "stdlib": Kind(
         ("text",),

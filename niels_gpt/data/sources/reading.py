@@ -11,6 +11,7 @@ from niels_gpt.data.readers.chats import file_chats, read_chats, row_chats
 from niels_gpt.data.readers.fields import sampled
 from niels_gpt.data.readers.input_file import InputFile
 from niels_gpt.data.readers.oasst import is_oasst, oasst_chats
+from niels_gpt.data.readers.preferences import file_pairs, row_pairs
 from niels_gpt.data.readers.rows import data_files, read_tables
 from niels_gpt.data.readers.texts import read_texts
 from niels_gpt.data.sources.corpora import corpus_of_files, corpus_of_rows
@@ -37,6 +38,9 @@ def read_records(
         yield from read_notes(source, dropped)
     elif not source.path:
         yield from _from_hub(name, source, content, downloads, dropped)
+    elif content == "preferences":
+        files = data_files(source.path, dropped, source.encoding) if kind == "files" else _local_copy(source, dropped)
+        yield from file_pairs(files, dropped)
     elif kind == "files":
         yield from (read_chats if content == "chat" else read_texts)(source.path, dropped, source)
     elif content == "chat":
@@ -74,6 +78,9 @@ def _from_hub(
         rows = (row for part in parts for row in read_tables([str(part)], dropped))
         if content == "text":
             yield from corpus_of_rows(kind, rows, source.column, dropped)
+            return
+        if content == "preferences":
+            yield from row_pairs(rows, dropped)
             return
         sample, all_rows = sampled(rows, Dropped())
         if sample and source.column is None and is_oasst(sample[0].values):

@@ -56,7 +56,9 @@ class Record(NamedTuple):
     """A document or a chat.
 
     A document is not blank and has LF line ends. A chat is an optional system turn, then alternating user and
-    assistant turns that end in assistant, none of them blank. Neither holds a lone surrogate.
+    assistant turns that end in assistant, none of them blank. The results of calls take the place of a user turn, and
+    the first user turn has any `tools`. A preference pair is the chosen chat, whose last answer has the `rejected` one.
+    None holds a lone surrogate.
     """
 
     content: str | list[Message]

@@ -50,6 +50,10 @@ def export_gguf(saved: SavedModel, out: Path, dtype: str, scores: Scores | None 
         remarks.append("Ollama keeps the whitespace around a message, which this model's chat format trims.")
     if for_ollama and chat.cuts_thoughts is not None:
         remarks.append("Ollama keeps the thoughts in earlier answers, which this model's chat format cuts.")
+    if for_ollama and chat.tools:
+        remarks.append(
+            "Ollama writes tools' schemas and arguments without spaces, and each result as a turn of its own."
+        )
     if for_ollama and config.family == "gemma3_text":
         remarks.append("In Ollama 0.24 the sliding window is one token longer.")
     if (context := context_length(config)) < config.max_seq_len:

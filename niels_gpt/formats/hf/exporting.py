@@ -81,7 +81,8 @@ def write_readme(saved: SavedModel, folder: Path, usage: str, scores: Scores | N
     front_matter = yaml.safe_dump({"library_name": library_name, **_front_matter(saved)})
     (folder / "README.md").write_bytes(f"---\n{front_matter}---\n\n{usage}\n{model_card(saved, scores)}".encode())
     if saved.task:
-        (folder / TASK_FILE).write_bytes(json_bytes(saved.task))
+        labels = saved.tokenizer.chat_format.labels  # a template cannot hold them
+        (folder / TASK_FILE).write_bytes(json_bytes(saved.task | ({"label_ids": labels} if labels else {})))
 
 
 def _ids(saved: SavedModel) -> dict[str, int]:

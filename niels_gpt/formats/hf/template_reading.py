@@ -10,6 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from niels_gpt.formats.hf.template_sandbox import TemplateError, render
+from niels_gpt.formats.hf.template_tools import read_tools
 from niels_gpt.runtime.chat_format import END_THINK, ROLES, THINK, ChatFormat, Message, Part
 from niels_gpt.runtime.tokenizer import encode_text
 
@@ -64,7 +65,7 @@ def read_template(template: str, tokenizer: Tokenizer, variables: dict[str, Any]
     for values in product(*habits.values()):
         candidate = replace(guess, **dict(zip(habits, values, strict=True)))
         if all(candidate.encode_prompt(chat, encode) == ids for chat, ids in expected):
-            return candidate
+            return replace(candidate, tools=read_tools(template, candidate, encode, variables))
     raise TemplateError("does not put the same text around every turn of a role, or alters what the turns say")
 
 

@@ -40,6 +40,9 @@ def _render_here(template: str, contexts: list[dict[str, Any]]) -> list[str]:
     # `{% generation %}` marks the assistant's text and adds nothing to it, like an empty `{% with %}`.
     template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template)
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja.filters["tojson"] = lambda value, ensure_ascii=False, **how: json.dumps(
+        value, ensure_ascii=ensure_ascii, **how
+    )
     compiled = jinja.from_string(template, {"raise_exception": sys.exit, "strftime_now": TODAY.strftime})
 
     def text_of(context: dict[str, Any]) -> str:

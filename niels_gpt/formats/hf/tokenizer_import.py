@@ -19,6 +19,7 @@ from niels_gpt.formats.string_templates import has_sentinels, without_sentinels
 from niels_gpt.runtime.chat_format import END_THINK, NATIVE_FORMAT, THINK, ChatFormat
 from niels_gpt.runtime.errors import UserError, read_bytes
 from niels_gpt.runtime.tokenizer import load_tokenizer
+from niels_gpt.runtime.tools import MARKS
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 CHATML = (
@@ -58,7 +59,7 @@ def import_tokenizer(
     markers = sorted({part for part in chat.affixes if isinstance(part, int)})
     # Base models often ship their chat model's template and eos_token, and give that away by stopping elsewhere.
     untrained = markers if not config.chat_template or (end_ids and chat.stop_id not in end_ids) else []
-    native = replace(NATIVE_FORMAT, default_system=chat.default_system)
+    native = replace(NATIVE_FORMAT, default_system=chat.default_system, tools=chat.tools)
     # A template does not tell what encloses a document, nor of control ids that it never writes.
     if ours and replace(chat, document_start=native.document_start, control_ids=native.control_ids) == native:
         return without_sentinels(tokenizer, native), untrained
@@ -70,7 +71,8 @@ def import_tokenizer(
     named = [*config.named_tokens().values(), *DOCUMENT_ENDS]
     spellings = {token: str(tokenizer.id_to_token(token)) for token in special}
     own = [token for token, text in spellings.items() if text in named or text in (config.chat_template or "")]
-    controls = sorted({*chat.control_ids, *own, *end_ids, start, end} - {*_ids(tokenizer, [THINK, END_THINK])})
+    within_turns = _ids(tokenizer, [THINK, END_THINK, *(MARKS if chat.tools else ())])
+    controls = sorted({*chat.control_ids, *own, *end_ids, start, end} - {*within_turns})
     _make_special(tokenizer, [str(tokenizer.id_to_token(token)) for token in controls])
     tokenizer = _demoted(tokenizer, ordinary={*special} - {*controls})
     chat = replace(chat, document_start=start, document_end=end, control_ids=controls)

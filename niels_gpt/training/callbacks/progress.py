@@ -35,6 +35,7 @@ class Progress(StepCallback):
                 f"{self.module.stage} step {self.trainer.global_step:,}: validation loss {metrics['val_loss']:.3f}"
                 + (f" ({each})" if len(metrics["val_sources"]) > 1 else "")
                 + f", perplexity {metrics['val_perplexity']:,.1f}, {metrics['val_bits_per_byte']:.3f} bits per byte"
+                + (f", chosen is likelier in {metrics['val_accuracy']:.1%}" if "val_accuracy" in metrics else "")
             )
 
     def on_train_end(self, *_: Any) -> None:

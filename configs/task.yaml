@@ -1,0 +1,11 @@
+# The most accurate model for one narrow job, in the time given: fit --stage sft --config task --chat table.csv
+auto: true
+init: HuggingFaceTB/SmolLM2-135M-Instruct
+pretrain:
+  sources: {}
+  epochs: 1
+sft:
+  sources: {}  # --chat PATH
+  task: true
+  time: 5m
+  replay: 0

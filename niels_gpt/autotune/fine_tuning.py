@@ -1,0 +1,172 @@
+"""What `auto` chooses for a stage that starts from a trained model, from its data, the machine and the budget."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from niels_gpt.autotune.measuring import measure_block
+from niels_gpt.config.files import flattened, merged, overridden
+from niels_gpt.config.settings import Settings
+from niels_gpt.config.stages import STAGES, UNITS, StageName
+from niels_gpt.config.validation import check_together, validated
+from niels_gpt.data.examples import even_picks
+from niels_gpt.runs.checkpoint import SavedModel
+from niels_gpt.runs.request import AutoRecord, Request
+from niels_gpt.runtime.chat_format import Message, common_prefix_length
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.training.specialist import are_labels, stage_chats
+from niels_gpt.training.speed import flops_per_token
+from niels_gpt.training.start import starting_point
+
+SURVEYED_CHATS, ENCODED_CHATS = 50_000, 100
+SHARE_IN_STEPS = 0.7  # of the budget, at the speed of a bare block
+FEWEST_STEPS, TASK_STEPS = 40, 120  # a budget in time gets smaller batches rather than fewer steps
+PASSES, PASSES_AT_ONE_CHAT = (2, 10), 72  # at least and at most; they fall with the square root of the chats
+LABEL_STEPS, LABEL_PASSES, MOST_LABEL_LAYERS = 300, (4, 30), 6
+TASK_LORA_RANK, TASK_LR = 32, 1e-3
+SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word
+SECONDS_PER_VALIDATION, VALIDATION_SHARE, VALIDATION_TOKENS = 200, 0.04, (256, 8192)
+
+
+def fine_tuning_request(request: Request, stage: StageName, spent: float = 0) -> tuple[Request, float | None]:
+    """With the choices, and the tokens a second if the budget is one of time, of which `spent` seconds are gone."""
+    settings = request.settings
+    named = {*request.given, *flattened(request.config.values)}
+    given = {key: value for key, value in flattened(settings.model_dump()).items() if key in named}
+    start = starting_point(settings, stage)[0]
+    assert start
+    rule = _Rule(settings, stage, start, given, spent)
+    rule.choose()
+    if kept := sorted(rule.values.keys() & given.keys()):
+        rule.reasons.append("As you set them: " + ", ".join(f"{key}={given[key]}" for key in kept) + ".")
+    values = {key: value for key, value in rule.values.items() if key not in given}
+    settings = validated(overridden(settings.model_dump(), values)).in_run(settings.run_dir)
+    check_together(settings, request.stages)
+    record = AutoRecord(chosen=merged(request.auto.chosen, overridden({"auto": True}, values)), reasons=rule.reasons)
+    return replace(request, settings=settings, auto=record), rule.speed
+
+
+@dataclass
+class _Rule:
+    settings: Settings
+    stage: StageName
+    start: SavedModel
+    given: dict[str, Any]  # by dotted key
+    spent: float
+    values: dict[str, Any] = field(default_factory=dict)
+    reasons: list[str] = field(default_factory=list)
+    speed: float | None = None  # tokens a second
+
+    def choose(self) -> None:
+        self.options, self.config = self.settings.stage(self.stage), self.start.model.config
+        self.seconds = max(self.options.time - self.spent, 1) if self.options.time else math.inf
+        if STAGES[self.stage].content == "text":
+            tokens = self._affordable(flops_per_token(self.config, self.config.vocab_size, 512))
+            length = min(_power_of_two(tokens / FEWEST_STEPS, 128, 2048), self.config.max_seq_len)
+            length = self._set("seq_len", length)
+            return self._add_steps(tokens / length, 4, FEWEST_STEPS, f"windows of {length:,} tokens")
+        self.chats = stage_chats(self.settings, self.stage, SURVEYED_CHATS)
+        is_task = self.stage == "sft" and self.settings.sft.task
+        wanted = self.given.get("sft.label_layers", is_task and not self.given.get("sft.lora_rank") and None)
+        if self.stage == "sft" and (wanted or self.start.tokenizer.chat_format.labels):
+            return self._add_specialist()
+        if is_task and len({str(chat[-1]) for chat in self.chats}) == 1 < len(self.chats):
+            raise UserError("Every row has the same answer, so there is nothing to learn. Check --answer-column.")
+        may_specialise = is_task and wanted is None and "sft.label_layers" not in self.given
+        self._add_specialist() if may_specialise and are_labels(self.chats) else self._add_generating(is_task)
+
+    def _set(self, key: str, value: Any) -> Any:
+        """Returns what holds, which may be the user's own value."""
+        self.values[key := f"{self.stage}.{key}"] = value
+        return self.given.get(key, value)
+
+    @cached_property
+    def _flops(self) -> float:
+        return measure_block(self.settings, self.config) * SHARE_IN_STEPS
+
+    def _affordable(self, flops_per_token: float) -> float:
+        """Tokens."""
+        self.speed = self._flops / flops_per_token if self.options.time else None
+        return self.seconds * (self.speed or 1)
+
+    def _lengths(self) -> tuple[float, float]:
+        """The tokens that a chat adds to a step, and those of its answers."""
+        tokenizer = self.start.tokenizer
+        some: list[list[Message]] = [self.chats[at] for at in even_picks(len(self.chats), ENCODED_CHATS)]
+        encoded = [tokenizer.chat_format.encode_chat(chat, tokenizer.encode) for chat in some]
+        shared = min(min(common_prefix_length(ids, encoded[0][0]), mask.index(True) - 1) for ids, mask in encoded)
+        answers = fmean(sum(mask) for _, mask in encoded)
+        rejected = answers * ("rejected" in some[0][-1])
+        return fmean(len(ids) - shared for ids, _ in encoded) + rejected, answers + rejected
+
+    def _add_generating(self, is_task: bool) -> None:
+        (length, answers), count = self._lengths(), len(self.chats)
+        passes = float(np.clip(round(PASSES_AT_ONE_CHAT / count**0.5), *PASSES))
+        if self.stage == "sft":
+            self._set("label_layers", None)
+            self._set("best_by", "exact_match" if is_task and answers <= SHORT_ANSWER else "loss")
+            self._set("max_repeats", float(max(4, passes)))
+        if is_task:
+            passes = self._set("max_epochs", float(max(4, passes))) or math.inf
+            rank = self._set("lora_rank", TASK_LORA_RANK)
+            method = f"LoRA of rank {rank}" if rank else "all its weights"
+            self.reasons.append(f"The model learns to write the answers, with {method}, for up to {passes:g} passes.")
+        elif self.stage == "sft" and not (self.options.steps or self.options.time):
+            passes = self._set("epochs", float(passes)) or passes
+            self.reasons.append(f"{passes:g} passes over the {count:,} chats. The fewer they are, the more they need.")
+        else:
+            passes = self.options.epochs or math.inf
+        lora = bool(is_task and rank) or bool(self.options.lora_rank)
+        tokens = self._affordable(flops_per_token(self.config, self.config.vocab_size * answers / length, length, lora))
+        chats = min(tokens / length, passes * count)
+        self._add_steps(
+            chats, 32 if is_task else 8, TASK_STEPS if is_task else FEWEST_STEPS, UNITS[STAGES[self.stage].content]
+        )
+
+    def _add_specialist(self) -> None:
+        count, config, encode = len(self.chats), self.config, self.start.tokenizer.encode
+        some = [self.chats[at] for at in even_picks(count, ENCODED_CHATS)]
+        length = fmean(sum(len(encode(turn["content"])) for turn in chat[:-1]) + 3 for chat in some)
+        size = _power_of_two(count / 16, 4, 32)
+        passes = float(np.clip(round(LABEL_STEPS * size / count), *LABEL_PASSES))
+
+        def rows(layers: int) -> float:
+            """The last layer has no MLP."""
+            flops = flops_per_token(config, 0, length) / config.n_layers * layers - 18 * config.d_model * config.d_ff
+            return self._affordable(flops) / length
+
+        depths = range(min(config.n_layers, MOST_LABEL_LAYERS), 0, -1)
+        layers = next((layers for layers in depths if rows(layers) >= passes * count * 0.75), 1)
+        layers = self._set("label_layers", config.n_layers if self.start.tokenizer.chat_format.labels else layers)
+        self.reasons.append(
+            f"The answers are {len({chat[-1]['content'] for chat in self.chats}):,} labels, so this trains a "
+            f"specialist that does nothing but choose one. It has {layers} of the starting model's layers."
+        )
+        table = (self.start.model.tok_emb or self.start.model.lm_head).weight.detach()
+        self._set("embedding_lr", float(f"{0.07 * table[:: len(table) // 1000 + 1].std():.2g}"))
+        passes = self._set("max_epochs", max(passes, 8.0)) or math.inf
+        self._set("max_repeats", min(passes, 100.0))
+        self._set("lora_rank", None)
+        self.values["model.dropout"] = 0.15
+        self._add_steps(min(rows(layers), passes * count), size, 1, "rows", VALIDATION_TOKENS[1] * 2)
+
+    def _add_steps(self, rows: float, most: int, fewest_steps: int, unit: str, scored: int | None = None) -> None:
+        """`rows` is how many sequences the budget allows."""
+        size = most if self.options.steps else _power_of_two(rows / fewest_steps, self.settings.devices, most)
+        size = self._set("batch_size", size)
+        steps = min(self.options.steps or math.inf, math.ceil(min(rows, 2**40) / size))
+        count = int(np.clip(min(self.seconds / SECONDS_PER_VALIDATION, max(3, steps / 50)), 1, 10))
+        affordable = 3 * VALIDATION_SHARE * self.seconds * (self.speed or 1) / (count + 1)  # no backward pass
+        self._set("eval_tokens", scored or int(np.clip(affordable, *VALIDATION_TOKENS)))
+        # The number of steps is an estimate, and the last one is always validated.
+        self._set("eval_every", None if count == 10 else math.ceil(steps / count * (1 + bool(self.speed) / count)))
+        known = f"About {steps:,} steps" if rows < math.inf or self.options.steps else "Steps"
+        self.reasons.append(f"{known} of {size} {unit}, with up to {count} validation{'s' * (count > 1)}.")
+
+
+def _power_of_two(wanted: float, least: int, most: int) -> int:
+    return max(least, min(most, 2 ** round(math.log2(np.clip(wanted, 1, 2**20)))))

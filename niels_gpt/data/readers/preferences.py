@@ -1,0 +1,75 @@
+"""Preference pairs: a prompt with a chosen and a rejected answer."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from niels_gpt.data.readers import fields
+from niels_gpt.data.readers.chats import as_turns, prompt_turns
+from niels_gpt.data.readers.fields import Row, first_of, is_blank, is_message, parsed_cell
+from niels_gpt.data.readers.input_file import InputFile
+from niels_gpt.data.readers.rows import read_each, read_rows
+from niels_gpt.data.readers.turns import make_chat, role_of
+from niels_gpt.data.sources.records import Dropped, Record, listed
+from niels_gpt.runtime.errors import UserError
+
+CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output")
+REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output")
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # whole chats as text, as in Anthropic's HH-RLHF
+CURE = "Preference pairs need a table or JSON with `chosen` and `rejected`, and a `prompt` unless both are whole chats."
+
+
+def file_pairs(files: Iterable[InputFile], dropped: Dropped) -> Iterator[Record]:
+    def read(file: InputFile) -> Iterator[Record]:
+        if (rows := read_rows(file, dropped)) is None:
+            raise UserError(f"{file.name} is plain text. {CURE}")
+        return row_pairs(rows, dropped)
+
+    return read_each(files, read, dropped)
+
+
+def row_pairs(rows: Iterable[Row], dropped: Dropped) -> Iterator[Record]:
+    sample, rows = fields.sampled(rows, dropped)
+    names = fields.column_names(sample)
+    if sample and ({*names}.isdisjoint(CHOSEN) or {*names}.isdisjoint(REJECTED)):
+        raise UserError(f"{sample[0].origin} has the columns {listed(names)}. {CURE}")
+    for values, origin in rows:
+        answers = [first_of(values, side) for side in (CHOSEN, REJECTED)] if isinstance(values, dict) else [None]
+        if any(map(is_blank, answers)):
+            dropped["rows without both answers"] += 1
+        else:
+            yield from _pair(values, answers, origin, dropped)
+
+
+def _pair(values: dict[str, Any], answers: list[Any], origin: str, dropped: Dropped) -> Iterator[Record]:
+    if isinstance(request := values.get("input"), dict):  # OpenAI's form
+        values = values | {"input": None} | fields.with_plain_names(request, origin)
+    prompt, chats = prompt_turns(values, origin), list[Any]()
+    for answer in answers:
+        turns = _turns(answer, origin)
+        if turns and role_of(turns[0]) != "assistant":  # a whole chat, whose prompt the row may hold again
+            turns = [turn for turn in prompt[:1] if role_of(turn) == "system" != role_of(turns[0])] + turns
+        else:
+            turns = prompt + turns
+        if not (record := next(make_chat(turns, origin, dropped, values), None)):
+            return
+        chats.append(record.content)
+    (*asked, chosen), (*asked_too, rejected) = chats
+    if asked != asked_too:
+        dropped["pairs whose answers do not follow the same prompt"] += 1
+    elif chosen == rejected:
+        dropped["pairs of identical answers"] += 1
+    else:
+        yield Record([*asked, chosen | {"rejected": rejected}], origin)
+
+
+def _turns(answer: Any, origin: str) -> list[dict[str, Any]]:
+    """An answer is text, a message, or a list of them. In a CSV file, those are text too."""
+    parsed = parsed_cell(answer)
+    parsed = [parsed] if is_message(parsed) else parsed
+    if isinstance(parsed, list) and parsed and all(map(is_message, parsed)):
+        return as_turns("assistant", parsed, origin)
+    before, *said = _SPEAKER.split(answer) if isinstance(answer, str) else [""]
+    if said[:1] == ["Human"] and not before:
+        return [{"role": role, "content": text} for role, text in zip(said[::2], said[1::2], strict=True)]
+    return as_turns("assistant", answer, origin)

@@ -1,0 +1,151 @@
+"""A specialist for labels: a model's first layers, then one that pools the prompt, and a token for each label.
+
+It is an ordinary decoder throughout. Training only leaves out the work on its zeros: an MLP, and most of the head.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from niels_gpt.config.settings import Settings
+from niels_gpt.config.stages import STAGES, StageName
+from niels_gpt.data.label_pieces import with_label_pieces
+from niels_gpt.data.reading import active_sources
+from niels_gpt.data.sources import read_source
+from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.stage_data import StageData
+from niels_gpt.evaluation.questions import LABELLED
+from niels_gpt.runs.checkpoint import SavedModel
+from niels_gpt.runtime.chat_format import ChatFormat, Message
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.model import GPT
+from niels_gpt.training.frozen import freeze_tables, parts_of
+
+MAX_LABELS = 20_000
+SMOOTHING = 0.1
+MEAN_GAIN = 20.0  # so that the mean outweighs the last token
+# The mean leaves one channel alone. It is high in the id that ends a prompt and low in labels, and the head reads it
+# as the one's turn or the other's. So a specialist gives a label and then stops, however little it has trained.
+TURN, TURN_LOGIT = 0, 40.0
+TRAINED_ROWS, COUNTED_TOKENS = 8192, 2**22  # of the embedding: those of the commonest tokens
+
+
+def stage_chats(settings: Settings, stage: StageName, limit: int | None = None) -> list[list[Message]]:
+    """Up to `limit` from each of the stage's sources, before any is split or encoded."""
+    chats: list[Any] = []
+    for name, source in active_sources(settings, stage).items():
+        records = read_source(name, source, STAGES[stage].content, settings.data_folder / "downloads", Dropped())
+        with closing(records):
+            chats += (record.content for record in islice(records, limit))
+    if not chats:
+        raise UserError(f"Nothing in the sources of {STAGES[stage].title} can be used. Check their paths and format.")
+    return chats
+
+
+def are_labels(chats: list[list[Message]]) -> bool:
+    """Whether nearly any row, if it were held out, would find its answer among the others."""
+    rows = {(chat[-2]["content"], chat[-1]["content"]) for chat in chats}
+    counts, plain = (
+        Counter(answer for _, answer in rows),
+        all(len(chat) <= 3 and "tool_calls" not in chat[-1] for chat in chats),
+    )
+    return plain and len(counts) <= MAX_LABELS and sum(n for n in counts.values() if n > 1) >= LABELLED * len(rows)
+
+
+def as_specialist(start: SavedModel, chats: list[list[Message]], layers: int | None) -> SavedModel:
+    """One that is a specialist already keeps its weights, and gains the labels that are new."""
+    answers = {turn["content"] for chat in chats for turn in chat if turn["role"] == "assistant"}
+    if len(answers) > MAX_LABELS or "" in answers or not (layers or 2 * len(answers) <= len(chats)):
+        raise UserError(
+            f"A specialist only chooses among labels, and these {len(chats):,} rows have {len(answers):,} different "
+            "answers. Start from a model that writes, and leave out sft.label_layers."
+        )
+    known, tokenizer = start.tokenizer.chat_format.labels or {}, with_label_pieces(start.tokenizer, answers)
+    chat = tokenizer.chat_format
+    marker, new = chat.prompt_end[-1], [token for label, token in (chat.labels or {}).items() if label not in known]
+    model = start.model if known else _first_layers(start.model, layers or 1, int(marker), chat.stop_id)
+    weights = model.state_dict()
+    config = replace(model.config, vocab_size=max(model.config.vocab_size, tokenizer.vocab_size))
+    added = config.vocab_size - model.config.vocab_size
+    weights["tok_emb.weight"] = torch.cat((table := weights["tok_emb.weight"], table.mean(0).expand(added, -1)))
+    weights["lm_head.weight"] = F.pad(weights["lm_head.weight"], (0, 0, 0, added))
+    for name, opposite in (("tok_emb.weight", marker), ("lm_head.weight", chat.stop_id)):
+        weights[name][new, TURN] = -weights[name][opposite, TURN]
+    model = GPT.from_weights(config, weights, "The specialist", own=True)
+    return replace(start, model=model, tokenizer=tokenizer, untrained_ids=[])
+
+
+@torch.no_grad()
+def _first_layers(whole: GPT, layers: int, marker: int, stop_id: int) -> GPT:
+    """With a blank head, and with the last of them turned into a mean over the tokens so far."""
+    config, last = whole.config, min(layers, whole.config.n_layers) - 1
+    sliding = [layer for layer in config.sliding_layers or () if layer < last]
+    config = replace(config, n_layers=last + 1, tie_embeddings=False, sliding_layers=sliding or None)
+    weights = {
+        name: x.clone()
+        for name, x in whole.state_dict().items()
+        if "blocks." not in name or int(name.split(".")[1]) <= last
+    }
+    weights = {"tok_emb.weight": weights["lm_head.weight"], **weights}
+    weights["lm_head.weight"] = torch.zeros_like(weights["lm_head.weight"])
+    model = GPT.from_weights(config, weights, "The specialist", own=True)
+    block: Any = model.blocks[-1]
+    for name, weight in block.named_parameters():
+        weight.fill_("norm" in name)
+    model.norm_f.weight.fill_(1)
+
+    residuals: list[Tensor] = []
+    with model.norm_f.register_forward_pre_hook(lambda _, inputs: residuals.extend(inputs)):
+        model.hidden_states(torch.linspace(0, config.vocab_size - 1, min(64, config.max_seq_len)).long()[None])
+    gain = MEAN_GAIN * residuals[0].square().mean(-1).sqrt().median()
+    # Attention whose queries are zero is a mean. It takes as many random directions as the values have room for.
+    group, generator = config.n_heads // config.n_kv_heads, torch.Generator().manual_seed(0)
+    values = torch.nn.init.orthogonal_(block.attn.qkv.weight[-config.qkv_sizes[2] :], generator=generator)
+    values[:, TURN] = 0
+    back = values.T.unflatten(1, (config.n_kv_heads, -1)).repeat_interleave(group, dim=1).flatten(1)
+    block.attn.proj.weight.copy_(back * gain / group)
+    if hasattr(block, "post_norm1"):  # Gemma's would undo the gain
+        block.post_norm1.weight.fill_(gain / 4)
+    scale = getattr(model.blocks[0], "embedding_scale", 1)
+    model.tok_emb.weight[marker, TURN] = gain * len(values) ** 0.5 / 4 / scale  # about half as long as the mean
+    model.lm_head.weight[stop_id, TURN] = -TURN_LOGIT / config.d_model**0.5
+    return model
+
+
+def leave_out_zeros(model: GPT, chat: ChatFormat) -> None:
+    freeze_tables(model, sorted({chat.stop_id, *(chat.labels or {}).values()}))
+    vars(model)["embed"] = partial(_with_dropout, model, model.embed)
+    vars(model.blocks[-1].requires_grad_(False).mlp)["forward"] = torch.zeros_like
+
+
+def _with_dropout(model: GPT, embed: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+    return F.dropout(embed(ids), model.config.dropout, model.training)
+
+
+def train_rows_of(model: GPT, data: StageData) -> None:
+    """The embedding rows of the tokens that occur."""
+    counts, correction = np.bincount(data.sample_ids(COUNTED_TOKENS)), parts_of(model.tok_emb)[1]
+    assert correction
+    correction.extend(np.argsort(-counts, kind="stable")[: min(TRAINED_ROWS, np.count_nonzero(counts))].tolist())
+
+
+def label_loss(model: GPT, hidden: Tensor, targets: Tensor, stop_id: int) -> Tensor:
+    """The summed loss over the whole vocabulary, whose other logits are all zero, with smoothing among the labels."""
+    head, correction = parts_of(model.lm_head)
+    assert correction
+    ids = correction.ids
+    logits = (hidden @ (head[ids] + correction.rows).T).float()
+    log_probs = F.pad(logits, (0, 1), value=math.log(len(head) - len(ids))).log_softmax(-1)[:, :-1]
+    losses = F.nll_loss(log_probs, torch.searchsorted(ids, targets).clamp(max=len(ids) - 1), reduction="none")
+    even = -(log_probs * (ids != stop_id)).sum(-1) / (len(ids) - 1)
+    return torch.lerp(losses, even, SMOOTHING * (targets != stop_id)).sum()
