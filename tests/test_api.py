@@ -140,6 +140,15 @@ def test_an_example_runs(tmp_path, name, words):
     assert words in (tmp_path / "printed").read_text()
 
 
+def test_a_student_learns_from_a_teacher(tmp_path, chat_run, chat_file, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    models = [str(chat_run / stage / "best.ckpt") for stage in ("sft", "pretrain")]
+    monkeypatch.setattr("sys.argv", ["distill.py", *models, str(chat_file), "3"])
+    runpy.run_path(str(ROOT / "examples/distill.py"))
+    assert "val_loss" in capsys.readouterr().out
+    assert weights("distilled.ckpt").keys() == weights(models[1]).keys()
+
+
 def test_lightnings_own_callbacks_serve_each_stage(flags, tmp_path):
     saver = ModelCheckpoint(monitor="val_loss")
     summaries = api.fit(**flags, callbacks=[saver, Timer({"hours": 1}), WeightAveraging(), TQDMProgressBar()])

@@ -89,14 +89,6 @@ def test_a_call_that_misses_its_tools_is_counted_and_shown(tmp_path):
     assert "line 2: 'other' is not among its tools" in describe(dropped)
 
 
-@pytest.mark.real_data
-@pytest.mark.parametrize(
-    ("name", "count"), [("chat/messages_drone_tool_calls.jsonl.gz", 103), ("toolcalls/test.jsonl.gz", 210)]
-)
-def test_real_chats_with_calls_are_all_read(shared_data, name, count):
-    assert len(list(read_chats([str(shared_data / name)], Dropped()))) == count
-
-
 def published(name):
     return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
 

@@ -27,7 +27,7 @@ SHARE_IN_STEPS = 0.7  # of the budget, at the speed of a bare block
 FEWEST_STEPS, TASK_STEPS = 40, 120  # a budget in time gets smaller batches rather than fewer steps
 PASSES, PASSES_AT_ONE_CHAT = (2, 10), 72  # at least and at most; they fall with the square root of the chats
 LABEL_STEPS, LABEL_PASSES, MOST_LABEL_LAYERS = 300, (4, 30), 6
-TASK_LORA_RANK, TASK_LR = 32, 1e-3
+TASK_LORA_RANK = 32
 SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word
 SECONDS_PER_VALIDATION, VALIDATION_SHARE, VALIDATION_TOKENS = 200, 0.04, (256, 8192)
 

@@ -87,7 +87,6 @@ def test_other_ways_to_write_a_chat(read):
     primer = "".join(f"{m['role'].title()}: {m['content']}\r\n" for m in LONG)
     assert read(f"\n{primer}\n<dialogue>\n{primer}<dialogue>\n") == ([LONG] * 2, {})
     assert read(json.dumps(LONG, indent=1)) == ([LONG], {})
-    assert read(json.dumps({"messages": LONG, "tools": [{"name": "unused"}]})) == ([LONG], {"lists of tools": 1})
     assert read(as_lines(LONG, LONG)) == read(json.dumps([LONG, LONG])) == ([LONG] * 2, {})
     assert read(as_lines({"prompt": LONG[:-1], "completion": LONG[-1:]})) == ([LONG], {})
     assert read(as_csv(*({"chat_id": number, **m} for number in (1, 2) for m in LONG))) == ([LONG] * 2, {})
@@ -105,9 +104,9 @@ def answered(**fields):
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
-        (answered(tool_calls=[{"id": "1"}]), "chats with tool calls"),
-        (answered(content=[{"type": "tool_use"}]), "chats with tool calls"),
-        (answered(role="function_call"), "chats with tool calls"),
+        (answered(tool_calls=[{"id": "1"}]), "chats with tools or calls that are malformed"),
+        (answered(content=[{"type": "tool_use"}]), "chats with tool calls in a form that is not known"),
+        (answered(role="function_call"), "chats with tools or calls that are malformed"),
         (answered(weight=0), "chats whose answers are all masked"),
         ({**answered(), "label": False}, "chats with an answer labelled as bad"),
         ({"prompt": "Hi", "completion": "Go away", "label": "FALSE"}, "chats with an answer labelled as bad"),
@@ -277,12 +276,13 @@ def test_each_question_of_an_faq_is_a_chat(read):
     assert read("Q: A\nA: B\n\nQ: C\nA: D\nand E\n") == ([chat("A", "B"), chat("C", "D\nand E")], {})
 
 
-def test_turns_are_joined_and_what_has_no_place_is_counted(read):
+def test_turns_are_joined_with_their_reasoning(read):
     roles = ["assistant", "user", "user", "assistant", "assistant"]
     turns = [{"role": role, "content": text} for role, text in zip(roles, "GABCD", strict=True)]
     turns[3]["reasoning_content"] = "Hm."
     turns[4]["content"] = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "D"}]
-    assert read(as_lines({"messages": turns})) == ([chat("A\n\nB", "C\n\nD")], {"greetings": 1, "reasoning traces": 2})
+    asked, answer = chat("A\n\nB", "C\n\nD")
+    assert read(as_lines({"messages": turns})) == ([[asked, answer | {"reasoning_content": "Hm."}]], {"greetings": 1})
 
 
 def test_the_exports_of_chat_services_give_the_branch_that_was_kept(read):
@@ -377,11 +377,12 @@ def test_an_oasst_thread_may_be_deeper_than_the_stack():
     ("name", "total", "dropped"),
     [
         ("chat/alpaca_en_demo.json", 200, 0),
-        ("chat/messages_drone_tool_calls.jsonl.gz", 103, 103),
+        ("chat/messages_drone_tool_calls.jsonl.gz", 103, 0),
         ("chat/messages_kto_en_demo.json", 100, 46),
         ("chat/messages_toy_chat.jsonl", 5, 1),
         ("chat/sharegpt_fastchat_identity.json.gz", 500, 0),
-        ("chat/sharegpt_glaive_toolcall.json", 100, 53),
+        ("chat/sharegpt_glaive_toolcall.json", 100, 0),
+        ("toolcalls/test.jsonl.gz", 210, 0),
         ("dolly", 15_011, 0),
     ],
 )

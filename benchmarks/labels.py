@@ -1,0 +1,117 @@
+"""`--config task` on Banking77, beside an embedding model, and in all three runtimes.
+
+    python benchmarks/labels.py TRAIN.csv TEST.csv --work runs/labels
+
+It needs the test dependencies and `.ci/install llama.cpp`. Keep the machine idle.
+"""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from common import BASE, fit, llama_server
+from sklearn.linear_model import LogisticRegression
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+from niels_gpt import api
+from niels_gpt.data.readers.chats import read_chats
+from niels_gpt.data.sources.records import Dropped
+
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+BATCH, TIMED_ROWS, BINS = 64, 192, 10
+
+
+def read(path: Path) -> tuple[list[str], list[str]]:
+    chats: Any = [record.content for record in read_chats([str(path)], Dropped())]
+    return [chat[0]["content"] for chat in chats], [chat[1]["content"] for chat in chats]
+
+
+def by_length(texts: list[str]) -> list[np.ndarray]:
+    return np.array_split(np.argsort(list(map(len, texts))), -(-len(texts) // BATCH))
+
+
+@torch.no_grad()
+def embedding_peer(train: tuple[list[str], list[str]], texts: list[str]) -> list[str]:
+    tokenizer, model = AutoTokenizer.from_pretrained(EMBEDDING_MODEL), AutoModel.from_pretrained(EMBEDDING_MODEL)
+
+    def embedded(texts: list[str]) -> torch.Tensor:
+        vectors = torch.empty(len(texts), model.config.hidden_size)
+        for rows in by_length(texts):
+            batch = tokenizer([texts[row] for row in rows], padding=True, truncation=True, return_tensors="pt")
+            vectors[rows] = (model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1)
+        return torch.nn.functional.normalize(vectors)
+
+    return list(LogisticRegression(C=30, max_iter=500).fit(embedded(train[0]), train[1]).predict(embedded(texts)))
+
+
+def transformers_answers(folder: Any, texts: list[str], cap: int) -> tuple[list[str], float]:
+    """Greedy, in batches of like length, and the seconds that they took."""
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    answers, started = [""] * len(texts), time.perf_counter()
+    for rows in by_length(texts):
+        # An empty system turn is the shortest prompt that SmolLM2's template gives.
+        system = [{"role": "system", "content": ""}] * (folder == BASE)
+        chats = [[*system, {"role": "user", "content": texts[row]}] for row in rows]
+        batch: Any = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        ids = model.generate(**batch, max_new_tokens=cap, do_sample=False)[:, batch["input_ids"].size(1) :]
+        for row, answer in zip(rows, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True):
+            answers[row] = answer
+    return answers, time.perf_counter() - started
+
+
+def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
+    bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
+    return np.abs(np.bincount(bins, confidence - right)).sum() / len(right)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("train", type=Path)
+    parser.add_argument("test", type=Path)
+    parser.add_argument("--work", type=Path, required=True)
+    args = parser.parse_args()
+    (texts, labels), run = read(args.test), args.work / "run"
+    seconds, summary = fit(run, "--config", "task", "--chat", args.train, "--time", "5m")
+    print(f"fit: {seconds:.0f} s by the wall, {summary['epochs']:.1f} passes")
+
+    started = time.perf_counter()
+    api.predict(model=run, input=args.test, out=args.work / "predicted.jsonl")
+    ours = len(texts) / (time.perf_counter() - started)
+    rows = [json.loads(line) for line in (args.work / "predicted.jsonl").read_text().splitlines()]
+    said = [row["prediction"] for row in rows]
+    right = np.array(said) == np.array(labels)
+    error = calibration_error(np.array([row["confidence"] for row in rows]), right)
+    print(f"ours: {right.mean():.1%} of {len(right):,} rows, calibration error {error:.1%}", flush=True)
+    cap = round(fmean(map(len, AutoTokenizer.from_pretrained(BASE)(labels)["input_ids"]))) + 1
+    theirs = TIMED_ROWS / transformers_answers(BASE, texts[:: len(texts) // TIMED_ROWS][:TIMED_ROWS], cap)[1]
+    print(f"rows a second: predict {ours:.0f} with its loading, generate {theirs:.1f}: {ours / theirs:.1f} times")
+
+    for kind in ("bundle", "transformers", "gguf"):
+        api.export(run_dir=run, format=kind, out=args.work / kind)
+    sys.path.insert(0, str(args.work / "bundle"))
+    from inference import generate_batch, load_bundle
+
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    model, tokenizer = load_bundle(args.work / "bundle")
+    answers = {"the bundle": [one["output_text_for_scoring"] for one in generate_batch(model, tokenizer, chats, 4)]}
+    answers["Transformers"] = transformers_answers(args.work / "transformers", texts, 4)[0]
+    with llama_server(args.work / "gguf", "--threads", str(torch.get_num_threads())) as server:
+        replies = (server.post("/v1/chat/completions", messages=chat, max_tokens=4) for chat in chats)
+        answers["llama-server"] = [reply["choices"][0]["message"]["content"] for reply in replies]
+    for name, texts_of in answers.items():
+        print(f"{name}, decoding freely: the same answer in {sum(map(str.__eq__, texts_of, said)):,} rows", flush=True)
+
+    started = time.perf_counter()
+    share = fmean(map(str.__eq__, map(str, embedding_peer(read(args.train), texts)), labels))
+    print(f"{EMBEDDING_MODEL} and a logistic regression: {share:.1%} in {time.perf_counter() - started:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Whether `finetune`'s defaults learn a small FAQ, and then more of it, without forgetting.
+
+    python benchmarks/support_bot.py --work runs/faq
+
+The product, its facts and all the questions are model-written. An answer is right if it holds its fact's key words.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from common import BASE, fit, write_lines
+
+from niels_gpt import api
+
+# An answer, its key words, four wordings to train on, and a fifth to ask.
+FACTS = [line.split("|") for line in Path(__file__).with_name("support_bot.txt").read_text("utf-8").splitlines()]
+FIRST = 20
+GENERAL = {
+    "What is the capital of France?": "Paris",
+    "Which planet is the largest in the solar system?": "Jupiter",
+    "Who wrote Romeo and Juliet?": "Shakespeare",
+    "What language is spoken in Brazil?": "Portuguese",
+    "What is the chemical symbol for gold?": "Au",
+    "In which country is the city of Rome?": "Italy",
+    "How many days are there in a week?": "seven|7",
+    "Who painted the Mona Lisa?": "Vinci",
+    "Which gas do plants take in from the air?": "carbon dioxide",
+    "On which continent is Egypt?": "Africa",
+}
+
+
+def rows(facts: list[list[str]]) -> list[dict[str, str]]:
+    return [{"question": asked, "answer": answer} for answer, _, *wordings, _ in facts for asked in wordings]
+
+
+def report(model: Any, work: Path, **groups: dict[str, str]) -> None:
+    asked = write_lines(work / "asked.jsonl", [{"question": text} for group in groups.values() for text in group])
+    api.predict(model=model, input=asked, out=work / "said.jsonl", max_new_tokens=32)
+    said = {
+        row["question"]: row["prediction"] for row in map(json.loads, (work / "said.jsonl").read_text().splitlines())
+    }
+    for name, group in groups.items():
+        wrong = {
+            text: said[text] for text, keys in group.items() if not any(key in said[text] for key in keys.split("|"))
+        }
+        print(f"  {name}: {len(group) - len(wrong)} of {len(group)}. Wrong: {wrong}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", type=Path, required=True)
+    work = parser.parse_args().work
+    old, new = ({fact[-1]: fact[1] for fact in facts} for facts in (FACTS[:FIRST], FACTS[FIRST:]))
+    print("before")
+    report(BASE, work, general=GENERAL)
+    seconds, _ = fit(
+        work / "run", "--config", "finetune", "--chat", write_lines(work / "faq.jsonl", rows(FACTS[:FIRST]))
+    )
+    print(f"after {seconds:.0f} s")
+    report(work / "run", work, facts=old, general=GENERAL)
+    seconds, _ = fit(work / "run", "--chat", write_lines(work / "more.jsonl", rows(FACTS[FIRST:])))
+    print(f"after 20 further rows and {seconds:.0f} s")
+    report(work / "run", work, old=old, new=new, general=GENERAL)
+
+
+if __name__ == "__main__":
+    main()

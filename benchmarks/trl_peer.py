@@ -1,0 +1,95 @@
+"""TRL's trainers on SmolLM2-135M-Instruct, in FP32 on the CPU. `against_trl.py` runs each in a process of its own."""
+
+import resource
+import time
+from pathlib import Path
+from tempfile import gettempdir
+from typing import Any
+
+import torch
+from common import BASE
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, TrainerCallback
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+# Its defaults are for a GPU. Without recomputation and BF16, which this CPU lacks, it is much faster.
+AT_ITS_BEST: dict[str, Any] = {
+    "output_dir": str(Path(gettempdir(), "trl")),
+    "use_cpu": True,
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "optim": "adamw_torch_fused",
+    "save_strategy": "no",
+    "logging_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "num_train_epochs": 1,
+}
+
+
+def _model() -> Any:
+    return AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
+
+
+class _ByTheClock(TrainerCallback):
+    """A short warm-up, and then TRL's usual straight line down to zero, over so many seconds."""
+
+    def __init__(self, seconds: float, lr: float) -> None:
+        self.seconds, self.lr = seconds, lr
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.started = time.perf_counter()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:  # type: ignore[override]
+        spent = (time.perf_counter() - self.started) / self.seconds
+        for group in optimizer.param_groups:
+            group["lr"] = self.lr * max(0, 1 - spent) * min(1, (state.global_step + 1) / 4)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop |= time.perf_counter() - self.started >= self.seconds
+
+
+def sft_for(
+    seconds: float, train: list[Any], val: list[Any], lora: bool, lr: float, out: Path | None
+) -> dict[str, float]:
+    config = SFTConfig(**AT_ITS_BEST, per_device_train_batch_size=4, train_sampling_strategy="group_by_length")
+    adapters = LoraConfig(r=32, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
+    data: Any = {"train_dataset": Dataset.from_list(train), "eval_dataset": Dataset.from_list(val)}
+    trainer: Any = SFTTrainer(_model(), config, **data, peft_config=adapters, callbacks=[_ByTheClock(seconds, lr)])
+    trainer.train()
+    result = {"rows": 4 * trainer.state.global_step, "val_loss": trainer.evaluate()["eval_loss"]}
+    if out:
+        (trainer.model.merge_and_unload() if lora else trainer.model).save_pretrained(out)
+        trainer.processing_class.save_pretrained(out)
+    return result
+
+
+def sft_seconds(rows: list[Any], at_once: int, per_step: int) -> float:
+    """Of one pass over rows that are tokenized already."""
+    sizes: Any = {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": per_step // at_once}
+    config = SFTConfig(
+        **AT_ITS_BEST, **sizes, max_length=None, completion_only_loss=True, train_sampling_strategy="group_by_length"
+    )
+    return SFTTrainer(_model(), config, train_dataset=Dataset.from_list(rows)).train().metrics["train_runtime"]
+
+
+def dpo_speed(pairs: list[Any], at_once: int, per_step: int) -> dict[str, float]:
+    """With the reference's log-probabilities computed first, which is its leanest way."""
+    sizes: Any = {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": per_step // at_once}
+    config = DPOConfig(**AT_ITS_BEST, **sizes, precompute_ref_log_probs=True)
+    scoring, seconds = DPOTrainer._precompute_ref_logps, []
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        started, scored = time.perf_counter(), scoring(*args, **kwargs)
+        seconds.append(time.perf_counter() - started)
+        return scored
+
+    DPOTrainer._precompute_ref_logps = timed  # type: ignore[method-assign]
+    seconds.append(
+        DPOTrainer(_model(), args=config, train_dataset=Dataset.from_list(pairs)).train().metrics["train_runtime"]
+    )
+    return {
+        "pairs_per_second": len(pairs) / sum(seconds),
+        "gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
+    }
