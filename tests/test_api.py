@@ -5,6 +5,7 @@ import inspect
 import logging
 import pydoc_data.topics
 import re
+import runpy
 import signal
 import threading
 
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from forking import forks, run_as_script
-from helpers import ROOT, TINY, chats, python, read_json, read_lines, write_chats, write_documents
+from helpers import ROOT, TINY, chats, python, read_json, read_lines, weights, write_chats, write_documents
 from lightning.pytorch.callbacks import (
     Callback,
     EarlyStopping,
