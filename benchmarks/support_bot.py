@@ -6,13 +6,13 @@ The product, its facts and all the questions are model-written. An answer is rig
 """
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
 from common import BASE, fit, write_lines
 
-from niels_gpt import api
+from niels_gpt.formats.loading import open_model
+from niels_gpt.runtime.generation import generate_batch
 
 # An answer, its key words, four wordings to train on, and a fifth to ask.
 FACTS = [line.split("|") for line in Path(__file__).with_name("support_bot.txt").read_text("utf-8").splitlines()]
@@ -35,12 +35,13 @@ def rows(facts: list[list[str]]) -> list[dict[str, str]]:
     return [{"question": asked, "answer": answer} for answer, _, *wordings, _ in facts for asked in wordings]
 
 
-def report(model: Any, work: Path, **groups: dict[str, str]) -> None:
-    asked = write_lines(work / "asked.jsonl", [{"question": text} for group in groups.values() for text in group])
-    api.predict(model=model, input=asked, out=work / "said.jsonl", max_new_tokens=32)
-    said = {
-        row["question"]: row["prediction"] for row in map(json.loads, (work / "said.jsonl").read_text().splitlines())
-    }
+def report(model: Any, **groups: dict[str, str]) -> None:
+    saved, asked = open_model(str(model)), [text for group in groups.values() for text in group]
+    # Freely, as in a chat. `predict` would hold the model to the FAQ's answers.
+    results = generate_batch(
+        saved.model, saved.tokenizer.runtime, [[{"role": "user", "content": q}] for q in asked], 32
+    )
+    said = {text: result["output_text_for_scoring"] for text, result in zip(asked, results, strict=True)}
     for name, group in groups.items():
         wrong = {
             text: said[text] for text, keys in group.items() if not any(key in said[text] for key in keys.split("|"))
@@ -54,15 +55,15 @@ def main() -> None:
     work = parser.parse_args().work
     old, new = ({fact[-1]: fact[1] for fact in facts} for facts in (FACTS[:FIRST], FACTS[FIRST:]))
     print("before")
-    report(BASE, work, general=GENERAL)
+    report(BASE, general=GENERAL)
     seconds, _ = fit(
         work / "run", "--config", "finetune", "--chat", write_lines(work / "faq.jsonl", rows(FACTS[:FIRST]))
     )
     print(f"after {seconds:.0f} s")
-    report(work / "run", work, facts=old, general=GENERAL)
+    report(work / "run", facts=old, general=GENERAL)
     seconds, _ = fit(work / "run", "--chat", write_lines(work / "more.jsonl", rows(FACTS[FIRST:])))
     print(f"after 20 further rows and {seconds:.0f} s")
-    report(work / "run", work, old=old, new=new, general=GENERAL)
+    report(work / "run", old=old, new=new, general=GENERAL)
 
 
 if __name__ == "__main__":

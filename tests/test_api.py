@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from forking import forks, run_as_script
-from helpers import ROOT, TINY, chats, python, read_json, read_lines, weights, write_chats, write_documents
+from helpers import ROOT, TINY, chats, read_json, read_lines, weights, write_chats, write_documents
 from lightning.pytorch.callbacks import (
     Callback,
     EarlyStopping,
@@ -125,7 +125,10 @@ def test_the_example_of_the_manual_runs_as_printed(tmp_path):
         [*pydoc_data.topics.topics.values(), inspect.getsource(argparse), inspect.getsource(inspect)],
     )
     write_chats(tmp_path / "chats.jsonl", chats(40))
-    python("-c", re.sub(r"steps=\d+", "steps=3", code).replace("interval=50", "interval=2"), cwd=tmp_path)
+    (tmp_path / "script.py").write_text(re.sub(r"steps=\d+", "steps=3", code).replace("interval=50", "interval=2"))
+    process = forks.Process(target=run_as_script, args=(tmp_path / "script.py", tmp_path))
+    process.start()
+    process.join()
     assert (tmp_path / "bundle/inference.py").exists()
 
 

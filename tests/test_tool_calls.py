@@ -13,6 +13,7 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer
 
 from niels_gpt import api
+from niels_gpt.data.encoding import Encoder
 from niels_gpt.data.readers.chats import read_chats
 from niels_gpt.data.sources.records import Dropped, describe
 from niels_gpt.evaluation.questions import Question
@@ -27,7 +28,7 @@ from niels_gpt.runtime.tools import HERMES
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Today's", "parameters": SCHEMA}
-CLOCK = {"name": "clock", "parameters": {"type": "object", "properties": {"zone": {"type": "integer"}}}}
+CLOCK = {"name": "clock", "parameters": {"type": "object", "properties": {"content": {"type": "integer"}}}}
 TOOLS = [{"type": "function", "function": WEATHER}]
 ASKED, ANSWERED = chat("Weather in Oslo?", "It rains.")
 RESULT = {"role": "tool", "content": "rain"}
@@ -71,11 +72,23 @@ def test_every_form_of_a_call_gives_the_same_chat(tmp_path):
     assert (chats, dropped) == ([[ASKED | {"tools": TOOLS}, call, RESULT, ANSWERED]] * 4, {})
 
     other = {
-        "messages": [ASKED, calling({"zone": 1}, name="clock")],
+        "messages": [ASKED, calling({"content": 1}, name="clock")],
         "tools": [{"type": "function", "function": CLOCK}],
     }
     pq.write_table(pa.Table.from_pylist([{"messages": WHOLE, "tools": TOOLS}, other]), tmp_path / "a.parquet")
     assert next(read_chats([str(tmp_path / "a.parquet")], Dropped())).content == chats[0]
+
+
+def test_a_column_of_other_tools_costs_no_chat(tmp_path):
+    chats, dropped = read(tmp_path / "a.jsonl", {"messages": [ASKED, ANSWERED], "tools": "hammer"})
+    assert (chats, dropped.total()) == ([[ASKED, ANSWERED]], 1)
+
+
+@pytest.mark.parametrize("last_only", [False, True])
+def test_a_long_chat_is_never_cut_between_a_call_and_its_result(chat_run, last_only):
+    encoder = Encoder(open_model(str(chat_run)).tokenizer, False, 60, last_turn_only=last_only)
+    (encoded,) = encoder.encode("a", [([ASKED, calling({"city": "Oslo " * 30}), RESULT, ANSWERED], "a")])
+    assert encoded == ([], ("chats too long for the context",))
 
 
 def test_a_call_that_misses_its_tools_is_counted_and_shown(tmp_path):
@@ -195,10 +208,11 @@ def test_calls_are_graded_over_every_row():
         (due, "No."),
         ("No.", "I cannot."),  # all three
         ("No.", written("unknown", "{}")),
+        ("No.", None),
     ]
     scores = grade_calls([Question([], "", [answer], tools) for answer, _ in said], [text for _, text in said])
     assert scores.pop("where_due") == {"rows": 5, "valid": 3 / 5, "right_name": 3 / 5, "exact": 1 / 5}
-    assert scores == {"rows": 7, "valid": 4 / 7, "right_name": 4 / 7, "exact": 2 / 7}
+    assert scores == {"rows": 8, "valid": 4 / 8, "right_name": 4 / 8, "exact": 2 / 8}
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Putting the rule's plan into a request, under whatever the user has set. The request stores it with the run."""
 
 import math
+import shlex
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from niels_gpt.data.tokenizer_store import kept_tokenizer
 from niels_gpt.runs.request import AutoRecord, Request
 
 TIMINGS = 2  # of the plan for a guessed speed and, if its real speed calls for another model, of that one
+OUTGROWN = 4  # times the earlier budget
 
 
 def is_open_to_auto(request: Request, stage: str) -> bool:
@@ -66,6 +68,23 @@ class Planner:
         settings = validated(overridden(settings.model_dump(), plan.values)).in_run(settings.run_dir)
         check_together(settings, self.request.stages)
         return settings
+
+
+def outgrown(request: Request, began_with: Settings) -> str | None:
+    """What a new plan would be, if pretraining now has many times the budget that its model was chosen for."""
+    old, new = began_with.pretrain, request.settings.pretrain
+    grown = any(now and now >= OUTGROWN * (then or 0) for then, now in ((old.time, new.time), (old.steps, new.steps)))
+    if not (grown and request.auto.flops):
+        return None
+    size, model = Planner(request).plan().size, request.settings.model
+    if size.width <= model.d_model:
+        return None
+    budget = f"--time {math.ceil(new.time / 60)}m" if new.time else f"--steps {new.steps}"
+    return (
+        f"This run keeps its {model.n_layers} layers of width {model.d_model}, which were chosen for a far smaller "
+        f"budget. A new plan would take {size.layers} of width {size.width}, and end better. To start that one:\n"
+        f"  niels-gpt fit --run-dir {shlex.quote(str(request.run.path))} --stage pretrain --restart {budget}"
+    )
 
 
 def with_choices(request: Request) -> Request:

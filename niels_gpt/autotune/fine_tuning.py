@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from niels_gpt.autotune.measuring import measure_block
-from niels_gpt.config.files import flattened, merged, overridden
+from niels_gpt.config.files import flattened, merged, overridden, without_withdrawn
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES, UNITS, StageName
 from niels_gpt.config.validation import check_together, validated
@@ -27,16 +27,19 @@ SHARE_IN_STEPS = 0.7  # of the budget, at the speed of a bare block
 FEWEST_STEPS, TASK_STEPS = 40, 120  # a budget in time gets smaller batches rather than fewer steps
 PASSES, PASSES_AT_ONE_CHAT = (2, 10), 72  # at least and at most; they fall with the square root of the chats
 LABEL_STEPS, LABEL_PASSES, MOST_LABEL_LAYERS = 300, (4, 30), 6
-TASK_LORA_RANK = 32
+LORA_RANK, LORA_LR = 32, 2e-3
 SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word
-SECONDS_PER_VALIDATION, VALIDATION_SHARE, VALIDATION_TOKENS = 200, 0.04, (256, 8192)
+SECONDS_PER_VALIDATION, STEPS_PER_VALIDATION = 200, 100  # at least
+VALIDATION_SHARE, VALIDATION_TOKENS = 0.04, (256, 8192)
 
 
 def fine_tuning_request(request: Request, stage: StageName, spent: float = 0) -> tuple[Request, float | None]:
     """With the choices, and the tokens a second if the budget is one of time, of which `spent` seconds are gone."""
-    settings = request.settings
-    named = {*request.given, *flattened(request.config.values)}
-    given = {key: value for key, value in flattened(settings.model_dump()).items() if key in named}
+    values = request.settings.model_dump()
+    given = {key: value for key, value in flattened(values).items() if key in request.given}
+    earlier = {key: value for key, value in request.auto.chosen.items() if key in (stage, "model")}
+    values = without_withdrawn(values, earlier, overridden({}, given))
+    settings = validated(values).in_run(request.settings.run_dir)
     start = starting_point(settings, stage)[0]
     assert start
     rule = _Rule(settings, stage, start, given, spent)
@@ -71,12 +74,11 @@ class _Rule:
             return self._add_steps(tokens / length, 4, FEWEST_STEPS, f"windows of {length:,} tokens")
         self.chats = stage_chats(self.settings, self.stage, SURVEYED_CHATS)
         is_task = self.stage == "sft" and self.settings.sft.task
-        wanted = self.given.get("sft.label_layers", is_task and not self.given.get("sft.lora_rank") and None)
-        if self.stage == "sft" and (wanted or self.start.tokenizer.chat_format.labels):
+        if self.stage == "sft" and (self.given.get("sft.label_layers") or self.start.tokenizer.chat_format.labels):
             return self._add_specialist()
         if is_task and len({str(chat[-1]) for chat in self.chats}) == 1 < len(self.chats):
             raise UserError("Every row has the same answer, so there is nothing to learn. Check --answer-column.")
-        may_specialise = is_task and wanted is None and "sft.label_layers" not in self.given
+        may_specialise = is_task and not ("sft.label_layers" in self.given or self.given.get("sft.lora_rank"))
         self._add_specialist() if may_specialise and are_labels(self.chats) else self._add_generating(is_task)
 
     def _set(self, key: str, value: Any) -> Any:
@@ -110,21 +112,28 @@ class _Rule:
             self._set("label_layers", None)
             self._set("best_by", "exact_match" if is_task and answers <= SHORT_ANSWER else "loss")
             self._set("max_repeats", float(max(4, passes)))
+        lora, is_open = bool(self.options.lora_rank), not (self.options.steps or self.options.time)
+        is_little = self.stage == "sft" and is_open and passes > PASSES[0]
+        if is_task or (is_little and self.start.base):  # LoRA is quicker, and forgets less at a high rate
+            lora = bool(rank := self._set("lora_rank", LORA_RANK))
+            self._set("lr", float(f"{LORA_LR * (self.start.base or {}).get('lr_factor', 1):.2g}") if lora else None)
+            self.reasons.append(
+                f"The model learns to write the answers, with {f'LoRA of rank {rank}' if lora else 'all weights'}."
+            )
         if is_task:
             passes = self._set("max_epochs", float(max(4, passes))) or math.inf
-            rank = self._set("lora_rank", TASK_LORA_RANK)
-            method = f"LoRA of rank {rank}" if rank else "all its weights"
-            self.reasons.append(f"The model learns to write the answers, with {method}, for up to {passes:g} passes.")
-        elif self.stage == "sft" and not (self.options.steps or self.options.time):
-            passes = self._set("epochs", float(passes)) or passes
+        elif self.stage == "sft" and is_open:
+            passes = self._set("epochs", passes) or passes
             self.reasons.append(f"{passes:g} passes over the {count:,} chats. The fewer they are, the more they need.")
         else:
             passes = self.options.epochs or math.inf
-        lora = bool(is_task and rank) or bool(self.options.lora_rank)
         tokens = self._affordable(flops_per_token(self.config, self.config.vocab_size * answers / length, length, lora))
         chats = min(tokens / length, passes * count)
         self._add_steps(
-            chats, 32 if is_task else 8, TASK_STEPS if is_task else FEWEST_STEPS, UNITS[STAGES[self.stage].content]
+            chats,
+            32 if is_task else 8,
+            TASK_STEPS if is_task or is_little else FEWEST_STEPS,
+            UNITS[STAGES[self.stage].content],
         )
 
     def _add_specialist(self) -> None:
@@ -159,13 +168,16 @@ class _Rule:
         size = most if self.options.steps else _power_of_two(rows / fewest_steps, self.settings.devices, most)
         size = self._set("batch_size", size)
         steps = min(self.options.steps or math.inf, math.ceil(min(rows, 2**40) / size))
-        count = int(np.clip(min(self.seconds / SECONDS_PER_VALIDATION, max(3, steps / 50)), 1, 10))
+        # A short stage has too few held-out rows to choose a better checkpoint than its last.
+        count = int(np.clip(min(self.seconds / SECONDS_PER_VALIDATION, steps / STEPS_PER_VALIDATION), 1, 10))
         affordable = 3 * VALIDATION_SHARE * self.seconds * (self.speed or 1) / (count + 1)  # no backward pass
         self._set("eval_tokens", scored or int(np.clip(affordable, *VALIDATION_TOKENS)))
         # The number of steps is an estimate, and the last one is always validated.
         self._set("eval_every", None if count == 10 else math.ceil(steps / count * (1 + bool(self.speed) / count)))
         known = f"About {steps:,} steps" if rows < math.inf or self.options.steps else "Steps"
-        self.reasons.append(f"{known} of {size} {unit}, with up to {count} validation{'s' * (count > 1)}.")
+        self.reasons.append(
+            f"{known} of {size} {unit}, validated {f'up to {count} times' if count > 1 else 'at the end'}."
+        )
 
 
 def _power_of_two(wanted: float, least: int, most: int) -> int:

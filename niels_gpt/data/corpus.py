@@ -48,7 +48,7 @@ class Corpus:
     def __init__(self, records: Iterable[Record], dropped: Dropped, scratch: Path) -> None:
         self.dropped = dropped
         self._file = tempfile.TemporaryFile(buffering=0, dir=scratch)  # noqa: SIM115 - `close` does it
-        self._holds_chats = self.has_tools = False
+        self.holds_chats = self.has_tools = False
         entries = self.append(records)
         self.read_bytes = int(entries["bytes"].sum())
         self.entries = self.unique(entries)
@@ -59,7 +59,7 @@ class Corpus:
 
     def trained_bytes(self) -> int:
         """Of the documents, or of the answers that are not masked."""
-        if not self._holds_chats:
+        if not self.holds_chats:
             return int(self.entries["bytes"].sum())
         turns = (turn for chat, _ in self.contents(self.entries) for turn in NATIVE_FORMAT.as_text(chat))  # type: ignore[arg-type]
         return sum(
@@ -71,7 +71,7 @@ class Corpus:
 
     def contents(self, entries: np.ndarray) -> Iterator[Stored]:
         for data, origin in self._read(entries):
-            if self._holds_chats:
+            if self.holds_chats:
                 yield [_turn(*stored) for stored in json.loads(data)], origin
             else:
                 yield data, origin
@@ -96,7 +96,7 @@ class Corpus:
                 data = content.encode()
                 key = group = content_hash(data)
             else:
-                self._holds_chats = True
+                self.holds_chats = True
                 self.has_tools |= any("tools" in turn or "tool_calls" in turn for turn in content)
                 data = chat_bytes(content)
                 opening = next(turn["content"] for turn in content if turn["role"] == "user")

@@ -128,7 +128,7 @@ class Encoder:
         system, turns, tokenizer = prompt[: 1 - len(prompt) % 2], prompt[1 - len(prompt) % 2 :], self.tokenizer
         if MASKED.keys() <= answers[0].keys():
             return Encoded([], ("chats whose last answer is masked",))
-        for first in range(0, len(turns), 2):
+        for first in (at for at in range(0, len(turns), 2) if "is_result" not in turns[at]):
             ids, mask, lengths = list[int](), list[bool](), list[tuple[int, int]]()
             for answer in answers:
                 own, supervised = tokenizer.chat_format.encode_last_turn(
@@ -151,7 +151,7 @@ class Encoder:
             if done:
                 reach = max(done + 1, bisect_right(bounds, bounds[done] + limit) - 1)
                 ids, supervised, ends = self._exchanges(system + turns[2 * done : 2 * reach])
-            count = bisect_right(ends, limit)
+            count = 0 if "is_result" in turns[2 * done] else bisect_right(ends, limit)  # a result needs its call
             part = system + turns[2 * done : 2 * (done + count)]
             if not count:
                 notes.append("exchanges too long for the context")

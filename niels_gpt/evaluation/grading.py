@@ -37,7 +37,7 @@ def grade(
             for asked, said in wrong[:SHOWN]
         ],
     }
-    if calls := grade_calls(questions, texts):
+    if calls := grade_calls(questions, [prediction.text for prediction in predictions]):
         scores["tool_calls"] = calls
     if are_labels:
         pairs = Counter((_cut(asked.answers[0]), _cut(said.text)) for asked, said in wrong).most_common(SHOWN)

@@ -9,7 +9,7 @@ from niels_gpt.evaluation.questions import Question
 from niels_gpt.runtime.chat_format import calls_in
 
 
-def grade_calls(questions: list[Question], texts: list[str]) -> dict[str, Any] | None:
+def grade_calls(questions: list[Question], texts: list[str | None]) -> dict[str, Any] | None:
     """Over every row, and again over those in which a call is due. None if no row has tools or a call."""
     dues = [_calls(question.answers[0])[0] for question in questions]
     if not any(dues) and not any(question.tools for question in questions):
@@ -25,9 +25,9 @@ def _calls(text: str) -> tuple[list[tuple[str, Any]], bool]:
     return [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls], not malformed
 
 
-def _verdict(question: Question, due: list[tuple[str, Any]], text: str) -> dict[str, bool]:
+def _verdict(question: Question, due: list[tuple[str, Any]], text: str | None) -> dict[str, bool]:
     """Where no call is due, making none is valid, right and exact. The order of several does not count."""
-    made, parsed = _calls(text)
+    made, parsed = ([], False) if text is None else _calls(text)
     fits = not any(call_fault(*call, [*question.tools]) for call in made)
     return {
         "valid": parsed and fits and bool(made or not due),

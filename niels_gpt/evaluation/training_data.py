@@ -91,9 +91,14 @@ def separate(corpus: Corpus, stages: list[StageData], system: str | None) -> tup
     for at, (chat, _) in enumerate(corpus.contents(entries) if system else ()):
         if isinstance(chat, list) and chat[0]["role"] != "system":  # `whole` keeps its hash without that turn
             keys["hash"][at] = content_hash(chat_bytes([{"role": "system", "content": str(system)}, *chat]))
+    bare = entries.copy()  # stages of earlier releases read a chat without its tools and reasoning
+    for at, (chat, _) in enumerate(corpus.contents(entries) if corpus.holds_chats else ()):
+        turns = [{key: turn[key] for key in turn if key not in ("tools", "reasoning_content")} for turn in chat]  # type: ignore[index, union-attr]
+        bare["hash"][at] = content_hash(chat_bytes(turns))
     for data in stages:
         held_out = np.isin(keys["hash"], np.concatenate([part.index["hash"] for part in data.val.values()]))
-        seen |= occurs_in(keys, *(part.index for part in data.train.values())) & ~(held_out & data.held_out)
+        trained = [part.index for part in data.train.values()]
+        seen |= (occurs_in(keys, *trained) | occurs_in(bare, *trained)) & ~(held_out & data.held_out)
     return entries[~seen], entries[seen]
 
 

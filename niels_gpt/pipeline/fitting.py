@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from lightning.pytorch import Callback
 
-from niels_gpt.autotune.choosing import is_open_to_auto
+from niels_gpt.autotune.choosing import is_open_to_auto, outgrown
 from niels_gpt.common.clock import clock, keeping_awake
 from niels_gpt.common.console import format_duration, log
 from niels_gpt.common.memory import explaining_lack_of_memory
@@ -23,6 +23,7 @@ from niels_gpt.pipeline.preparing import plan_new, prepare_later
 from niels_gpt.pipeline.restarting import working_on
 from niels_gpt.reporting.findings import FEW_STEPS
 from niels_gpt.reporting.page import write_report
+from niels_gpt.runs.checkpoint import settings_of
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.lineage import is_stale
 from niels_gpt.runs.request import Request
@@ -77,6 +78,8 @@ class _Fitting:
             if summary := finished_summary(request.settings, stage, checkpoint):
                 request.store()
                 return summary
+            if checkpoint and stage == "pretrain" and (advice := outgrown(request, settings_of(checkpoint))):
+                log(advice)
         if checkpoint or (stage in self.ahead and not is_open_to_auto(request, stage)):
             plan = plan_stage(request.settings, stage, checkpoint, self.ahead.pop(stage, None))
             self.ahead = self.ahead or prepare_later(request, plan)
@@ -85,7 +88,8 @@ class _Fitting:
         earlier = seconds_spent(checkpoint) if checkpoint else 0.0
         if anew and not request.restart:  # first, so that a kill in between loses neither the model nor the chats
             request.store()
-        if not checkpoint:
+            plan.folder.move_aside(request.settings.sft.continues)
+        elif not checkpoint:
             plan.folder.move_aside()
         del checkpoint  # its file is about to be replaced
         request.store()

@@ -93,5 +93,8 @@ def plan_new(
 def prepare_later(request: Request, plan: StagePlan, started_too: bool = False) -> dict[str, StageDataModule]:
     """The data of the stages after the planned one, so that a fault in it does not wait for hours."""
     later = request.stages[request.stages.index(plan.datamodule.stage) + 1 :]
-    wanted = [name for name in later if started_too or not request.run.stage(name).started]
-    return {name: prepare_ahead(request.settings, name, plan) for name in wanted}
+    ahead, tokenizer = {}, None
+    for name in (name for name in later if started_too or not request.run.stage(name).started):
+        ahead[name] = prepare_ahead(request.settings, name, plan, tokenizer)
+        tokenizer = ahead[name].tokenizer
+    return ahead

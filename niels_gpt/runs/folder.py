@@ -26,10 +26,11 @@ class StageFolder:
     def started(self) -> bool:
         return self.last.exists()
 
-    def move_aside(self) -> None:
+    def move_aside(self, name: str | None = None) -> None:
         """If it has anything to lose."""
         if self.started or self.best.exists():
-            log(f"Moved the earlier {self.path.name} stage to {move_aside(self.path)}")
+            moved = self.path.rename(self.path.with_name(name)) if name else move_aside(self.path)
+            log(f"Moved the earlier {self.path.name} stage to {moved}")
 
 
 @dataclass(frozen=True)

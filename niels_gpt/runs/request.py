@@ -5,12 +5,12 @@ from copy import deepcopy
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
 from niels_gpt.common.paths import PathLike, absolute_path, user_path
-from niels_gpt.common.storage import aside, json_bytes, write_json
+from niels_gpt.common.storage import json_bytes, write_json
 from niels_gpt.config.demo import DEMO, suited_to_the_chats
 from niels_gpt.config.files import (
     Values,
@@ -70,9 +70,11 @@ class Request:
     auto: AutoRecord
 
     def starts_anew(self, stage: StageName) -> bool:
-        """Though it may have started before."""
-        earlier = stage == "sft" and self.settings.sft.continues
-        return self.restart or bool(earlier and not (self.run.path / earlier).exists())
+        """Though it may have started before: by `--restart`, or since further chats are to go on from its model."""
+        earlier, folder = stage == "sft" and self.settings.sft.continues, self.run.stage(stage)
+        if self.restart or not (earlier and folder.summary.exists()):
+            return self.restart
+        return read_json_object(folder.resolved_settings)[stage].get("continues") != earlier
 
     def store(self) -> None:
         """Later commands on this run start from these settings."""
@@ -96,6 +98,7 @@ def resolve(config: PathLike | None, flags: Flags, stage: StageName | None = Non
     if restart:  # the first stage that restarts takes the later ones with it
         started = [each for each in started if list(STAGES).index(each) < list(STAGES).index(stages[0])]
     stored = _stored(run, stage or stages[0])
+    earlier_init = stored.settings.get("init")
     values, record = _configured(stored, name, stages)
     if restart and (any(map(flags.get, SOURCE_FLAGS)) or any(map(_names_a_source, flattened(overrides)))):
         preset = validated(record.values).model_dump()
@@ -103,7 +106,8 @@ def resolve(config: PathLike | None, flags: Flags, stage: StageName | None = Non
             values[each] |= {key: preset[each][key] for key in SOURCE_LISTS}
     earlier_chats = deepcopy(values["sft"]["sources"])
     apply_data_flags(values, flags)
-    if "sft" in stages and _adds_chats(run, values["sft"], earlier_chats, restart):
+    same_start = earlier_init in (values["init"], values["init"] and absolute_path(values["init"]))
+    if "sft" in stages and (restart or same_start) and _adds_chats(run, values["sft"], earlier_chats, restart):
         started = [each for each in started if each != "sft"]
     probe = validated(overridden(values, overrides))
     stages = [each for each in stages if probe.stage(each).sources or not STAGES[each].optional] or stages
@@ -138,11 +142,27 @@ def _adds_chats(run: Run, sft: Values, earlier: Values, restart: bool) -> bool:
     elif new and finished and not moved:
         free = (f"chats-{number}" for number in count(2) if f"chats-{number}" not in earlier)
         sft["sources"] = earlier | {next(free) if name in earlier else name: source for name, source in new.items()}
-        sft["continues"] = aside(folder.path).name
+        for source in new.values():
+            source |= _same_columns(source, earlier)
+        names = (f"sft.old-{number}" for number in count(1 + int((sft["continues"] or "-0").rpartition("-")[2])))
+        sft["continues"] = next(name for name in names if not (run.path / name).exists())
         return True
     elif sft["continues"] and not new:  # the same command again
         sft["sources"] = earlier
     return False
+
+
+def _same_columns(source: Values, earlier: Values) -> Values:
+    """Those that were named for an earlier table, if this one has them and names none."""
+    from niels_gpt.data.readers.prompts import has_columns  # it imports every reader
+
+    if source.get("prompt_columns") or source.get("answer_column") or not all(map(os.path.exists, source["path"])):
+        return {}
+    named: list[Any] = [{key: one[key] for key in ("prompt_columns", "answer_column")} for one in earlier.values()]
+    fitting = (
+        one for one in named if any(one.values()) and has_columns(source["path"][0], source.get("encoding"), one)
+    )
+    return next(fitting, {})
 
 
 def _names_a_source(key: str) -> bool:

@@ -102,6 +102,7 @@ class StageDataModule(LightningDataModule):
     ) -> None:
         """The data for that module's tokenizer and context. With a checkpoint, the data that its stage began with."""
         self._fit_micro_batches_to(module)
+        self.made_for = module.tokenizer  # the data may then add to its chat format
         tokens = self.options.time and expected_tokens(module, self.settings, self.micro_batch_size, tokens_per_second)
         self._preparation = Preparation(self.stage, self.settings, self.settings.data_folder, module.seq_len, tokens)
         if checkpoint:

@@ -14,6 +14,7 @@ from torch.nn import Parameter
 from niels_gpt.config.files import RECORD_KEY
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES
+from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
 from niels_gpt.runs.folder import Run, StageFolder
 from niels_gpt.runtime.errors import UserError, read_json_object
@@ -84,7 +85,7 @@ def plan_stage(
     execution = _execution(module.settings, stage, checkpoint)
     rows = fit_to_device(module, execution, checkpoint)
     check_disk_space(module, stages_to_store, resumes=bool(checkpoint))  # before hours go into the data
-    if ahead is None:
+    if ahead is None or ahead.made_for != module.tokenizer:  # the stage before may have changed the chat format
         ahead = _data_module(module.settings, stage, rows)
         ahead.prepare_for(module, checkpoint, tokens_per_second)
     ahead.settings, execution.micro_batch_size = module.settings, ahead.micro_batch_size
@@ -103,12 +104,14 @@ def replan_stage(earlier: StagePlan, settings: Settings, tokens: float) -> Stage
     return plan
 
 
-def prepare_ahead(settings: Settings, stage: str, earlier: StagePlan) -> StageDataModule:
+def prepare_ahead(
+    settings: Settings, stage: str, earlier: StagePlan, tokenizer: TextTokenizer | None = None
+) -> StageDataModule:
     """The data of a stage whose starting model has yet to be trained, by the `earlier` plan."""
     assert earlier.module
     # The stand-in shares that model's memory, but may freeze its own weights. Earlier adapters serve as its own.
     shared = {id(weight): Parameter(weight.data, weight.requires_grad) for weight in earlier.module.parameters()}
-    start = SavedModel(deepcopy(earlier.module.model, shared), earlier.datamodule.tokenizer)
+    start = SavedModel(deepcopy(earlier.module.model, shared), tokenizer or earlier.datamodule.tokenizer)
     its = settings.with_stage(stage, lora_rank=None) if earlier.module.options.lora_rank else settings
     stand_in = resolve_name(STAGES[stage].module)(its.model_copy(update={"model": earlier.settings.model}), start)
     datamodule = _data_module(settings, stage, fit_to_device(stand_in, _execution(settings, stage, None)))

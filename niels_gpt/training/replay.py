@@ -81,8 +81,9 @@ def replay_for(module: "SFTModule") -> Replay | None:
 
 def _pretraining_text(module: "SFTModule", start: SavedModel) -> StageData | None:
     settings, run = module.settings, Run(module.settings.run_dir)
-    earlier = run.stage(settings.sft.continues).best if settings.sft.continues else None
-    path = earlier or starting_checkpoint(run, module.stage, settings.init) or user_path(settings.init or ".")
+    path = starting_checkpoint(run, module.stage, settings.init) or user_path(settings.init or ".")
+    if settings.sft.continues:  # once the new stage has begun, the earlier one's folder may be deleted
+        path = earlier if (earlier := run.stage(settings.sft.continues).best).exists() else run.path
     with suppress(UserError, OSError):
         return next(data_of_stages(start, path, "text"), (None,))[0]
     return None

@@ -1,6 +1,6 @@
 """A specialist for labels: a model's first layers, then one that pools the prompt, and a token for each label.
 
-It is an ordinary decoder throughout. Training only leaves out the work on its zeros: an MLP, and most of the head.
+It is an ordinary decoder throughout. Training only leaves out the work on its zeros: most of an MLP and of the head.
 """
 
 import math
@@ -21,7 +21,7 @@ from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.label_pieces import with_label_pieces
 from niels_gpt.data.reading import active_sources
-from niels_gpt.data.sources import read_source
+from niels_gpt.data.sources import is_streamed, read_source
 from niels_gpt.data.sources.records import Dropped
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.evaluation.questions import LABELLED
@@ -31,22 +31,22 @@ from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.frozen import freeze_tables, parts_of
 
-MAX_LABELS = 20_000
+FEW_LABELS, MAX_LABELS = 5, 20_000
 SMOOTHING = 0.1
 MEAN_GAIN = 20.0  # so that the mean outweighs the last token
-# The mean leaves one channel alone. It is high in the id that ends a prompt and low in labels, and the head reads it
-# as the one's turn or the other's. So a specialist gives a label and then stops, however little it has trained.
-TURN, TURN_LOGIT = 0, 40.0
+# The mean leaves one channel alone. The id that ends a prompt sets it high, a few neurons set it low everywhere else,
+# and the head reads it as a label's turn or the stop's. So a specialist stops, however little it has trained.
+TURN, TURN_NEURONS, LABEL_WEIGHT, STOP_WEIGHT = 0, 48, 40.0, -400.0
 TRAINED_ROWS, COUNTED_TOKENS = 8192, 2**22  # of the embedding: those of the commonest tokens
 
 
 def stage_chats(settings: Settings, stage: StageName, limit: int | None = None) -> list[list[Message]]:
-    """Up to `limit` from each of the stage's sources, before any is split or encoded."""
+    """Those of the stage's sources, before any is split or encoded. `limit` holds for each that is streamed."""
     chats: list[Any] = []
     for name, source in active_sources(settings, stage).items():
         records = read_source(name, source, STAGES[stage].content, settings.data_folder / "downloads", Dropped())
         with closing(records):
-            chats += (record.content for record in islice(records, limit))
+            chats += (record.content for record in islice(records, limit if is_streamed(name, source) else None))
     if not chats:
         raise UserError(f"Nothing in the sources of {STAGES[stage].title} can be used. Check their paths and format.")
     return chats
@@ -64,13 +64,16 @@ def are_labels(chats: list[list[Message]]) -> bool:
 
 def as_specialist(start: SavedModel, chats: list[list[Message]], layers: int | None) -> SavedModel:
     """One that is a specialist already keeps its weights, and gains the labels that are new."""
-    answers = {turn["content"] for chat in chats for turn in chat if turn["role"] == "assistant"}
-    if len(answers) > MAX_LABELS or "" in answers or not (layers or 2 * len(answers) <= len(chats)):
+    known = start.tokenizer.chat_format.labels or {}
+    said = (turn["content"] for chat in chats for turn in chat if turn["role"] == "assistant")
+    answers = Counter(answer for answer in said if answer not in known)
+    once = sum(count == 1 for count in answers.values())
+    if len(answers) > MAX_LABELS or "" in answers or once > max(FEW_LABELS, answers.total() / 2):
         raise UserError(
-            f"A specialist only chooses among labels, and these {len(chats):,} rows have {len(answers):,} different "
-            "answers. Start from a model that writes, and leave out sft.label_layers."
+            f"A specialist only chooses among labels, and these rows bring {len(answers):,} different answers. "
+            "For a model that writes, use another --run-dir, and neither sft.label_layers nor a specialist as --init."
         )
-    known, tokenizer = start.tokenizer.chat_format.labels or {}, with_label_pieces(start.tokenizer, answers)
+    tokenizer = with_label_pieces(start.tokenizer, answers)
     chat = tokenizer.chat_format
     marker, new = chat.prompt_end[-1], [token for label, token in (chat.labels or {}).items() if label not in known]
     model = start.model if known else _first_layers(start.model, layers or 1, int(marker), chat.stop_id)
@@ -79,8 +82,7 @@ def as_specialist(start: SavedModel, chats: list[list[Message]], layers: int | N
     added = config.vocab_size - model.config.vocab_size
     weights["tok_emb.weight"] = torch.cat((table := weights["tok_emb.weight"], table.mean(0).expand(added, -1)))
     weights["lm_head.weight"] = F.pad(weights["lm_head.weight"], (0, 0, 0, added))
-    for name, opposite in (("tok_emb.weight", marker), ("lm_head.weight", chat.stop_id)):
-        weights[name][new, TURN] = -weights[name][opposite, TURN]
+    weights["lm_head.weight"][new, TURN] = LABEL_WEIGHT / config.d_model**0.5
     model = GPT.from_weights(config, weights, "The specialist", own=True)
     return replace(start, model=model, tokenizer=tokenizer, untrained_ids=[])
 
@@ -116,20 +118,41 @@ def _first_layers(whole: GPT, layers: int, marker: int, stop_id: int) -> GPT:
     block.attn.proj.weight.copy_(back * gain / group)
     if hasattr(block, "post_norm1"):  # Gemma's would undo the gain
         block.post_norm1.weight.fill_(gain / 4)
-    scale = getattr(model.blocks[0], "embedding_scale", 1)
-    model.tok_emb.weight[marker, TURN] = gain * len(values) ** 0.5 / 4 / scale  # about half as long as the mean
-    model.lm_head.weight[stop_id, TURN] = -TURN_LOGIT / config.d_model**0.5
+    size = gain * len(values) ** 0.5 / 4  # about half the length of the mean
+    model.tok_emb.weight[marker, TURN] = 2 * size / getattr(model.blocks[0], "embedding_scale", 1)
+    model.lm_head.weight[stop_id, TURN] = STOP_WEIGHT / config.d_model**0.5
+    # Two neurons of opposite signs give the square of a channel, and a few squares of a normed vector vary little.
+    pairs = min(TURN_NEURONS, config.d_ff, 2 * config.d_model - 2) // 2
+    for gate in (block.mlp.w1, block.mlp.w3):
+        gate.weight[: 2 * pairs, 1 : pairs + 1] = torch.eye(pairs).repeat(2, 1)
+        gate.weight[pairs:] *= -1
+    block.mlp.w2.weight[TURN, : 2 * pairs] = -size / pairs
+    if hasattr(block, "post_norm2"):
+        block.post_norm2.weight.fill_(size / config.d_model**0.5)
     return model
 
 
 def leave_out_zeros(model: GPT, chat: ChatFormat) -> None:
     freeze_tables(model, sorted({chat.stop_id, *(chat.labels or {}).values()}))
-    vars(model)["embed"] = partial(_with_dropout, model, model.embed)
-    vars(model.blocks[-1].requires_grad_(False).mlp)["forward"] = torch.zeros_like
+    block: Any = model.blocks[-1].requires_grad_(False)
+    vars(block.mlp)["forward"] = partial(_turn_neurons, block.mlp)
+    vars(block.dropout)["forward"] = partial(_dropout, model)
+    vars(model)["embed"] = partial(_embed, model, model.embed)
 
 
-def _with_dropout(model: GPT, embed: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
-    return F.dropout(embed(ids), model.config.dropout, model.training)
+def _turn_neurons(mlp: Any, x: Tensor) -> Tensor:
+    squares = F.linear(x.type_as(mlp.w1.weight), mlp.w1.weight[:TURN_NEURONS]).square()
+    return F.linear(squares.type_as(mlp.w2.weight) / 2, mlp.w2.weight[:, :TURN_NEURONS])
+
+
+def _dropout(model: GPT, x: Tensor) -> Tensor:
+    return F.dropout(x, model.config.dropout, model.training).where(
+        torch.arange(x.size(-1), device=x.device) != TURN, x
+    )
+
+
+def _embed(model: GPT, embed: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+    return _dropout(model, embed(ids))
 
 
 def train_rows_of(model: GPT, data: StageData) -> None:

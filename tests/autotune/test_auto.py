@@ -174,6 +174,15 @@ def test_little_text_ends_early_and_every_later_command_keeps_the_plan(tmp_path,
     assert other["pretrain"]["max_epochs"] == 5  # the user's own
 
 
+def test_a_run_that_outgrows_its_model_says_what_a_new_plan_would_be(tmp_path, text, speed, monkeypatch):
+    args = "--config", "auto", "--stage", "pretrain", "--run-dir", tmp_path / "run", "--text", text, *CPU
+    command("fit", *args, "--steps", 2, "--set", "pretrain.max_epochs=null")
+    before_step(monkeypatch, lambda module: setattr(module.trainer, "should_stop", True))
+    assert "A new plan" not in command("fit", *args, "--steps", 4).err
+    err = command("fit", *args, "--time", "8h").err
+    assert re.search(r"keeps its 2 layers of width 64.* A new plan would take \d+ of.*\n.* --restart --time 480m", err)
+
+
 def test_a_run_that_ends_before_its_first_checkpoint_keeps_its_plan(tmp_path, text, speed, monkeypatch):
     def die(module):
         raise KeyboardInterrupt

@@ -16,6 +16,7 @@ from niels_gpt import api
 from niels_gpt.data.readers.preferences import file_pairs
 from niels_gpt.data.readers.rows import data_files
 from niels_gpt.data.sources.records import Dropped
+from niels_gpt.formats.loading import open_model
 from niels_gpt.formats.weights import to_transformers
 
 PAIRS = [{"prompt": f"Say {word}", "chosen": f"Please, {word}.", "rejected": f"No {word}"} for word in WORDS[:40]]
@@ -47,12 +48,16 @@ def test_every_form_of_a_pair_gives_the_same_one(tmp_path):
             "rejected": {"from": "gpt", "value": "No"},
         },
         {"input": {"messages": [asked]}, "preferred_output": [good], "non_preferred_output": [bad]},
+        {"prompt": "Hi", "messages": [asked, good], "chosen": "Hello", "rejected": "No"},
+        {"prompt": "\n\nHuman: Hi\n\nAssistant:", "chosen": " Hello", "rejected": " No"},
         {"prompt": "Hi", "chosen": "Same", "rejected": "Same "},
         {"chosen": [asked, good], "rejected": chat("Other", "No")},
     ]
     pairs, dropped = read(write(tmp_path / "a.jsonl", rows))
-    assert pairs == [[asked, good | {"rejected": bad}]] * 8
+    assert pairs == [[asked, good | {"rejected": bad}]] * 10
     assert dropped == {"pairs of identical answers": 1, "pairs whose answers do not follow the same prompt": 1}
+    calls = {side: [{"role": "assistant", "tool_calls": [{"name": side}]}] for side in ("chosen", "rejected")}
+    assert len(read(write(tmp_path / "c.jsonl", [{"prompt": "Hi", "tools": [{"name": "chosen"}]} | calls]))[0]) == 1
     with pytest.raises(ValueError, match="need a table or JSON with `chosen` and `rejected`"):
         read(write(tmp_path / "b.jsonl", [{"prompt": "Hi", "answer": "Hello"}]))
 
@@ -107,12 +112,20 @@ def test_the_loss_and_its_gradients_are_those_of_trl(tmp_path, monkeypatch, padd
 
 def test_all_ends_in_dpo_which_is_measured_and_exported(fit, tmp_path):
     pairs = write(tmp_path / "a.jsonl", PAIRS)
-    out = fit("run", "--steps", 30, "--preferences", pairs, changes=SMALL | {"pretrain.steps": 2, "sft.steps": 2}).out
+    out = fit(
+        "run",
+        "--steps",
+        30,
+        "--preferences",
+        pairs,
+        changes=SMALL | {"pretrain.steps": 2, "sft.steps": 2, "sft.sources.chats.system": "Be kind"},
+    ).out
     first, *_, last = (line for line in read_lines(tmp_path / "run/dpo/metrics.jsonl") if "val_loss" in line)
     assert first["val_loss"] == pytest.approx(0.6931 - first["val_chosen_log_prob"], abs=1e-3)
     assert last["val_reward_margin"] > 0.5 > abs(first["val_reward_margin"])
     assert last["val_chosen_log_prob"] > first["val_chosen_log_prob"]
     assert "The chosen answer is likelier in 100.0% of held-out pairs" in out
+    assert open_model(str(tmp_path / "run")).tokenizer.chat_format.default_system == "Be kind"
     assert "Reward margin" in (tmp_path / "run/report.html").read_text()
     assert (
         "dpo/best.ckpt"

@@ -234,9 +234,16 @@ def test_when_one_of_a_launchers_ranks_runs_out_of_memory_the_same_command_takes
 
 
 def test_a_rank_without_a_sequence_keeps_in_step(run, job):
-    changes = "pretrain.batch_size=2", "sft.batch_size=2", "precision=fp16", "sft.lora_rank=2"
-    ranks = srun(run, *job, *(f"--set={change}" for change in changes), size=3)
-    assert [(rank.code, rank.steps, rank.weights) for rank in ranks] == [(0, 16, ranks[0].weights)] * 3
+    pairs = [{"prompt": f"Say {number}", "chosen": f"{number}", "rejected": "No"} for number in range(20)]
+    (preferences := run.with_name("pairs.json")).write_text(json.dumps(pairs))
+    changes = (
+        *(f"{stage}.batch_size=2" for stage in (*STAGES, "dpo")),
+        "precision=fp16",
+        "sft.lora_rank=2",
+        "dpo.steps=3",
+    )
+    ranks = srun(run, *job, "--preferences", preferences, *(f"--set={change}" for change in changes), size=3)
+    assert [(rank.code, rank.steps, rank.weights) for rank in ranks] == [(0, 19, ranks[0].weights)] * 3
     assert not ranks[2].rows
 
 
@@ -353,5 +360,10 @@ def test_sruns_tasks_meet_on_the_first_node_at_a_port_of_their_job(monkeypatch):
 
 def test_fit_trains_alone_in_an_interactive_shell_of_several_tasks(run, job):
     shell = SLURM | LOOPBACK | {"SLURM_PROCID": "0", "SLURM_JOB_NAME": "bash", "MASTER_PORT": free_port()}
-    python("-m", "niels_gpt.fit", "--run-dir", run, *job, env=shell, timeout=PATIENCE_SECONDS / 2)
+    process = forks.Process(
+        target=watched_rank, args=(["--run-dir", str(run), *job], shell, run.with_name("log"), None)
+    )
+    process.start()
+    process.join(PATIENCE_SECONDS / 2)
+    process.kill()
     assert ranks_of(run) == [1, 1]

@@ -87,7 +87,7 @@ def test_a_specialist_gives_its_label_in_llama_cpp(specialist):
             assert (answer["message"]["content"], answer["finish_reason"]) == (label, "stop")
 
 
-def test_a_specialist_resumes_and_gains_labels(specialist, tmp_path):
+def test_a_specialist_resumes_and_gains_labels(specialist, tmp_path, chat_file):
     run = shutil.copytree(specialist / "run", tmp_path / "run")
     command("fit", "--stage", "sft", "--run-dir", run, "--steps", 104)
     assert (
@@ -98,6 +98,25 @@ def test_a_specialist_resumes_and_gains_labels(specialist, tmp_path):
     command("fit", "--stage", "sft", "--run-dir", run, "--chat", more, "--steps", 150)
     assert open_model(str(run)).task["labels"] == sorted([*SIGNS, "new one"])
     assert read_json(run / "sft/summary.json")["val_exact_match"] > 0.9
+    free_text = "fit", "--stage", "sft", "--run-dir", run, "--chat", chat_file
+    assert "only chooses among labels" in command(*free_text, code=2).err
+
+
+def test_labels_that_prompts_spell_keep_their_meaning_and_further_rows_their_columns(tmp_path):
+    def rows(name, count):
+        lines = (
+            f"{WORDS[n % 7]} {n % 2} {name},{n % 2},{n}x\n" + f"{WORDS[n]} {n % 2},{n % 2},x\n" for n in range(count)
+        )
+        (tmp_path / name).write_text("said,team,note\n" + "".join(lines))
+        return tmp_path / name
+
+    columns = "--prompt-column", "said", "--answer-column", "team"
+    task(tmp_path / "run", save_model(tmp_path / "base"), rows("a.csv", 150), *columns, "--steps", 60)
+    assert read_json(tmp_path / "run/sft/summary.json")["val_exact_match"] > 0.8
+    shown = command(
+        "fit", "--stage", "sft", "--run-dir", tmp_path / "run", "--chat", rows("b.csv", 9), "--steps", 1
+    ).err
+    assert shown.count("prompt: 'said'; answer: 'team'") == 2
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3", "gemma3_text", "granite"])
@@ -166,7 +185,7 @@ def test_replay_counters_forgetting_which_is_measured(tmp_path, chat_run, start)
     assert forgotten(1) < forgotten(0.001) - 0.1
 
 
-def test_further_chats_go_on_from_the_finished_model(fit, tmp_path, chat_file):
+def test_further_chats_go_on_from_the_finished_model(fit, tmp_path, chat_file, chat_run):
     fit("run", "--steps", 4)
     run, more = tmp_path / "run", write_chats(tmp_path / "chats.jsonl", chats(20, seed=1))  # of the same name
     earlier = weights(run / "sft/best.ckpt")
@@ -176,7 +195,10 @@ def test_further_chats_go_on_from_the_finished_model(fit, tmp_path, chat_file):
     torch.testing.assert_close(weights(run / "sft.old-1/best.ckpt"), earlier)
     sources = read_json(run / "sft/resolved_settings.json")["sft"]["sources"].values()
     assert [source["path"] for source in sources] == [[str(chat_file)], [str(more)]]
+    shutil.rmtree(run / "sft.old-1")
     assert "has already finished" in command(*adding).err
+    other_start = "--chat", write_chats(tmp_path / "c.jsonl", chats(9, seed=2)), "--init", chat_run
+    assert "began with other settings" in command(*adding[:5], *other_start, code=2).err
     assert [stage["stage"] for stage in open_model(str(run / "sft/best.ckpt")).stages] == ["pretrain", "sft", "sft"]
     command(*adding[:5], "--restart")
     assert [stage["stage"] for stage in open_model(str(run / "sft/best.ckpt")).stages] == ["pretrain", "sft"]

@@ -33,7 +33,8 @@ def arrow_rows(file: InputFile) -> Iterator[Row]:
 def _without_nulls(value: Any) -> Any:
     """A column of objects gives each the fields of all, so a tool would gain the parameters of every other."""
     if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None or key == "content"}
+        kept = {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+        return {"content": None} | kept if isinstance(value.get("role"), str) and "tool_calls" in value else kept
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 

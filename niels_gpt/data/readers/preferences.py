@@ -45,13 +45,17 @@ def _pair(values: dict[str, Any], answers: list[Any], origin: str, dropped: Drop
     if isinstance(request := values.get("input"), dict):  # OpenAI's form
         values = values | {"input": None} | fields.with_plain_names(request, origin)
     prompt, chats = prompt_turns(values, origin), list[Any]()
+    if len(prompt) == 1 and (said := _transcript(prompt[0].get("content"))):
+        prompt = said
+    while prompt and role_of(prompt[-1]) == "assistant":  # `messages` may hold the whole chosen chat
+        prompt.pop()
     for answer in answers:
         turns = _turns(answer, origin)
         if turns and role_of(turns[0]) != "assistant":  # a whole chat, whose prompt the row may hold again
             turns = [turn for turn in prompt[:1] if role_of(turn) == "system" != role_of(turns[0])] + turns
         else:
             turns = prompt + turns
-        if not (record := next(make_chat(turns, origin, dropped, values), None)):
+        if not (record := next(make_chat(turns, origin, dropped, values, rejected=bool(chats)), None)):
             return
         chats.append(record.content)
     (*asked, chosen), (*asked_too, rejected) = chats
@@ -69,7 +73,10 @@ def _turns(answer: Any, origin: str) -> list[dict[str, Any]]:
     parsed = [parsed] if is_message(parsed) else parsed
     if isinstance(parsed, list) and parsed and all(map(is_message, parsed)):
         return as_turns("assistant", parsed, origin)
-    before, *said = _SPEAKER.split(answer) if isinstance(answer, str) else [""]
-    if said[:1] == ["Human"] and not before:
-        return [{"role": role, "content": text} for role, text in zip(said[::2], said[1::2], strict=True)]
-    return as_turns("assistant", answer, origin)
+    return _transcript(answer) or as_turns("assistant", answer, origin)
+
+
+def _transcript(cell: Any) -> list[dict[str, Any]]:
+    before, *said = _SPEAKER.split(cell) if isinstance(cell, str) else [""]
+    turns = [{"role": role, "content": text} for role, text in zip(said[::2], said[1::2], strict=True)]
+    return turns if said[:1] == ["Human"] and not before else []

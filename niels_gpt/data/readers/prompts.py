@@ -44,7 +44,7 @@ def table_rows(path: str, encoding: str | None, dropped: Dropped, needed: Sequen
 
 def has_columns(path: str, encoding: str | None, columns: TableColumns) -> bool:
     names = map(plain_name, fields.column_names(list(islice(table_rows(path, encoding, Dropped()), 1))))
-    return set(names) >= {*map(plain_name, columns["prompt_columns"]), columns["answer_column"]}
+    return set(names) >= {plain_name(name) for name in (*columns["prompt_columns"], columns["answer_column"]) if name}
 
 
 def prompt_columns(path: str, spelled: Sequence[str], asked: Sequence[str], remembered: Sequence[str]) -> Columns:

@@ -1,7 +1,7 @@
 """From turns as people write them to a chat that can be trained on."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
@@ -23,6 +23,7 @@ _CALLERS, _TRAINED = ("function_call", "tool_call"), ("train", "training", "loss
 _TOOL_PARTS = {"tool_use", "tool_result", "functioncall", "functionresponse", "function_call", "function_response"}
 _REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
 _OTHER_FORM = "chats with tool calls in a form that is not known"
+_MALFORMED = "chats with tools or calls that are malformed"
 
 
 class _UnusableError(Exception):
@@ -30,16 +31,30 @@ class _UnusableError(Exception):
 
 
 def make_chat(
-    turns: list[dict[str, Any]], origin: str, dropped: Dropped, row: dict[str, Any] | None = None
+    turns: list[dict[str, Any]],
+    origin: str,
+    dropped: Dropped,
+    row: dict[str, Any] | None = None,
+    rejected: bool = False,
 ) -> Iterator[Record]:
-    """The chat of these turns, or nothing, with the reason counted. `row` is what stands beside them."""
+    """The chat of these turns, or nothing, with the reason counted.
+
+    `row` is what stands beside them. The calls of a last answer that is `rejected` may be as wrong as they like.
+    """
     try:
         chat = _in_order([_message(turn, origin) for turn in turns], dropped)
         chat[-1] = _reasoning(row or {}) | chat[-1]
-        if tools := next(filter(None, (_read(tools_of, values) for values in (row or {}, *turns[:1]))), []):
+        calls = [call["function"] for turn in chat[: -1 if rejected else None] for call in turn.get("tool_calls", ())]
+        try:
+            tools = tools_of(row or {}) or tools_of(turns[0])
+        except ValueError:
+            if calls:
+                raise _UnusableError(_MALFORMED) from None
+            tools = []
+            dropped["cells under `tools` that are no list of tools"] += 1
+        if tools:
             next(turn for turn in chat if turn["role"] == "user")["tools"] = tools
-        faults = (call_fault(**call["function"], tools=tools) for turn in chat for call in turn.get("tool_calls", ()))
-        if fault := next(filter(None, faults), None):
+        if fault := next(filter(None, (call_fault(**call, tools=tools) for call in calls)), None):
             dropped.files[reason := "chats with a call that does not fit their tools"].append(f"{origin}: {fault}")
             raise _UnusableError(reason)
         yield Record(chat, origin, turns[-1].get("other answers", ()))
@@ -55,13 +70,6 @@ def role_of(turn: dict[str, Any]) -> str | None:
 def is_labelled_bad(values: dict[str, Any]) -> bool:
     """A number under `label` is a class."""
     return plain_name(values.get("label")) in ("false", "bad", "rejected") or is_off(values, ["kto_tag"])
-
-
-def _read(read: Callable[[dict[str, Any]], list[Any]], values: dict[str, Any]) -> list[Any]:
-    try:
-        return read(values)
-    except ValueError:
-        raise _UnusableError("chats with tools or calls that are malformed") from None
 
 
 def _reasoning(values: dict[str, Any]) -> dict[str, str]:
@@ -88,7 +96,10 @@ def _message(turn: dict[str, Any], origin: str) -> Message:
     message: Message = {"role": role, "content": with_lf(text).strip()}
     if role != "assistant":
         return message
-    message |= _reasoning(turn | thoughts) | ({"tool_calls": calls} if (calls := _read(calls_of, turn)) else {})
+    try:
+        message |= _reasoning(turn | thoughts) | ({"tool_calls": calls} if (calls := calls_of(turn)) else {})
+    except ValueError:
+        raise _UnusableError(_MALFORMED) from None
     return message | (MASKED if is_off(turn, _TRAINED) or turn.get("masked") is True else {})
 
 
