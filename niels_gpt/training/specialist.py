@@ -36,7 +36,7 @@ SMOOTHING = 0.1
 MEAN_GAIN = 20.0  # so that the mean outweighs the last token
 # The mean leaves one channel alone. The id that ends a prompt sets it high, a few neurons set it low everywhere else,
 # and the head reads it as a label's turn or the stop's. So a specialist stops, however little it has trained.
-TURN, TURN_NEURONS, LABEL_WEIGHT, STOP_WEIGHT = 0, 48, 40.0, -400.0
+TURN, TURN_NEURONS, LABEL_WEIGHT, STOP_WEIGHT = 0, 48, 60.0, -400.0
 TRAINED_ROWS, COUNTED_TOKENS = 8192, 2**22  # of the embedding: those of the commonest tokens
 
 

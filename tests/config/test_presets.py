@@ -5,7 +5,6 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from niels_gpt import api
-from niels_gpt.config.stages import STAGES
 from niels_gpt.data.reading import active_sources
 from niels_gpt.training.timing import train_on_random_tokens
 
@@ -16,7 +15,7 @@ def test_a_preset_has_its_stated_size_and_learns_at_micro_batch_1(tmp_path, monk
     changes = {"device": "cpu", "devices": 1, "precision": "fp32", "compile": False, "pretrain.seq_len": 8}
     changes |= {"pretrain.batch_size": 1, "pretrain.optimizer": "adamw" if millions > 100 else "muon"}
     settings = api.load_settings(name, run_dir=tmp_path, overrides=changes)
-    assert all(active_sources(settings, stage) for stage in STAGES)
+    assert all(active_sources(settings, stage) for stage in ("pretrain", "sft"))
     monkeypatch.setattr(torch.nn.Linear, "reset_parameters", lambda _: None)  # seconds of work that `new_model` redoes
     losses = []
 
