@@ -25,7 +25,7 @@ from niels_gpt.training.start import starting_point
 SURVEYED_CHATS, ENCODED_CHATS = 50_000, 100
 SHARE_IN_STEPS = 0.7  # of the budget, at the speed of a bare block
 FEWEST_STEPS, TASK_STEPS = 40, 120  # a budget in time gets smaller batches rather than fewer steps
-PASSES, PASSES_AT_ONE_CHAT = (2, 10), 72  # at least and at most; they fall with the square root of the chats
+PASSES, PASSES_AT_ONE_CHAT = (2, 8), 54  # at least and at most; they fall with the square root of the chats
 LABEL_STEPS, LABEL_PASSES, MOST_LABEL_LAYERS = 300, (4, 30), 6
 LORA_RANK, LORA_LR = 32, 2e-3
 SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word

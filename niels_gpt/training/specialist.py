@@ -27,6 +27,7 @@ from niels_gpt.data.stage_data import StageData
 from niels_gpt.evaluation.questions import LABELLED
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runtime.chat_format import ChatFormat, Message
+from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.frozen import freeze_tables, parts_of
@@ -34,9 +35,9 @@ from niels_gpt.training.frozen import freeze_tables, parts_of
 FEW_LABELS, MAX_LABELS = 5, 20_000
 SMOOTHING = 0.1
 MEAN_GAIN = 20.0  # so that the mean outweighs the last token
-# The mean leaves one channel alone. The id that ends a prompt sets it high, a few neurons set it low everywhere else,
+# The mean leaves one channel alone. The id that ends a prompt sets it high, the last MLP sets it low everywhere else,
 # and the head reads it as a label's turn or the stop's. So a specialist stops, however little it has trained.
-TURN, TURN_NEURONS, LABEL_WEIGHT, STOP_WEIGHT = 0, 48, 60.0, -400.0
+TURN, LABEL_WEIGHT, STOP_WEIGHT = 0, 60.0, -400.0
 TRAINED_ROWS, COUNTED_TOKENS = 8192, 2**22  # of the embedding: those of the commonest tokens
 
 
@@ -121,8 +122,8 @@ def _first_layers(whole: GPT, layers: int, marker: int, stop_id: int) -> GPT:
     size = gain * len(values) ** 0.5 / 4  # about half the length of the mean
     model.tok_emb.weight[marker, TURN] = 2 * size / getattr(model.blocks[0], "embedding_scale", 1)
     model.lm_head.weight[stop_id, TURN] = STOP_WEIGHT / config.d_model**0.5
-    # Two neurons of opposite signs give the square of a channel, and a few squares of a normed vector vary little.
-    pairs = min(TURN_NEURONS, config.d_ff, 2 * config.d_model - 2) // 2
+    # Two neurons of opposite signs give the square of a channel, and the squares of a normed vector have a fixed sum.
+    pairs = _squared_channels(config)
     for gate in (block.mlp.w1, block.mlp.w3):
         gate.weight[: 2 * pairs, 1 : pairs + 1] = torch.eye(pairs).repeat(2, 1)
         gate.weight[pairs:] *= -1
@@ -135,14 +136,18 @@ def _first_layers(whole: GPT, layers: int, marker: int, stop_id: int) -> GPT:
 def leave_out_zeros(model: GPT, chat: ChatFormat) -> None:
     freeze_tables(model, sorted({chat.stop_id, *(chat.labels or {}).values()}))
     block: Any = model.blocks[-1].requires_grad_(False)
-    vars(block.mlp)["forward"] = partial(_turn_neurons, block.mlp)
+    vars(block.mlp)["forward"] = partial(_turn_of_mlp, block.mlp, _squared_channels(model.config))
     vars(block.dropout)["forward"] = partial(_dropout, model)
     vars(model)["embed"] = partial(_embed, model, model.embed)
 
 
-def _turn_neurons(mlp: Any, x: Tensor) -> Tensor:
-    squares = F.linear(x.type_as(mlp.w1.weight), mlp.w1.weight[:TURN_NEURONS]).square()
-    return F.linear(squares.type_as(mlp.w2.weight) / 2, mlp.w2.weight[:, :TURN_NEURONS])
+def _squared_channels(config: ModelConfig) -> int:
+    return min(config.d_ff // 2, config.d_model - 1)
+
+
+def _turn_of_mlp(mlp: Any, channels: int, x: Tensor) -> Tensor:
+    """All that it computes."""
+    return x[..., 1 : channels + 1].square().sum(-1, keepdim=True) * mlp.w2.weight[:, 0]
 
 
 def _dropout(model: GPT, x: Tensor) -> Tensor:
