@@ -156,11 +156,11 @@ class _Rule:
             f"specialist that does nothing but choose one. It has {layers} of the starting model's layers."
         )
         table = (self.start.model.tok_emb or self.start.model.lm_head).weight.detach()
-        self._set("embedding_lr", float(f"{0.07 * table[:: len(table) // 1000 + 1].std():.2g}"))
+        self._set("embedding_lr", float(f"{0.14 * table[:: len(table) // 1000 + 1].std():.2g}"))
         passes = self._set("max_epochs", max(passes, 8.0)) or math.inf
         self._set("max_repeats", min(passes, 100.0))
         self._set("lora_rank", None)
-        self.values["model.dropout"] = 0.15
+        self.values["model.dropout"] = 0.1
         self._add_steps(min(rows(layers), passes * count), size, 1, "rows", VALIDATION_TOKENS[1] * 2)
 
     def _add_steps(self, rows: float, most: int, fewest_steps: int, unit: str, scored: int | None = None) -> None:

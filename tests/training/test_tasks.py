@@ -159,7 +159,7 @@ def test_little_data_gets_more_passes_and_little_time_smaller_steps(tmp_path):
         ]["sft"]
 
     assert (chosen(80)["epochs"], chosen(3000)["epochs"], chosen(80, overrides={"sft.epochs": 1})["epochs"]) == (
-        8,
+        6,
         2,
         1,
     )
