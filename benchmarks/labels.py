@@ -76,6 +76,7 @@ def main() -> None:
     parser.add_argument("train", type=Path)
     parser.add_argument("test", type=Path)
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--compare-every", type=int, default=1, help="ask the runtimes only one row in so many")
     args = parser.parse_args()
     (texts, labels), run = read(args.test), args.work / "run"
     seconds, summary = fit(run, "--config", "task", "--chat", args.train, "--time", "5m")
@@ -98,15 +99,19 @@ def main() -> None:
     sys.path.insert(0, str(args.work / "bundle"))
     from inference import generate_batch, load_bundle
 
-    chats = [[{"role": "user", "content": text}] for text in texts]
+    some, said = texts[:: args.compare_every], said[:: args.compare_every]
+    chats = [[{"role": "user", "content": text}] for text in some]
     model, tokenizer = load_bundle(args.work / "bundle")
     answers = {"the bundle": [one["output_text_for_scoring"] for one in generate_batch(model, tokenizer, chats, 4)]}
-    answers["Transformers"] = transformers_answers(args.work / "transformers", texts, 4)[0]
+    answers["Transformers"] = transformers_answers(args.work / "transformers", some, 4)[0]
     with llama_server(args.work / "gguf", "--threads", str(torch.get_num_threads())) as server:
         replies = (server.post("/v1/chat/completions", messages=chat, max_tokens=4) for chat in chats)
         answers["llama-server"] = [reply["choices"][0]["message"]["content"] for reply in replies]
     for name, texts_of in answers.items():
-        print(f"{name}, decoding freely: the same answer in {sum(map(str.__eq__, texts_of, said)):,} rows", flush=True)
+        print(
+            f"{name}, decoding freely: the same answer in {sum(map(str.__eq__, texts_of, said)):,} of {len(said):,} rows",
+            flush=True,
+        )
 
     started = time.perf_counter()
     share = fmean(map(str.__eq__, map(str, embedding_peer(read(args.train), texts)), labels))

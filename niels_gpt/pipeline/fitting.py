@@ -1,6 +1,5 @@
 """What `fit` does, stage by stage."""
 
-import gc
 import math
 import shlex
 import sys
@@ -14,7 +13,7 @@ from lightning.pytorch import Callback
 from niels_gpt.autotune.choosing import is_open_to_auto, outgrown
 from niels_gpt.common.clock import clock, keeping_awake
 from niels_gpt.common.console import format_duration, log
-from niels_gpt.common.memory import explaining_lack_of_memory
+from niels_gpt.common.memory import explaining_lack_of_memory, release_host_memory
 from niels_gpt.common.storage import write_json
 from niels_gpt.config.stages import STAGES
 from niels_gpt.data.display import print_table, warn_of_limits
@@ -54,7 +53,7 @@ def fit(resolve: Resolve, callbacks: Sequence[Callback], started: float, stream:
                 with explaining_lack_of_memory(stage):
                     summaries[stage] = summary = fitting.stage(resolve(stage), stage, started)
                 started = clock.now()
-                gc.collect()  # a Trainer holds its model and optimizer in a cycle
+                release_host_memory()
                 _conclude(request, stage, summary, stream)
             if stream:
                 print_conclusion(request.run, request.stages[-1], stream)
