@@ -4,6 +4,7 @@
     python benchmarks/against_trl.py sft DOLLY.jsonl --work runs/speed                  # supervised tokens a second
     python benchmarks/against_trl.py dpo TRAIN.json TEST.json --work runs/preferences   # speed, memory and accuracy
 
+Both sides compute in BF16 if the CPU has it, and otherwise in FP32.
 It needs the test dependencies, and Linux for the memory. Keep the machine idle.
 """
 
@@ -29,7 +30,6 @@ from niels_gpt.data.sources.records import Dropped
 RATES = {False: (1e-4, 3e-4, 1e-3), True: (3e-4, 1e-3, 3e-3)}  # without and with LoRA
 SEARCH_SECONDS, SEARCH_ROWS, TEST_ROWS = 40, 32, 500
 SFT_STEPS, DPO_STEPS, TIMED_PAIRS, PER_STEP = 4, 24, 32, 8
-FP32 = {"device": "cpu", "precision": "fp32"}
 
 
 def apart(function: str, *args: Any) -> Any:
@@ -73,7 +73,7 @@ def sql(work: Path, train_file: Path, test_file: Path) -> None:
 
     flags = "--prompt-column", "columns", "--prompt-column", "question", "--answer-column", "sql"
     seconds, summary = fit(
-        work / "ours", "--config", "task", "--chat", train_file, *flags, "--time", "4m", "--set", "precision=fp32"
+        work / "ours", "--config", "task", "--chat", train_file, *flags, "--time", "4m", "--set", "device=cpu"
     )
     seen = summary["epochs"] * len(chats)
     print(f"ours: {exact_match(work / 'ours')} of {len(tests)}, after {seen:.0f} rows and {seconds:.0f} s", flush=True)
@@ -106,7 +106,7 @@ class Stopwatch(Callback):
 
 
 def ours(stage: str, steps: int, run: Path, flags: dict[str, Any]) -> tuple[Stopwatch, dict[str, Any], float]:
-    overrides = FP32 | {f"{stage}.eval_tokens": 1024, f"{stage}.eval_every": 1000}
+    overrides = {"device": "cpu", f"{stage}.eval_tokens": 1024, f"{stage}.eval_every": 1000}
     summary = api.fit(
         "finetune",
         stage=stage,

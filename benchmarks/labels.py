@@ -108,10 +108,8 @@ def main() -> None:
         replies = (server.post("/v1/chat/completions", messages=chat, max_tokens=4) for chat in chats)
         answers["llama-server"] = [reply["choices"][0]["message"]["content"] for reply in replies]
     for name, texts_of in answers.items():
-        print(
-            f"{name}, decoding freely: the same answer in {sum(map(str.__eq__, texts_of, said)):,} of {len(said):,} rows",
-            flush=True,
-        )
+        same = sum(map(str.__eq__, texts_of, said))
+        print(f"{name}, decoding freely: the same answer in {same:,} of {len(said):,} rows", flush=True)
 
     started = time.perf_counter()
     share = fmean(map(str.__eq__, map(str, embedding_peer(read(args.train), texts)), labels))

@@ -1,4 +1,4 @@
-"""TRL's trainers on SmolLM2-135M-Instruct, in FP32 on the CPU. `against_trl.py` runs each in a process of its own."""
+"""TRL's trainers on SmolLM2-135M-Instruct, on the CPU. `against_trl.py` runs each in a process of its own."""
 
 import resource
 import time
@@ -13,11 +13,14 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-# Its defaults are for a GPU. Without recomputation and BF16, which this CPU lacks, it is much faster.
+from niels_gpt.training.precision import choose_precision
+
+BF16 = choose_precision("cpu", "auto").precision == "bf16"
+# Its defaults are for a GPU. Without recomputation, and without BF16 on a CPU that lacks it, it is much faster.
 AT_ITS_BEST: dict[str, Any] = {
     "output_dir": str(Path(gettempdir(), "trl")),
     "use_cpu": True,
-    "bf16": False,
+    "bf16": BF16,
     "gradient_checkpointing": False,
     "optim": "adamw_torch_fused",
     "save_strategy": "no",
@@ -28,8 +31,8 @@ AT_ITS_BEST: dict[str, Any] = {
 }
 
 
-def _model() -> Any:
-    return AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
+def _model(frozen: bool = False) -> Any:
+    return AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.bfloat16 if frozen and BF16 else torch.float32)
 
 
 class _ByTheClock(TrainerCallback):
@@ -56,11 +59,11 @@ def sft_for(
     config = SFTConfig(**AT_ITS_BEST, per_device_train_batch_size=4, train_sampling_strategy="group_by_length")
     adapters = LoraConfig(r=32, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
     data: Any = {"train_dataset": Dataset.from_list(train), "eval_dataset": Dataset.from_list(val)}
-    trainer: Any = SFTTrainer(_model(), config, **data, peft_config=adapters, callbacks=[_ByTheClock(seconds, lr)])
+    trainer: Any = SFTTrainer(_model(lora), config, **data, peft_config=adapters, callbacks=[_ByTheClock(seconds, lr)])
     trainer.train()
     result = {"rows": 4 * trainer.state.global_step, "val_loss": trainer.evaluate()["eval_loss"]}
     if out:
-        (trainer.model.merge_and_unload() if lora else trainer.model).save_pretrained(out)
+        (trainer.model.float().merge_and_unload() if lora else trainer.model).save_pretrained(out)
         trainer.processing_class.save_pretrained(out)
     return result
 
