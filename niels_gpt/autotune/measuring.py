@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from niels_gpt.autotune.rule import Machine
-from niels_gpt.common.memory import CPU_MICRO_BATCH_TOKENS, is_out_of_memory, release_memory
+from niels_gpt.common.memory import CPU_MICRO_BATCH_TOKENS, is_out_of_memory, release_memory, tune_allocator
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.validation import sequence_length
 from niels_gpt.data.reading import active_sources
@@ -83,6 +83,7 @@ def measure_block(settings: Settings, config: ModelConfig) -> float:
     """The FLOP/s of all devices in one block of that model. A whole open model would take seconds to time."""
     precision = choose_precision(settings.device, settings.precision)
     device, times = precision.device, list[float]()
+    tune_allocator(device)
     shape = (1 if device.type == "cpu" else 8, BLOCK_TOKENS, config.d_model)
     with torch.random.fork_rng([]), torch.enable_grad():
         block, x = Block(config, 0).to(device), torch.randn(shape).to(device).requires_grad_()

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -30,6 +31,9 @@ def tune_allocator(device: torch.device) -> None:
     if platform.libc_ver()[0] == "glibc":
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, 2**30)
+    # oneDNN and torch each keep 1,024 BF16 kernels, about 1 MB for each shape, and unpadded rows seldom repeat a shape.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")  # read at the first product
     if device.type == "mps":
         torch.mps.set_per_process_memory_fraction(set_mps_watermarks())  # in case its allocator has started already
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from niels_gpt.config.settings import DPOSettings, PretrainSettings, StageSettings
+from niels_gpt.config.settings import PretrainSettings, StageSettings
 from niels_gpt.runs.provenance import Provenance
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.model import GPT
@@ -13,7 +13,6 @@ from niels_gpt.training.optimizer import MOMENTUM
 
 TUNED_WIDTH = 192  # the learning rates below were found at this width
 CONTINUING = 0.25  # of those, for weights that we have trained before
-PREFERRING = 0.2  # of any rates, in DPO
 
 
 def new_model(config: ModelConfig) -> GPT:
@@ -87,7 +86,7 @@ def choose_recipe(settings: StageSettings, config: ModelConfig, start: Provenanc
         embedding_lr, head_lr = scale * 0.3, scale * narrowing * (0.02 if config.tie_embeddings else 0.006)
         if counted:  # the two tables begin near where they belong
             embedding_lr, head_lr = 0.04, 0.0015 * narrowing
-    factor = (settings.lr or lr * (PREFERRING if isinstance(settings, DPOSettings) else 1)) / lr
+    factor = (settings.lr or lr) / lr
     damping = start["base"].get("lr_factor", 1.0) if start["base"] and not settings.lr else 1.0
     warmup_steps = 10 if trained or optimizer == "adamw" else 0
     return Recipe(
