@@ -26,7 +26,7 @@ SURVEYED_CHATS, ENCODED_CHATS = 50_000, 100
 SHARE_IN_STEPS = 0.7  # of the budget, at the speed of a bare block
 FEWEST_STEPS, TASK_STEPS = 40, 120  # a budget in time gets smaller batches rather than fewer steps
 PASSES, PASSES_AT_ONE_CHAT = (2, 8), 54  # at least and at most; they fall with the square root of the chats
-LABEL_STEPS, LABEL_PASSES, MOST_LABEL_LAYERS = 300, (4, 30), 6
+LABEL_STEPS, LABEL_PASSES, MOST_LABEL_LAYERS = 300, (8, 30), 3
 LORA_RANK, LORA_LR = 32, 2e-3
 SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word
 SECONDS_PER_VALIDATION, STEPS_PER_VALIDATION = 200, 100  # at least
@@ -149,7 +149,8 @@ class _Rule:
             return self._affordable(flops) / length
 
         depths = range(min(config.n_layers, MOST_LABEL_LAYERS), 0, -1)
-        layers = next((layers for layers in depths if rows(layers) >= passes * count * 0.75), 1)
+        # The second layer, with which word order counts, is worth many passes. A third is worth few.
+        layers = next((n for n in depths if rows(n) >= passes * count * (1 if n > 2 else 0.25)), 1)
         layers = self._set("label_layers", config.n_layers if self.start.tokenizer.chat_format.labels else layers)
         self.reasons.append(
             f"The answers are {len({chat[-1]['content'] for chat in self.chats}):,} labels, so this trains a "
@@ -157,7 +158,7 @@ class _Rule:
         )
         table = (self.start.model.tok_emb or self.start.model.lm_head).weight.detach()
         self._set("embedding_lr", float(f"{0.14 * table[:: len(table) // 1000 + 1].std():.2g}"))
-        passes = self._set("max_epochs", max(passes, 8.0)) or math.inf
+        passes = self._set("max_epochs", passes) or math.inf
         self._set("max_repeats", min(passes, 100.0))
         self._set("lora_rank", None)
         self.values["model.dropout"] = 0.1

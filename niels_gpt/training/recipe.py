@@ -75,7 +75,7 @@ def choose_recipe(settings: StageSettings, config: ModelConfig, start: Provenanc
     optimizer = settings.optimizer or ("adamw" if gentle else "muon")
     counted = isinstance(settings, PretrainSettings) and settings.start_from_counts and not trained
     if specialist:
-        lr, embedding_lr, head_lr = 2e-3, 2e-2, 3e-3
+        lr, embedding_lr, head_lr = 1e-3, 2e-2, 3e-3
     elif settings.lora_rank:
         lr = embedding_lr = head_lr = 1e-3
     elif gentle:
@@ -96,11 +96,6 @@ def choose_recipe(settings: StageSettings, config: ModelConfig, start: Provenanc
         settings.head_lr or head_lr * factor,
         warmup_steps if settings.warmup_steps is None else settings.warmup_steps,
         settings.weight_decay,
-        **(
-            {"norm_lr": 0.015 * factor, "momentum": 0.9}
-            if counted
-            else {"norm_lr": 1e-3 * factor}
-            if specialist
-            else {}
-        ),
+        norm_lr=0.015 * factor if counted else lr * factor if specialist else None,
+        momentum=0.9 if counted else MOMENTUM,
     )

@@ -63,6 +63,13 @@ class SFTModule(ChatModule):
         if stage == "fit" and self.is_specialist:
             specialist.train_rows_of(self.model, self.datamodule.data)
 
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        optimizer = super().configure_optimizers()
+        if self.is_specialist:
+            rows = sum(map(len, self.datamodule.data.train.values()))
+            specialist.decay_tables(optimizer, self.model, rows / self.options.batch_size)
+        return optimizer
+
     def on_fit_start(self) -> None:
         self.datamodule.replay = replay_for(self)
 

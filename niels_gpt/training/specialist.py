@@ -33,7 +33,8 @@ from niels_gpt.runtime.model import GPT
 from niels_gpt.training.frozen import freeze_tables, parts_of
 
 FEW_LABELS, MAX_LABELS = 5, 20_000
-SMOOTHING = 0.1
+MARGIN = 4.0  # the right label's logit is to be twice this above the others'
+DECAY_PASSES, DECAY_STEPS = 0.7, 175  # how long the tables remember, and at least
 MEAN_GAIN = 20.0  # so that the mean outweighs the last token
 # The mean leaves one channel alone. The id that ends a prompt sets it high, the last MLP sets it low everywhere else,
 # and the head reads it as a label's turn or the stop's. So a specialist stops, however little it has trained.
@@ -167,13 +168,21 @@ def train_rows_of(model: GPT, data: StageData) -> None:
     correction.extend(np.argsort(-counts, kind="stable")[: min(TRAINED_ROWS, np.count_nonzero(counts))].tolist())
 
 
+def decay_tables(optimizer: torch.optim.Optimizer, model: GPT, steps_per_pass: float) -> None:
+    """Draws the trained rows back to their start. Otherwise a rare word learns the label of its one row by heart."""
+    rows = {part.rows for table in (model.tok_emb, model.lm_head) if (part := parts_of(table)[1])}
+    for group in optimizer.param_groups:
+        if rows.issuperset(group["params"]):
+            group["weight_decay"] = 1 / (group["peak_lr"] * max(DECAY_STEPS, DECAY_PASSES * steps_per_pass))
+
+
 def label_loss(model: GPT, hidden: Tensor, targets: Tensor, stop_id: int) -> Tensor:
-    """The summed loss over the whole vocabulary, whose other logits are all zero, with smoothing among the labels."""
+    """Summed: a linear SVM's squared hinge loss for each label against the rest, and cross-entropy for the stop."""
     head, correction = parts_of(model.lm_head)
     assert correction
-    ids = correction.ids
-    logits = (hidden @ (head[ids] + correction.rows).T).float()
-    log_probs = F.pad(logits, (0, 1), value=math.log(len(head) - len(ids))).log_softmax(-1)[:, :-1]
-    losses = F.nll_loss(log_probs, torch.searchsorted(ids, targets).clamp(max=len(ids) - 1), reduction="none")
-    even = -(log_probs * (ids != stop_id)).sum(-1) / (len(ids) - 1)
-    return torch.lerp(losses, even, SMOOTHING * (targets != stop_id)).sum()
+    ids, weight = correction.ids, head[correction.ids] + correction.rows
+    is_label, is_target = ids != stop_id, targets[:, None] == ids
+    scores = (hidden.index_fill(1, ids.new_full((1,), TURN), 0) @ weight.T).float() / MARGIN
+    hinge = (F.relu((2 - scores).where(is_target, scores)).square() * is_label).sum(-1)
+    logits = F.pad((hidden @ weight.T).float(), (0, 1), value=math.log(len(head) - len(ids)))  # all others are zero
+    return hinge.where(targets != stop_id, -(logits.log_softmax(-1)[:, :-1] * is_target).sum(-1)).sum()
