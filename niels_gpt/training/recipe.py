@@ -75,7 +75,7 @@ def choose_recipe(settings: StageSettings, config: ModelConfig, start: Provenanc
     optimizer = settings.optimizer or ("adamw" if gentle else "muon")
     counted = isinstance(settings, PretrainSettings) and settings.start_from_counts and not trained
     if specialist:
-        lr, embedding_lr, head_lr = 1e-3, 2e-2, 3e-3
+        lr, embedding_lr, head_lr = 1e-3, 2e-2, 1.7 / config.d_model
     elif settings.lora_rank:
         lr = embedding_lr = head_lr = 1e-3
     elif gentle:
