@@ -43,7 +43,7 @@ def main() -> None:
     args = parser.parse_args()
     for number, (name, rows) in enumerate(tables(args.data).items()):
         table = write_lines(args.work / f"{number}.jsonl", [{"text": text, "label": label} for text, label in rows])
-        api.fit("task", stage="sft", chat=table, run_dir=(run := args.work / str(number)), time="30s")
+        api.fit("task", stage="sft", chat=table, run_dir=(run := args.work / str(number)), time="1m")
         score = json.loads((run / "sft/outcome.json").read_text())["answers"]
         ours, words = (one["exact_match"] for one in (score, score["baselines"]["word_model"]))
         print(f"| {name} | {len(rows):,} | {score['answers']} | {ours:.0%} | {words:.0%} |", flush=True)

@@ -140,6 +140,13 @@ def leave_out_zeros(model: GPT, chat: ChatFormat) -> None:
     vars(block.mlp)["forward"] = partial(_turn_of_mlp, block.mlp, _squared_channels(model.config))
     vars(block.dropout)["forward"] = partial(_dropout, model)
     vars(model)["embed"] = partial(_embed, model, model.embed)
+    block.register_forward_pre_hook(_keep_turn)
+
+
+def _keep_turn(_: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The layers below would learn to cancel that channel, which leaves the others more of the final norm."""
+    x, *others = inputs
+    return x.where(torch.arange(x.size(-1), device=x.device) != TURN, x.detach()), *others
 
 
 def _squared_channels(config: ModelConfig) -> int:

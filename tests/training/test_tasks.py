@@ -78,6 +78,16 @@ def test_a_specialist_gives_its_label_and_stops_in_a_bundle_and_in_transformers(
         assert [row["prediction"] for row in read_lines(specialist / "out.jsonl")] == [label for _, label in rows]
 
 
+def test_no_layer_of_a_specialist_learns_to_write_the_channel_that_ends_a_prompt(tmp_path):
+    base = save_model(tmp_path / "base", hidden_size=64, head_dim=16)
+    task(tmp_path / "run", base, table(tmp_path / "a.csv", 300)[0], "--steps", 20)
+    command("export", "--run-dir", tmp_path / "run", "--format", "transformers", "--out", tmp_path / "out")
+    before, after = (load_model(folder).model.layers[0] for folder in (base, tmp_path / "out"))
+    for name in ("self_attn.o_proj.weight", "mlp.down_proj.weight"):
+        changed = (before.get_parameter(name) != after.get_parameter(name)).any(1)
+        assert changed.tolist() == [False] + [True] * 63
+
+
 @pytest.mark.llama_cpp
 def test_a_specialist_gives_its_label_in_llama_cpp(specialist):
     command("export", "--run-dir", specialist / "run", "--format", "gguf", "--out", specialist / "gguf")
