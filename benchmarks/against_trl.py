@@ -29,7 +29,7 @@ from niels_gpt.data.sources.records import Dropped
 
 RATES = {False: (1e-4, 3e-4, 1e-3), True: (3e-4, 1e-3, 3e-3)}  # without and with LoRA
 SEARCH_SECONDS, SEARCH_ROWS, TEST_ROWS = 40, 32, 500
-SFT_STEPS, DPO_STEPS, TIMED_PAIRS, PER_STEP = 8, 100, 64, 8
+SFT_STEPS, DPO_STEPS, TIMED_PAIRS, PER_STEP = 4, 100, 64, 8
 
 
 def apart(function: str, *args: Any) -> Any:
@@ -125,7 +125,7 @@ def sft(work: Path, chats: Path) -> None:
     watch, summary, _ = apart("against_trl:ours", "sft", SFT_STEPS, work / "ours", {"chat": chats})
     tokens = sum(sum(row["completion_mask"]) for row in watch.rows)
     print(f"ours: {(speed := tokens / summary['train_seconds']):.1f} supervised tokens a second, besides replay")
-    for at_once in (1, 2, 4):
+    for at_once in (1, 2):
         theirs = tokens / apart("trl_peer:sft_seconds", watch.rows, at_once, PER_STEP)
         print(
             f"TRL on the same chats, {at_once} at once: {theirs:.1f}. Ours is {speed / theirs:.2f} times that",
@@ -147,14 +147,11 @@ def dpo(work: Path, train_file: Path, test_file: Path) -> None:
         faster, leaner = speed / theirs["pairs_per_second"], memory / theirs["gigabytes"]
         ratios = f"{faster:.2f} times its speed in {leaner:.2f} of its memory"
         print(f"TRL, {at_once} at once: {theirs}. Ours is {ratios}", flush=True)
-    for model in (BASE, work / "ours"):
-        print(model, api.evaluate(model=model, preferences=test_file)["preferences"], flush=True)
     tests = read(test_file, "preferences")
     prompts = write_lines(work / "prompts.jsonl", [{"prompt": chat[-2]["content"]} for chat in tests[::5]])
-    print(
-        "answers that did not stop within 200 tokens:",
-        api.predict(model=work / "ours", input=prompts, out=work / "said.jsonl", max_new_tokens=200),
-    )
+    for model in (BASE, work / "ours"):
+        print(model, api.evaluate(model=model, preferences=test_file)["preferences"], flush=True)
+        print("in 200 tokens:", api.predict(model=model, input=prompts, out=work / "said.jsonl", max_new_tokens=200))
 
 
 if __name__ == "__main__":

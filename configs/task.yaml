@@ -8,4 +8,3 @@ sft:
   sources: {}  # --chat PATH
   task: true
   time: 5m
-  replay: 0

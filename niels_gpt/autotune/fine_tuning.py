@@ -121,6 +121,7 @@ class _Rule:
                 f"The model learns to write the answers, with {f'LoRA of rank {rank}' if lora else 'all weights'}."
             )
         if is_task:
+            self._set("replay", 0.0)
             passes = self._set("max_epochs", float(max(4, passes))) or math.inf
         elif self.stage == "sft" and is_open:
             passes = self._set("epochs", passes) or passes

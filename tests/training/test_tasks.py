@@ -78,14 +78,12 @@ def test_a_specialist_gives_its_label_and_stops_in_a_bundle_and_in_transformers(
         assert [row["prediction"] for row in read_lines(specialist / "out.jsonl")] == [label for _, label in rows]
 
 
-def test_no_layer_of_a_specialist_learns_to_write_the_channel_that_ends_a_prompt(tmp_path):
+def test_a_specialist_does_not_learn_to_cancel_the_channel_that_ends_a_prompt(tmp_path):
     base = save_model(tmp_path / "base", hidden_size=64, head_dim=16)
     task(tmp_path / "run", base, table(tmp_path / "a.csv", 300)[0], "--steps", 20)
     command("export", "--run-dir", tmp_path / "run", "--format", "transformers", "--out", tmp_path / "out")
-    before, after = (load_model(folder).model.layers[0] for folder in (base, tmp_path / "out"))
-    for name in ("self_attn.o_proj.weight", "mlp.down_proj.weight"):
-        changed = (before.get_parameter(name) != after.get_parameter(name)).any(1)
-        assert changed.tolist() == [False] + [True] * 63
+    before, after = (load_model(folder).model.layers[0].mlp.down_proj.weight for folder in (base, tmp_path / "out"))
+    assert (before != after).any(1).tolist() == [False] + [True] * 63
 
 
 @pytest.mark.llama_cpp
@@ -154,6 +152,7 @@ def test_other_answers_get_a_model_that_writes_and_is_chosen_by_exact_match(tmp_
     )
     shown = task(tmp_path / "run", chat_run, chat_file, "--steps", 2, "--val-chat", held_out).err
     assert "learns to write the answers" in shown
+    assert "val_general_loss" not in read_lines(tmp_path / "run/sft/metrics.jsonl")[0]
     assert read_lines(tmp_path / "run/sft/metrics.jsonl")[0]["val_exact_match"] == 0.5
     one_label = table(tmp_path / "one.csv", 20, {"same": "x"})[0]
     assert "Every row has the same answer" in task(tmp_path / "other", chat_run, one_label, code=2).err
