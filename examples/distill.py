@@ -39,7 +39,7 @@ class DistilledModule(api.SFTModule):
 
 teacher_path, student, chats, *steps = sys.argv[1:]
 settings = api.load_settings(stage="sft", init=student, chat=chats, run_dir="runs/distilled")
-trainer = L.Trainer(max_steps=int(*steps or [200]), default_root_dir="runs/distilled")
+trainer = L.Trainer(max_steps=int(steps[0]) if steps else 200, default_root_dir="runs/distilled")
 trainer.fit(DistilledModule(settings, teacher_path), datamodule=api.SFTDataModule(settings))
 trainer.save_checkpoint("distilled.ckpt")
 print(f"val_loss, on the chats' own answers: {trainer.callback_metrics['val_loss']:.3f}")

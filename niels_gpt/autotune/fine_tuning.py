@@ -116,7 +116,8 @@ class _Rule:
         is_little = self.stage == "sft" and is_open and passes > PASSES[0]
         if is_task or (is_little and self.start.base):  # LoRA is quicker, and forgets less at a high rate
             lora = bool(rank := self._set("lora_rank", LORA_RANK))
-            self._set("lr", float(f"{LORA_LR * (self.start.base or {}).get('lr_factor', 1):.2g}") if lora else None)
+            lr = LORA_LR * (self.start.base.get("lr_factor", 1) if self.start.base else 1)
+            self._set("lr", float(f"{lr:.2g}") if lora else None)
             self.reasons.append(
                 f"The model learns to write the answers, with {f'LoRA of rank {rank}' if lora else 'all weights'}."
             )

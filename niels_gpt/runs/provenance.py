@@ -21,9 +21,7 @@ class Base(TypedDict):
     custom_licence: NotRequired[bool]  # it is none of those that the hub has an id for
     private: NotRequired[bool]  # it was exported from a model that had read private files
     pad_token: NotRequired[str]  # niels-gpt needs none, but hands it on to Transformers
-    lr_factor: NotRequired[
-        Annotated[float, Field(gt=0, le=1)]
-    ]  # for the default learning rate, if its weights are small
+    lr_factor: NotRequired[Annotated[float, Field(gt=0, le=1)]]  # for the default rate, if its weights are small
 
 
 class Metrics(TypedDict):

@@ -32,7 +32,7 @@ def calls_of(turn: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _objects(values: dict[str, Any], names: tuple[str, ...]) -> list[dict[str, Any]]:
-    cell: Any = next((cell for name in names if not is_blank(cell := parsed_cell(values.get(name)))), [])
+    cell: Any = next((one for name in names if not is_blank(one := parsed_cell(values.get(name)))), [])
     items = [parsed_cell(item) for item in (cell if isinstance(cell, list) else [cell])]
     if not all(isinstance(item, dict) and isinstance(item.get("function") or {}, dict) for item in items):
         raise ValueError
