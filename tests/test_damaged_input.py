@@ -266,9 +266,10 @@ def test_a_report_does_not_open_a_pipe_for_a_log(stored):
 
 
 def test_a_prompt_of_megabytes_is_refused_without_being_encoded(stored):
-    model, _ = load_bundle(stored / "bundle")
-    text = "a " * 2**20
-    for ask in (lambda: generate(model, None, chat(text)), lambda: complete(model, Tokenizer(models.BPE()), text)):
+    model, tokenizer = load_bundle(stored / "bundle")
+    text, blind = "a " * 2**20, Tokenizer(models.BPE())  # it would find no token there
+    blind.chat_format = tokenizer.chat_format
+    for ask in (lambda: generate(model, blind, chat(text)), lambda: complete(model, blind, text)):
         with pytest.raises(UserError, match="Context overflow"):
             ask()
 

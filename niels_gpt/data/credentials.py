@@ -51,8 +51,8 @@ _SENTENCE = re.compile(r"""[^=]*[^\W\d][.!?,;…。！？]["”’']?\s*$|[^:=]*
 _SETTING = re.compile(r"""[\s{-]*(export )?(["']?[\w./:@-]{1,80}["']? *[:=]|[#;\[\]{}]|-|"[^"]*",?$|$)""")
 _DATA_FIELD = re.compile(r'"(text|content|role|from|prompt|question|instruction|title)" *:|^(user|q|human):.* \w+ ')
 _WHOLE_FILE = re.compile(
-    r"(#.*\n|\s)*+(machine \S+|default)\s+(login \S+\s+)?password \S"  # netrc
-    r"|(#.*\n)*+[\w.*-]+:(\d+|\*):[^\s:]+:[^\s:]+:\S+$"  # pgpass
+    r"(?>(#.*\n|\s)*)(machine \S+|default)\s+(login \S+\s+)?password \S"  # netrc
+    r"|(?>(#.*\n)*)[\w.*-]+:(\d+|\*):[^\s:]+:[^\s:]+:\S+$"  # pgpass
     r"|(?=.*\b(user ?name|login_username|access key id)\b)(.*,)?\"?(login_)?(password|secret access key)\"?(,.*)?$"
     r"|(?=\S*\d)(?=\S*[a-z])[\w+/=.-]{32,}\s*\Z",  # a lone token
     re.IGNORECASE | re.MULTILINE,

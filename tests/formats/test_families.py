@@ -122,7 +122,8 @@ def test_small_weights_get_a_lower_rate_unless_one_is_set(chat_file, tmp_path, l
     """RMS 0.002 at width 32 is as Granite's 0.012 at 1,024, whose held-out loss the full rate raises."""
     file = save_model(tmp_path / "in") / "model.safetensors"
     save_file({name: weight * 0.01 for name, weight in load_file(file).items()}, file)
-    settings = api.load_settings("finetune", init=file.parent, chat=chat_file, overrides={"sft.lr": lr})
+    overrides = {"sft.lr": lr, "sft.lora_rank": None}
+    settings = api.load_settings("finetune", init=file.parent, chat=chat_file, overrides=overrides)
     assert api.SFTModule(settings).recipe.lr == pytest.approx(expected)
 
 

@@ -170,7 +170,7 @@ def test_each_stage_writes_the_page_and_a_failure_costs_nothing(chat_run, tmp_pa
 def test_dropped_and_missing_held_out_data_are_shown(chat_run, tmp_path):
     twice = write_chats(tmp_path / "twice.jsonl", [chat("a", "b")] * 2)
     flags = "--run-dir", tmp_path / "run", "--chat", twice, "--init", chat_run, "--set", "sft.batch_size=4"
-    command("fit", "--stage", "sft", "--steps", 2, *flags)
+    command("fit", "--stage", "sft", "--steps", 2, *flags, "--set", "sft.replay=0")
     page = (tmp_path / "run/report.html").read_text("utf-8")
     assert "Dropped from twice (duplicates: 1)" in texts("p", page)
     assert texts("b", page)[:2] == ["Nothing was held out.", "Source twice was repeated 8.0 times."]

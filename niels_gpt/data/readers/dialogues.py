@@ -16,7 +16,7 @@ _ANSWERERS = {"user": _SPEAKERS, "human": _SPEAKERS, "customer": _SPEAKERS, "q":
 _SEPARATOR = re.compile(r"^[ \t]*</?dialogue>[ \t]*$", re.IGNORECASE | re.MULTILINE)
 # What stands between two chats: a rule, a heading, or a title such as "Chat 2".
 _BREAK = re.compile(
-    r"(?i)(\n[ \t]*+(([-=*_#~—─])( ?\3){2,}+|[-=]{3,}+ .{1,60} [-=]{3,}|##+ .*+|<\|endoftext\|>"
+    r"(?i)(\n[ \t]*+(([-=*_#~—─])(?>( ?\3){2,})|[-=]{3,}+ .{1,60} [-=]{3,}|##+ .*+|<\|endoftext\|>"
     r"|[#*\[ ]{0,4}(chat|conversation|dialog(ue)?|session) #?\d++[]*:]{0,3})\s*?){1,3}\Z"
 )
 _MAX_TITLE_LINES = 3

@@ -18,7 +18,8 @@ from niels_gpt.data.readers.input_file import InputFile, OtherKindError, reading
 from niels_gpt.data.readers.walk import ZIP_MARKS, archive_members
 from niels_gpt.data.sources.records import Dropped
 
-_PAGE = re.compile(rb"[^<\w]*+(<(\?xml|!--)[^>]*>\s*+)*+<(!doctype html|html[\s>])", re.IGNORECASE)
+# An atomic group, because Python before 3.11.5 mismatches a possessive one.
+_PAGE = re.compile(rb"[^<\w]*+(?>(<(\?xml|!--)[^>]*>\s*+)*)<(!doctype html|html[\s>])", re.IGNORECASE)
 _MAX_PADDED_COLUMNS = 256
 
 
