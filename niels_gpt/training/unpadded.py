@@ -57,8 +57,11 @@ class Spans:
         sizes: Any = *self.starts, max(self.queries), max(self.keys)
         return varlen_attn(q, k, v, *sizes, window_size=((window or 0) - 1, 0), enable_gqa=True)
 
+    @torch.autocast("cpu", enabled=False)
     def _one_by_one(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-        results = []
+        """In FP32. In BF16, the backward pass compiles kernels for each new length, which takes longer than it saves."""
+        results, dtype = [], v.dtype
+        q, k, v = q.float(), k.float(), v.float()
         for chat in zip(q.split(self.queries), k.split(self.keys), v.split(self.keys), strict=True):
             queries, keys, mask = len(chat[0]), len(chat[1]), None
             if keys > min(queries, window or queries):
@@ -66,7 +69,7 @@ class Spans:
                 mask.triu_(keys - queries - (window or keys) + 1)
             q, k, v = (x.transpose(0, 1)[None] for x in chat)
             results.append(attend(q, k, v, mask).squeeze(0).transpose(0, 1))
-        return torch.cat(results)
+        return torch.cat(results).to(dtype)
 
 
 Row = tuple[Tensor, Tensor, Tensor, Spans]  # inputs, targets and positions, each (1, T)
