@@ -59,7 +59,7 @@ class Spans:
 
     @torch.autocast("cpu", enabled=False)
     def _one_by_one(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-        """In FP32. In BF16, the backward pass compiles kernels for each new length, which takes longer than it saves."""
+        """In FP32. In BF16, the backward pass compiles kernels for each new length, which costs more than it saves."""
         results, dtype = [], v.dtype
         q, k, v = q.float(), k.float(), v.float()
         for chat in zip(q.split(self.queries), k.split(self.keys), v.split(self.keys), strict=True):
