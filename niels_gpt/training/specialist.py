@@ -146,7 +146,12 @@ def leave_out_zeros(model: GPT, chat: ChatFormat) -> None:
 def _keep_turn(_: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """The layers below would learn to cancel that channel, which leaves the others more of the final norm."""
     x, *others = inputs
-    return x.where(torch.arange(x.size(-1), device=x.device) != TURN, x.detach()), *others
+    return _with_turn(x, x.detach()), *others
+
+
+def _with_turn(x: Tensor, turn: Tensor | float) -> Tensor:
+    """`x`, with that one channel taken from `turn`."""
+    return x.where(torch.arange(x.size(-1), device=x.device) != TURN, turn)
 
 
 def _squared_channels(config: ModelConfig) -> int:
@@ -159,9 +164,7 @@ def _turn_of_mlp(mlp: Any, channels: int, x: Tensor) -> Tensor:
 
 
 def _dropout(model: GPT, x: Tensor) -> Tensor:
-    return F.dropout(x, model.config.dropout, model.training).where(
-        torch.arange(x.size(-1), device=x.device) != TURN, x
-    )
+    return _with_turn(F.dropout(x, model.config.dropout, model.training), x)
 
 
 def _embed(model: GPT, embed: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
@@ -189,7 +192,7 @@ def label_loss(model: GPT, hidden: Tensor, targets: Tensor, stop_id: int) -> Ten
     assert correction
     ids, weight = correction.ids, head[correction.ids] + correction.rows
     is_label, is_target = ids != stop_id, targets[:, None] == ids
-    scores = (hidden.index_fill(1, ids.new_full((1,), TURN), 0) @ weight.T).float() / MARGIN
+    scores = (_with_turn(hidden, 0) @ weight.T).float() / MARGIN
     hinge = (F.relu((2 - scores).where(is_target, scores)).square() * is_label).sum(-1)
     logits = F.pad((hidden @ weight.T).float(), (0, 1), value=math.log(len(head) - len(ids)))  # all others are zero
     return hinge.where(targets != stop_id, -(logits.log_softmax(-1)[:, :-1] * is_target).sum(-1)).sum()
