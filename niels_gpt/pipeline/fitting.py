@@ -75,7 +75,8 @@ class _Fitting:
         elif not anew:
             checkpoint = checkpoint_to_resume(request.settings, stage)
             if summary := finished_summary(request.settings, stage, checkpoint):
-                request.store()
+                if stage == request.stages[-1]:  # else a later stage may yet refuse these settings
+                    request.store()
                 return summary
             if checkpoint and stage == "pretrain" and (advice := outgrown(request, settings_of(checkpoint))):
                 log(advice)

@@ -198,8 +198,9 @@ def test_other_settings_are_refused_and_restart_deletes_nothing(chat_run, tmp_pa
     error = command("fit", *flags, code=2).err
     assert "model.n_layers: 2 -> 1" in error
     assert "--restart" in error
-    error = command("fit", "--run-dir", run, "--stage", "sft", "--val-chat", chat_file, code=2).err
-    assert "sft.val_sources.val-chats was added" in error
+    for stage in ((), ("--stage", "sft")):
+        error = command("fit", "--run-dir", run, *stage, "--val-chat", chat_file, code=2).err
+        assert "sft.val_sources.val-chats was added" in error
     for init in (tmp_path / "typo.ckpt", run / "pretrain/best.ckpt"):
         command("fit", *flags, "--restart", "--init", init, code=2)
     assert "keeps them" in command("prepare", "--run-dir", run, "--chat", chat_file).err
