@@ -27,7 +27,9 @@ SHARE_IN_STEPS = 0.7  # of the budget, at the speed of a bare block
 FEWEST_STEPS, TASK_STEPS = 40, 120  # a budget in time gets smaller batches rather than fewer steps
 PASSES, PASSES_AT_ONE_CHAT = (2, 8), 54  # at least and at most; they fall with the square root of the chats
 LABEL_STEPS, LABEL_PASSES, MOST_LABEL_LAYERS = 300, (8, 30), 3
-LORA_RANK, LORA_LR = 32, 2e-3
+LORA_RANK, LORA_LR, TASK_LORA_LR = 32, 2e-3, 5e-3
+# A task has few steps, and at the usual momentum each would go on along gradients that are out of date.
+TASK_LORA = {"momentum": 0.7, "lora_lr_ratio": 12.0, "warmup_steps": 4, "decay_fraction": 1.0}
 SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word
 SECONDS_PER_VALIDATION, STEPS_PER_VALIDATION = 200, 100  # at least
 VALIDATION_SHARE, VALIDATION_TOKENS = 0.04, (256, 8192)
@@ -116,8 +118,10 @@ class _Rule:
         is_little = self.stage == "sft" and is_open and passes > PASSES[0]
         if is_task or (is_little and self.start.base):  # LoRA is quicker, and forgets less at a high rate
             lora = bool(rank := self._set("lora_rank", LORA_RANK))
-            lr = LORA_LR * (self.start.base.get("lr_factor", 1) if self.start.base else 1)
+            lr = (TASK_LORA_LR if is_task else LORA_LR) * (self.start.base or {}).get("lr_factor", 1)
             self._set("lr", float(f"{lr:.2g}") if lora else None)
+            for key, value in TASK_LORA.items() if is_task and lora else ():
+                self._set(key, value)
             self.reasons.append(
                 f"The model learns to write the answers, with {f'LoRA of rank {rank}' if lora else 'all weights'}."
             )

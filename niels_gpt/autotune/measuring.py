@@ -9,9 +9,9 @@ import psutil
 import torch
 
 from niels_gpt.autotune.rule import Machine
-from niels_gpt.common.memory import CPU_MICRO_BATCH_TOKENS, is_out_of_memory, release_memory, tune_allocator
+from niels_gpt.common.memory import default_micro_batch_size, is_out_of_memory, release_memory, tune_allocator
 from niels_gpt.config.settings import Settings
-from niels_gpt.config.validation import sequence_length
+from niels_gpt.config.validation import model_config, sequence_length
 from niels_gpt.data.reading import active_sources
 from niels_gpt.data.sources import BYTES_PER_TOKEN, published_bytes, read_source
 from niels_gpt.data.sources.kinds import KINDS, kind_of
@@ -53,11 +53,8 @@ def measure_step(settings: Settings) -> float:
     options, device = settings.pretrain, choose_precision(settings.device, settings.precision).device
     seq_len = sequence_length(settings, "pretrain")
     own = math.ceil(options.batch_size / (1 if device.type == "cpu" else world_size(settings)))
-    size, compiled = (
-        options.micro_batch_size or max(1, CPU_MICRO_BATCH_TOKENS // seq_len),
-        compiles(settings, "pretrain"),
-    )
-    least, most = TIMING_SECONDS
+    size = options.micro_batch_size or default_micro_batch_size(device, seq_len, model_config(settings))
+    compiled, (least, most) = compiles(settings, "pretrain"), TIMING_SECONDS
     while True:
         timer, rows = StepTimer(min(max((options.time or 0) * TIMING_SHARE, least), most)), min(own, 2 * size)
         tried = settings.with_stage("pretrain", micro_batch_size=size)

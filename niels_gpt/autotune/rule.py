@@ -19,12 +19,13 @@ LEAST_TOKENS_PER_BLOCK_PARAMETER = {2: 0.2, 3: 4.0, 6: 8.0, 12: 12.0}  # by dept
 BATCH_TOKENS = {1e5: 512, 3e5: 1024, 1e6: 2048, 1e7: 4096, 1e9: 2**18, 1e10: 2**20}  # by the tokens of the run
 COUNTED_START_LR = {700: 0.03, 5000: 0.02}  # by its steps
 EVALUATIONS = {120: 3, 600: 4, 3600: 10, 8 * 3600: 20}  # by its seconds
-MEASURED_TOKENS = 1e7  # the longest of our own runs
+MEASURED_TOKENS = 2e7  # the longest of our own runs
 
 TEXT_BYTES_PER_TOKEN = 3.8
 TEXT_BYTES_PER_PIECE = 250  # of the vocabulary; with less, most pieces are too rare to learn
 TOKENIZER_BYTES_PER_SECOND = 4000  # of the budget, so that the tokenizer takes a percent or two of it
-MAX_EPOCHS, DROPOUT = 4.0, 0.1
+HURRIED_SECONDS, HURRIED_VOCABULARY = 100, 16_000  # a larger one takes 10 seconds more to train and to count
+MAX_EPOCHS, DROPOUT_EPOCHS, DROPOUT = 16.0, 3.0, 0.1
 SHARE_IN_STEPS, CLOSING_SECONDS = 0.95, 2.0  # the rest of the time goes to evaluations and checkpoints
 MICRO_BATCH_TOKENS = 32_768  # fill the largest GPUs
 USABLE_MEMORY, STATE_BYTES_PER_PARAMETER = 0.9, 16
@@ -33,7 +34,10 @@ MEMORY_BYTES_PER_PARAMETER = 48  # weights, gradients and moments take 16; the r
 GPU_BATCH_TOKENS, FEWEST_STEPS = 16_384, 500  # a GPU idles on less, but a run must not come down to a few steps
 EVALUATION_SHARE, EVALUATION_TOKENS = 0.015, (4096, 2**20)
 SHORT_CONTEXT = 128
+SFT_NEGATIVES = 2048  # with as few as in pretraining, the whole softmax was better
+TABLE_BETAS = [0.8, 0.995]  # a rare token's row must remember the size of its last gradient
 DECAY_TIMESCALE = 0.5  # the share of a run over which weight decay forgets an update
+BLOCK_DECAY, TABLE_DECAY = (0.9, 120), (0.3, 40)  # on repeated text, that takes so many passes, and at least steps
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,10 @@ class Rule:
     def wanted_text_bytes(self) -> float:
         """With more text than this, the plan is the same."""
         size = self._size()
-        for_passes = self._tokens(size) * TEXT_BYTES_PER_TOKEN / min(self._max_epochs, self.budget.epochs or math.inf)
-        return max(for_passes, size.vocabulary * TEXT_BYTES_PER_PIECE)
+        return max(
+            self._tokens(size) * TEXT_BYTES_PER_TOKEN / min(1, self._passes_allowed),
+            size.vocabulary * TEXT_BYTES_PER_PIECE,
+        )
 
     def plan(self) -> Plan:
         size = self._size()
@@ -84,8 +90,8 @@ class Rule:
             f"This machine ({self.machine.name}) trains at {self.machine.total_flops / 1e9:,.0f} GFLOP/s, "
             f"so this is about {_short(tokens)} tokens in {format_duration(seconds)}."
         )
-        self._add_model(plan, size, tokens)
         self._add_text(plan, size, seconds)
+        self._add_model(plan, size, tokens)
         steps = self._add_update(plan, size, tokens)
         self._add_short_cuts(plan, size)
         self._add_evaluation(plan, size, tokens, steps, seconds)
@@ -112,6 +118,14 @@ class Rule:
     def _max_epochs(self) -> float:
         return self.given.get("pretrain.max_epochs", MAX_EPOCHS) or math.inf
 
+    @property
+    def _passes_allowed(self) -> float:
+        return min(self._max_epochs, self.budget.epochs or math.inf)
+
+    @property
+    def _text_tokens(self) -> float:
+        return self.text_bytes / TEXT_BYTES_PER_TOKEN
+
     def _given_depth(self) -> int | None:
         width = self.given.get("model.d_model")
         return max(1, round(width / WIDTH_PER_LAYER)) if width else self.given.get("model.n_layers")
@@ -124,7 +138,7 @@ class Rule:
 
     def _tokens(self, size: Size) -> float:
         """What the first of the budgets allows. Steps count at the given batch size, or the usual one for so many."""
-        limits = [self.text_bytes / TEXT_BYTES_PER_TOKEN * min(self._max_epochs, self.budget.epochs or math.inf)]
+        limits = [self._text_tokens * self._passes_allowed]
         if self.budget.time:
             limits.append(max(self.budget.time - self.spent - CLOSING_SECONDS, 0.1) * self._tokens_per_second(size))
         if steps := self.budget.steps:
@@ -136,29 +150,37 @@ class Rule:
         why = "" if self._given_depth() else " A deeper one would get too few, or not fit in memory."
         values = {f"model.{key}": value for key, value in size.model_settings().items()}
         values["model.max_seq_len"] = max(size.context, self._window(size))
+        tables = 1 if self.given.get("model.tie_embeddings") else 2
+        parameters = size.block_parameters + tables * size.width * plan.values["tokenizer.vocab_size"]
         plan.add(
             values,
-            f"Depth {size.depth}: {size.layers} layers of width {size.width}, {_short(size.parameters)} parameters at "
-            f"most. The {_short(size.block_parameters)} in its blocks get {tokens / size.block_parameters:.2g} tokens "
-            f"each.{why}",
+            f"Depth {size.depth}: {size.layers} layers of width {size.width}, {_short(parameters)} parameters. The "
+            f"{_short(size.block_parameters)} in its blocks get {tokens / size.block_parameters:.2g} tokens each.{why}",
         )
 
     def _add_text(self, plan: Plan, size: Size, seconds: float) -> None:
-        teachable = max(300, int(min(size.vocabulary, self.text_bytes / TEXT_BYTES_PER_PIECE)))
+        most = HURRIED_VOCABULARY if seconds < HURRIED_SECONDS else size.vocabulary
+        teachable = max(300, int(min(most, self.text_bytes / TEXT_BYTES_PER_PIECE)))
         vocabulary = self.given.get("tokenizer.vocab_size", teachable)
         affordable = round(seconds * TOKENIZER_BYTES_PER_SECOND, -6)
         sample = int(np.clip(max(affordable, vocabulary * TEXT_BYTES_PER_PIECE), 4e6, 32e6))
-        why = ", all that this little text can teach" if vocabulary == teachable < size.vocabulary else ""
+        why = ", all that this little text can teach" if vocabulary == teachable < most else ""
         plan.add(
             {"tokenizer.vocab_size": vocabulary, "tokenizer.sample_bytes": sample},
             f"A vocabulary of {vocabulary:,}{why}.",
         )
-        scarce = self._tokens(size) >= self.text_bytes / TEXT_BYTES_PER_TOKEN * self._max_epochs
-        plan.values |= {"pretrain.max_epochs": MAX_EPOCHS, "model.dropout": DROPOUT if scarce else 0.0}
-        if scarce:
+        passes = plan.tokens / max(self._text_tokens, 1)
+        plan.values |= {"pretrain.max_epochs": MAX_EPOCHS, "model.dropout": 0.0}
+        if passes > DROPOUT_EPOCHS:
+            plan.add(
+                {"model.dropout": DROPOUT, "pretrain.max_repeats": max(MAX_EPOCHS, min(self._max_epochs, 2 * passes))},
+                f"There is little text ({_short(self.text_bytes)} bytes), so it is read {passes:.0f} times. Dropout "
+                "and a strong weight decay keep the model from learning it by heart.",
+            )
+        if plan.tokens >= self._text_tokens * self._max_epochs:
             plan.reasons.append(
-                f"There is little text ({_short(self.text_bytes)} bytes). Against overfitting, the model has dropout "
-                f"and is sized for {self._max_epochs:g} passes, after which pretraining ends. More text would help."
+                f"Pretraining ends after those {self._max_epochs:g} passes, whatever time is left. More time would "
+                "hardly make a better model, but more text would."
             )
 
     def _add_update(self, plan: Plan, size: Size, tokens: float) -> float:
@@ -171,7 +193,12 @@ class Rule:
         windows = self.given.get("pretrain.batch_size", devices * 2**doublings)
         steps = min(self.budget.steps or math.inf, max(1.0, tokens / (windows * window)))
         lr = self.given.get("pretrain.lr") or float(f"{self._lr(size, steps):.2g}")
-        decay = float(f"{min(0.1, 1 / (lr * steps * DECAY_TIMESCALE)):.2g}")
+        decay = min(0.1, 1 / (lr * steps * DECAY_TIMESCALE))
+        if tokens > self._text_tokens:
+            steps_per_pass = self._text_tokens / (windows * window)
+            blocks, tables = (max(passes * steps_per_pass, least) for passes, least in (BLOCK_DECAY, TABLE_DECAY))
+            decay, plan.values["pretrain.table_decay_steps"] = max(decay, 1 / (lr * blocks)), float(round(tables))
+        decay = float(f"{decay:.2g}")
         plan.add(
             {"pretrain.batch_size": windows, "pretrain.lr": lr, "pretrain.weight_decay": decay},
             f"About {_short(steps)} steps of {windows * window:,} tokens, at a learning rate of {lr:g} with a weight "
@@ -207,15 +234,17 @@ class Rule:
             "pretrain.short_context": (piece, f"reads pieces of {piece} tokens in three steps of four"),
         }
         plan.values |= {key: value for key, (value, _) in cuts.items()}
+        plan.values["sft.sampled_softmax"] = SFT_NEGATIVES if negatives and 4 * SFT_NEGATIVES < vocabulary else None
         plan.values["pretrain.decay_fraction"] = 1.0 if size.small else 0.7
         if taken := [words for key, (value, words) in cuts.items() if value and key not in self.given]:
             plan.reasons.append(f"Short cuts for a small model: it {'; '.join(taken)}.")
-        if counted:  # a quarter of pretraining's, as from any other start
-            plan.values |= {"sft.embedding_lr": 0.01, "sft.head_lr": 0.0005}
+        if counted:  # SFT's rates are a quarter of pretraining's, as from any other start
+            plan.values |= {"pretrain.table_betas": TABLE_BETAS, "sft.embedding_lr": 0.01, "sft.head_lr": 0.0005}
 
     def _add_evaluation(self, plan: Plan, size: Size, tokens: float, steps: float, seconds: float) -> None:
         count = round(_between(EVALUATIONS, seconds))
-        cost = size.flops_per_token(size.vocabulary) / 3 / size.flops_per_token()  # of a scored token, in trained ones
+        # Of a scored token, in trained ones.
+        cost = size.flops_per_token(plan.values["tokenizer.vocab_size"]) / 3 / size.flops_per_token()
         scored = int(np.clip(tokens * EVALUATION_SHARE / cost / (count + 1), *EVALUATION_TOKENS)) // 1024 * 1024
         plan.add(
             {"pretrain.eval_every": math.ceil(steps / count), "pretrain.eval_tokens": scored},

@@ -21,7 +21,7 @@ class Size:
         multiple = 32 if self.small else TILE
         self.feed_forward = round(self.width * 8 / 3 / multiple) * multiple
         self.context = 512 if self.small else 1024 if depth < 12 else 2048
-        self.vocabulary = 16_000 if depth < 10 else 32_000  # given enough text
+        self.vocabulary = 32_000  # given enough text and time
         self.negatives = max(256, DRAWN_ROWS_PER_CHANNEL * self.width) if self.small else None
         self.block_parameters = self.layers * self.width * (4 * self.width + 3 * self.feed_forward)
         self.parameters = self.block_parameters + 2 * self.width * self.vocabulary

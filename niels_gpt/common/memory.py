@@ -11,8 +11,8 @@ from contextlib import contextmanager
 import psutil
 import torch
 
+from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.model import GPT
 from niels_gpt.runtime.precision import set_mps_watermarks
 
 CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS = 2048, 16_384
@@ -91,8 +91,10 @@ def explaining_lack_of_memory(stage: str) -> Iterator[None]:
         ) from None
 
 
-def default_micro_batch_size(device: torch.device, seq_len: int, model: GPT) -> int:
+def default_micro_batch_size(device: torch.device, seq_len: int, config: ModelConfig) -> int:
     """Large enough to keep the device busy, and smaller for a deep, wide model, whose activations take more room."""
     tokens = GPU_MICRO_BATCH_TOKENS if device.type == "cuda" else CPU_MICRO_BATCH_TOKENS
-    oversize = max(1, model.config.n_layers * model.config.d_model // 8192)
-    return max(1, tokens // oversize // seq_len)
+    channels = config.n_layers * config.d_model
+    if device.type == "cpu" and channels <= 1024:  # each micro-batch fills the tables' gradients, which outweigh these
+        tokens *= 2
+    return max(1, tokens // max(1, channels // 8192) // seq_len)

@@ -33,6 +33,7 @@ def _as_list(value: Any) -> Any:
 Count = Annotated[int, Field(ge=1, le=2**48)]
 Size = Annotated[int, Field(ge=1, le=2**20)]
 Positive = Annotated[float, Field(gt=0)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
 Text = Annotated[str, StringConstraints(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_as_list)]
@@ -130,11 +131,15 @@ class StageSettings(Section):
     lr: Positive | None = None
     embedding_lr: Positive | None = None
     head_lr: Positive | None = None
+    momentum: Beta | None = None  # of the blocks: Muon's, or AdamW's first beta
+    table_betas: Annotated[list[Beta], Field(min_length=2, max_length=2)] = [0.9, 0.95]  # AdamW's, outside the blocks
     warmup_steps: Annotated[int, Field(ge=0)] | None = None
     decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.7
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    table_decay_steps: Annotated[float, Field(ge=1)] | None = None  # over which the embedding and the head forget
     grad_clip: Positive = 1.0
     lora_rank: Annotated[int, Field(ge=1, le=1024)] | None = None
+    lora_lr_ratio: Positive = 1.0  # LoRA+: the B matrices learn at `lr`, and the A matrices so many times slower
 
     eval_every: Count | None = None  # default: up to ten times over the budget
     eval_tokens: Count | None = 65_536  # an even sample of the validation data; None is all of it
@@ -163,6 +168,7 @@ class ChatSettings(StageSettings):
 class SFTSettings(ChatSettings):
     sources: Sources = {"primer": SourceSettings()}
     last_turn_only: bool = False
+    sampled_softmax: Size | None = None  # as in pretraining
     replay: Annotated[float, Field(ge=0, le=1)] = 0.25  # general sequences for each chat, against forgetting
     task: bool = False  # `auto` then aims at accuracy on this one job, at the cost of all others
     label_layers: Size | None = None  # train a specialist for labels, of so many of the starting model's layers

@@ -22,7 +22,7 @@ from niels_gpt.runtime.errors import NewerFormatError, UserError, read_json_obje
 # These decide what the weights, the optimizer's state or the stored best loss mean.
 FIXED_IN_A_STAGE = (
     *("sources", "val_sources", "val_fraction", "max_repeats", "seq_len", "batch_size"),
-    *("optimizer", "lora_rank", "freeze_embeddings", "eval_tokens", "label_layers", "best_by"),
+    *("optimizer", "lora_rank", "lora_lr_ratio", "freeze_embeddings", "eval_tokens", "label_layers", "best_by"),
     *("last_turn_only", "beta", "sft_weight"),
 )
 

@@ -59,8 +59,11 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
         self.eps = eps
+        self.training_kernel: Callable[[Tensor, Tensor, float], Tensor] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.training and self.training_kernel:
+            return self.training_kernel(x, self.weight, self.eps)
         return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
 
 
@@ -76,6 +79,7 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
         self.training_kernel: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # for causal attention
+        self.training_rope: Callable[[Tensor, RoPE], Tensor] | None = None
 
     def forward(self, x: Tensor, rope: RoPE, mask: Mask, cache: KVCache | None) -> Tensor:
         B, T, _ = x.shape
@@ -83,8 +87,9 @@ class Attention(nn.Module):
         if self.qkv_bias is not None:
             qkv = (qkv + self.qkv_bias).type_as(qkv)
         q, k, v = qkv.view(B, T, -1, self.head_dim).split_with_sizes(self.heads, dim=2)
-        q = apply_rope(self.q_norm(q), rope).type_as(v)
-        k = apply_rope(self.k_norm(k), rope).type_as(v)
+        rotate = (self.training and self.training_rope) or apply_rope
+        q = rotate(self.q_norm(q), rope).type_as(v)
+        k = rotate(self.k_norm(k), rope).type_as(v)
         k, v = k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
         if cache is not None:
             k, v = cache.update(self.layer, k, v)

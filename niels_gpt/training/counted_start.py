@@ -18,6 +18,7 @@ DISCOUNT = 0.75  # Kneser-Ney's
 EMPHASIS = 0.4  # the power of a token's count in how closely it is fitted
 BIAS_SHARE = 0.1  # of an embedding's squared length, for the channel that is the same in all
 NOISE = 0.1  # tells apart the tokens that were never counted
+LOOK_BACK_LOGIT = 4.0  # what each wave adds to the attention to the token before
 SPARE_COLUMNS, ROUNDS = 16, 2  # of the randomised SVD
 
 
@@ -39,6 +40,19 @@ def start_from_counts(model: GPT, ids: np.ndarray, seed: int) -> None:
     embedding[:, 0], embedding[:, channels] = bias, embedding[:, channels] + before / scale
     embedding.copy_(F.rms_norm(embedding, (width,)))
     head[:, 0], head[:, channels] = (base - base.mean()) / bias, after * scale
+    _look_back(model, float(embedding[:, 0] @ counts / counts.sum()))
+
+
+def _look_back(model: GPT, constant: float) -> None:
+    """Let the first head attend to the token before, which training would take hundreds of steps to find.
+
+    Its query and key read only the embeddings' `constant` channel, and the key is turned one position ahead.
+    """
+    config, angles = model.config, model.frequencies[: model.config.head_dim // 4]  # RoPE's quickest waves
+    query, key, _ = (part[: config.head_dim] for part in model.blocks[0].attn.qkv.weight.split(config.qkv_sizes))  # type: ignore[union-attr]
+    size, waves = (LOOK_BACK_LOGIT * config.head_dim**0.5) ** 0.5 / constant, torch.arange(len(angles))
+    query.zero_()[waves, 0] = size
+    key.zero_()[waves, 0], key[waves + config.head_dim // 2, 0] = size * angles.cos(), size * angles.sin()
 
 
 def _bigram_model(ids: np.ndarray, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -123,9 +123,10 @@ class StageDataModule(LightningDataModule):
         self._fit_micro_batches_to(module)
         self._preparation = Preparation(self.stage, self.settings, self.settings.data_folder, module.seq_len, tokens)
         self.data = self._preparation.opened(self.tokenizer, self.record or {})
+        vars(self).pop("_sampler", None)
 
     def _fit_micro_batches_to(self, module: "StageModule") -> None:
-        usual = default_micro_batch_size(find_device(self.settings.device), module.seq_len, module.model)
+        usual = default_micro_batch_size(find_device(self.settings.device), module.seq_len, module.model.config)
         self.micro_batch_size = min(self.micro_batch_size or usual, self.options.batch_size)
 
     def read_for(self, step: int | None) -> None:
@@ -204,7 +205,17 @@ class StageDataModule(LightningDataModule):
         return examples
 
     def negatives(self, examples: list[Example], step: int) -> Negatives | None:
-        return None
+        if not self._sampler:
+            return None
+        targets = np.concatenate([ids[1:] for ids, _ in examples], dtype=np.int64)
+        return self._sampler.draw(torch.from_numpy(targets), (self.settings.seed, step))
+
+    @cached_property
+    def _sampler(self) -> NegativeSampler | None:
+        if not (size := getattr(self.options, "sampled_softmax", None)):
+            return None
+        counts = np.bincount(self.data.sample_ids(COUNTED_FOR_NEGATIVES), minlength=self.vocab_size)
+        return NegativeSampler(counts, size)
 
 
 class PretrainDataModule(StageDataModule):
@@ -217,17 +228,6 @@ class PretrainDataModule(StageDataModule):
         if not (length := self.settings.pretrain.short_context) or (step + 1) % WHOLE_WINDOWS_EVERY == 0:
             return examples
         return [Example(ids[at : at + length + 1]) for ids, _ in examples for at in range(0, len(ids) - 1, length)]
-
-    def negatives(self, examples: list[Example], step: int) -> Negatives | None:
-        if not self.settings.pretrain.sampled_softmax:
-            return None
-        targets = np.concatenate([ids[1:] for ids, _ in examples], dtype=np.int64)
-        return self._sampler.draw(torch.from_numpy(targets), (self.settings.seed, step))
-
-    @cached_property
-    def _sampler(self) -> NegativeSampler:
-        counts = np.bincount(self.data.sample_ids(COUNTED_FOR_NEGATIVES), minlength=self.vocab_size)
-        return NegativeSampler(counts, self.settings.pretrain.sampled_softmax or 0)
 
 
 class SFTDataModule(StageDataModule):

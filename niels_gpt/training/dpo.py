@@ -80,6 +80,10 @@ class DPOModule(ChatModule):
         super().__init__(*args, **kwargs)
         self.reference = Reference()
 
+    @property
+    def rounds_exactly(self) -> bool:
+        return True  # the reference is scored as in validation, and the loss is a small difference from it
+
     def compute_loss(self, batch: MicroBatch) -> Tensor:
         """Summed over the pairs."""
         log_probs = self.token_log_probs(batch)

@@ -54,7 +54,7 @@ def fit_to_device(module: StageModule, execution: "Execution", checkpoint: dict[
     hold_frozen_weights(model, execution.precision, checkpoint and checkpoint["state_dict"])
     if execution.micro_batch_size:
         return execution.micro_batch_size
-    usual = min(default_micro_batch_size(device, module.seq_len, model), module.options.batch_size)
+    usual = min(default_micro_batch_size(device, module.seq_len, model.config), module.options.batch_size)
     rows, model.activation_checkpointing = within_memory(
         model, device.type, execution.precision, module.seq_len, usual, _free_bytes(device)
     )

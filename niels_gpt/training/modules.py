@@ -23,12 +23,11 @@ from niels_gpt.evaluation.metrics import Means, loss_sums
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.provenance import Provenance
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.model import Attention
-from niels_gpt.training.attention import attention_kernel
 from niels_gpt.training.batches import MicroBatch
 from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.checkpointing import TrainState, checkpoint_entries, load_module, provenance_so_far, restore
 from niels_gpt.training.counted_start import COUNTED_TOKENS, start_from_counts
+from niels_gpt.training.cpu_kernels import use_cpu_kernels
 from niels_gpt.training.data_modules import StageDataModule
 from niels_gpt.training.frozen import hold_frozen_weights, parts_of
 from niels_gpt.training.lora import add_adapters
@@ -95,6 +94,11 @@ class StageModule(LightningModule):
     @property
     def is_specialist(self) -> bool:
         return bool(self.tokenizer and self.tokenizer.chat_format.labels)
+
+    @property
+    def rounds_exactly(self) -> bool:
+        """Whether a CPU must train with validation's arithmetic. A specialist's residual is too large for BF16."""
+        return self.is_specialist
 
     @property
     def datamodule(self) -> StageDataModule:
@@ -285,11 +289,10 @@ class StageModule(LightningModule):
         self.precision = precision
         tune_allocator(precision.device)
         hold_frozen_weights(self.model, precision.precision)
-        narrow = precision.precision == "bf16" and precision.device.type in BOUND_BY_MEMORY  # FP16 lacks the range
-        self.model.residual_dtype = torch.bfloat16 if narrow else None
-        for layer in self.model.modules():
-            if isinstance(layer, Attention):
-                layer.training_kernel = attention_kernel(precision.device, precision.precision, self.seq_len)
+        if quick := precision.device.type == "cpu" and precision.precision != "fp16" and not self.rounds_exactly:
+            use_cpu_kernels(self.model, precision.precision, self.seq_len, self.compiled)
+        narrow = precision.precision == "bf16" and (quick or precision.device.type in BOUND_BY_MEMORY)
+        self.model.residual_dtype = torch.bfloat16 if narrow else None  # FP16 lacks the range
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:

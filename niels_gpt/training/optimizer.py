@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-MOMENTUM = 0.95
+MOMENTUM, BETAS = 0.95, (0.9, 0.95)
 NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ_COEFFICIENTS = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic
 
@@ -51,7 +51,7 @@ class MuonAdamW(torch.optim.AdamW):
         world_size: int = 1,
         compiled: bool = False,
     ) -> None:
-        super().__init__(groups, betas=(0.9, 0.95), eps=1e-10, weight_decay=0.0, fused=fused)
+        super().__init__(groups, betas=BETAS, eps=1e-10, weight_decay=0.0, fused=fused)
         self.muon_dtype, self.world_size = muon_dtype, world_size
         parts: Any = (
             _nesterov,

@@ -9,7 +9,7 @@ from niels_gpt.config.settings import PretrainSettings, StageSettings
 from niels_gpt.runs.provenance import Provenance
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training.optimizer import MOMENTUM
+from niels_gpt.training.optimizer import BETAS, MOMENTUM
 
 TUNED_WIDTH = 192  # the learning rates below were found at this width
 CONTINUING = 0.25  # of those, for weights that we have trained before
@@ -40,27 +40,38 @@ class Recipe:
     warmup_steps: int
     weight_decay: float
     norm_lr: float | None = None  # default: the head's
-    momentum: float = MOMENTUM  # Muon's
+    momentum: float = MOMENTUM  # Muon's, or AdamW's first beta in the blocks
+    lora_lr_ratio: float = 1.0
+    table_betas: tuple[float, ...] = BETAS  # of the embedding, the head and the norms
+    table_decay_steps: float | None = None
 
     def parameter_groups(self, model: GPT) -> list[dict[str, Any]]:
-        matrices, embedding, norms, head = [], [], [], []  # type: ignore[var-annotated]
+        """A checkpoint knows each weight's moments by its place in these."""
+        matrices, slow, embedding, norms, head = [], [], [], [], []  # type: ignore[var-annotated]
         for name, weight in model.named_parameters():
             if weight.requires_grad:
                 table = embedding if name.startswith("tok_emb.") else head
-                (norms if weight.dim() == 1 else matrices if name.startswith("blocks.") else table).append(weight)
+                block = slow if name.endswith("lora_a") and self.lora_lr_ratio != 1 else matrices
+                (norms if weight.dim() == 1 else block if name.startswith("blocks.") else table).append(weight)
+        in_blocks = {
+            "weight_decay": self.weight_decay,
+            "muon": self.optimizer == "muon",
+            "momentum": self.momentum,
+            "betas": (self.momentum, BETAS[1]),
+        }
         groups: list[dict[str, Any]] = [
-            {
-                "params": matrices,
-                "peak_lr": self.lr,
-                "weight_decay": self.weight_decay,
-                "muon": self.optimizer == "muon",
-                "momentum": self.momentum,
-            },
-            {"params": embedding, "peak_lr": self.embedding_lr},
-            {"params": norms, "peak_lr": self.norm_lr or self.head_lr},
-            {"params": head, "peak_lr": self.head_lr},
+            in_blocks | {"params": matrices, "peak_lr": self.lr},
+            in_blocks | {"params": slow, "peak_lr": self.lr / self.lora_lr_ratio},
+            self._table_group(embedding, self.embedding_lr),
+            {"params": norms, "peak_lr": self.norm_lr or self.head_lr, "betas": self.table_betas},
+            self._table_group(head, self.head_lr),
         ]
         return [group | {"lr": group["peak_lr"]} for group in groups if group["params"]]
+
+    def _table_group(self, weights: list[nn.Parameter], lr: float) -> dict[str, Any]:
+        """Without decay, the rows of a rare word learn the few places where it occurs by heart."""
+        decay = 1 / (lr * self.table_decay_steps) if self.table_decay_steps else 0.0
+        return {"params": weights, "peak_lr": lr, "betas": self.table_betas, "weight_decay": decay}
 
 
 def default_lr(optimizer: str, width: int) -> float:
@@ -89,6 +100,7 @@ def choose_recipe(settings: StageSettings, config: ModelConfig, start: Provenanc
     factor = (settings.lr or lr) / lr
     damping = start["base"].get("lr_factor", 1.0) if start["base"] and not settings.lr else 1.0
     warmup_steps = 10 if trained or optimizer == "adamw" else 0
+    momentum = BETAS[0] if optimizer == "adamw" else 0.9 if counted else MOMENTUM
     return Recipe(
         optimizer,
         lr * factor * damping,
@@ -97,5 +109,8 @@ def choose_recipe(settings: StageSettings, config: ModelConfig, start: Provenanc
         warmup_steps if settings.warmup_steps is None else settings.warmup_steps,
         settings.weight_decay,
         norm_lr=0.015 * factor if counted else lr * factor if specialist else None,
-        momentum=0.9 if counted else MOMENTUM,
+        momentum=momentum if settings.momentum is None else settings.momentum,
+        lora_lr_ratio=settings.lora_lr_ratio,
+        table_betas=tuple(settings.table_betas),
+        table_decay_steps=settings.table_decay_steps,
     )

@@ -1,5 +1,7 @@
 """Supervised fine-tuning on chats."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from niels_gpt.training import specialist
 from niels_gpt.training.batches import MicroBatch
 from niels_gpt.training.frozen import freeze_tables, tables_dominate
 from niels_gpt.training.modules import StageModule
+from niels_gpt.training.recipe import Recipe
 from niels_gpt.training.replay import replay_for
 from niels_gpt.training.start import seed_stop_row
 
@@ -37,6 +40,7 @@ class SFTModule(ChatModule):
     """Predicts the assistant's answers."""
 
     stage = "sft"
+    _table_decay_steps: float | None = None  # a specialist's, which follow from its data
 
     def reshaped(self, settings: Settings, start: SavedModel, given: bool) -> SavedModel:
         knows_labels = bool(start.tokenizer.chat_format.labels)
@@ -62,13 +66,11 @@ class SFTModule(ChatModule):
         super().setup(stage)
         if stage == "fit" and self.is_specialist:
             specialist.train_rows_of(self.model, self.datamodule.data)
+            self._table_decay_steps = specialist.table_decay_steps(self.datamodule.data)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        optimizer = super().configure_optimizers()
-        if self.is_specialist:
-            rows = sum(map(len, self.datamodule.data.train.values()))
-            specialist.decay_tables(optimizer, self.model, rows / self.options.batch_size)
-        return optimizer
+    @property
+    def recipe(self) -> Recipe:
+        return replace(super().recipe, table_decay_steps=self.options.table_decay_steps or self._table_decay_steps)
 
     def on_fit_start(self) -> None:
         self.datamodule.replay = replay_for(self)

@@ -178,12 +178,9 @@ def train_rows_of(model: GPT, data: StageData) -> None:
     correction.extend(np.argsort(-counts, kind="stable")[: min(TRAINED_ROWS, np.count_nonzero(counts))].tolist())
 
 
-def decay_tables(optimizer: torch.optim.Optimizer, model: GPT, steps_per_pass: float) -> None:
-    """Draws the trained rows back to their start. Otherwise a rare word learns the label of its one row by heart."""
-    rows = {part.rows for table in (model.tok_emb, model.lm_head) if (part := parts_of(table)[1])}
-    for group in optimizer.param_groups:
-        if rows.issuperset(group["params"]):
-            group["weight_decay"] = 1 / (group["peak_lr"] * max(DECAY_STEPS, DECAY_PASSES * steps_per_pass))
+def table_decay_steps(data: StageData) -> float:
+    """Decay draws the trained rows back to their start."""
+    return max(DECAY_STEPS, DECAY_PASSES * sum(map(len, data.train.values())) / data.settings.batch_size)
 
 
 def label_loss(model: GPT, hidden: Tensor, targets: Tensor, stop_id: int) -> Tensor:

@@ -79,7 +79,7 @@ def expected_tokens(module: "StageModule", settings: Settings, rows: int, timed:
     factor = devices * (COMPILED_SPEED_UP if module.compiled else 1)
     if key not in speeds:
         # This pass is eager and has no way out if memory runs out, so it must not take all that a step may.
-        rows = min(rows, default_micro_batch_size(precision.device, module.seq_len, module.model))
+        rows = min(rows, default_micro_batch_size(precision.device, module.seq_len, module.model.config))
         rows, length = (1, min(module.seq_len, 512)) if on_cpu else (rows, module.seq_len)  # a GPU needs more work
         speeds[key] = timed / factor if timed else measure_tokens_per_second(module, precision, rows, length)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -74,7 +74,8 @@ def test_a_gpu_gets_shapes_that_suit_its_kernels_and_micro_batches_that_fill_it(
     assert values["pretrain.micro_batch_size"] * values["model.max_seq_len"] >= 16_384
     assert values["pretrain.batch_size"] % (values["pretrain.micro_batch_size"] * machine.devices) == 0
     small = Rule(replace(machine, memory_bytes=machine.memory_bytes // 6), PretrainSettings(time=3 * 3600), {}).plan()
-    assert small.values["pretrain.micro_batch_size"] < values["pretrain.micro_batch_size"]
+    fewer, more = (each["pretrain.micro_batch_size"] * each["model.max_seq_len"] for each in (small.values, values))
+    assert fewer < more
 
 
 def test_a_hub_data_set_of_known_size_is_not_endless(tmp_path, speed):
@@ -144,6 +145,18 @@ def test_the_rate_suits_the_optimizer_and_the_start(tmp_path, speed):
     assert "at a learning rate of 0.007" in dry_run(tmp_path / "run", "--time", "1m", "--set=pretrain.lr=0.007")[1]
 
 
+@pytest.mark.parametrize(
+    ("passes", "table_decay", "dropout"), [(0.5, False, False), (2, True, False), (6, True, True), (15, True, True)]
+)
+def test_the_more_often_the_text_is_read_the_more_the_plan_does_against_overfitting(passes, table_decay, dropout):
+    rule = Rule(MACHINES[0], PretrainSettings(time=3600), {})
+    endless = rule.plan()
+    plan = replace(rule, text_bytes=endless.tokens * 3.8 / passes).plan()
+    assert plan.tokens == endless.tokens  # all of the time is used
+    assert ("pretrain.table_decay_steps" in plan.values, plan.values["model.dropout"] > 0) == (table_decay, dropout)
+    assert (plan.values["pretrain.weight_decay"] > endless.values["pretrain.weight_decay"]) == table_decay
+
+
 def test_steps_count_at_the_given_batch_size(tmp_path, speed):
     given = "--set=pretrain.batch_size=256", "--set=pretrain.seq_len=512"
     assert "about 130M tokens" in dry_run(tmp_path / "run", "--steps", 1000, *given)[1]
@@ -158,20 +171,23 @@ def test_little_text_ends_early_and_every_later_command_keeps_the_plan(tmp_path,
     assert "There is little text" in err
     assert err.index("The plan:") < err.index("pretrain step")
     summary, settings = (read_json(run / "pretrain" / name) for name in ("summary.json", "resolved_settings.json"))
-    assert 4 <= summary["epochs"] < 4.2
+    assert 16 <= summary["epochs"] < 16.2
+    assert "More time would hardly make a better model" in err
+    assert "All sources are spent" not in err.partition("sft ")[0]
+    assert (settings["model"]["dropout"], settings["record"]["recipe"]["table_decay_steps"]) == (0.1, 40)
     assert (settings["model"]["d_model"], settings["pretrain"]["batch_size"]) == (64, 2)
     assert command("fit", *args).err.count("already finished") == 2
     assert "70 GFLOP/s" in command("fit", *args, "--dry-run").out
     assert "1,000,000 GFLOP/s" in command("fit", *args, "--restart", "--dry-run").out
     further = ["--run-dir", run, "--stage", "pretrain"]
     assert "A larger pretrain.max_epochs trains on" in command("fit", *further, "--time", "16h").err
-    command("fit", *further, "--set", "pretrain.max_epochs=5")
-    assert 5 <= read_json(run / "pretrain/summary.json")["epochs"] < 5.2
+    command("fit", *further, "--set", "pretrain.max_epochs=17")
+    assert 17 <= read_json(run / "pretrain/summary.json")["epochs"] < 17.2
 
     other = yaml.safe_load(command("fit", "--run-dir", run, "--config", "laptop", "--restart", "--dry-run").out)
     assert other["model"]["d_model"] == 384
     assert not other["pretrain"].keys() & {"start_from_counts", "lr"}
-    assert other["pretrain"]["max_epochs"] == 5  # the user's own
+    assert other["pretrain"]["max_epochs"] == 17  # the user's own
 
 
 def test_a_run_that_outgrows_its_model_says_what_a_new_plan_would_be(tmp_path, text, speed, monkeypatch):

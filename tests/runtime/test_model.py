@@ -10,7 +10,7 @@ from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.generation import greedy_ids
 from niels_gpt.runtime.kv_cache import KVCache
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training.attention import banded_attention
+from niels_gpt.training.cpu_kernels import banded_attention, dropout, use_cpu_kernels
 from niels_gpt.training.losses import summed_loss
 from niels_gpt.training.optimizer import MuonAdamW
 
@@ -114,6 +114,36 @@ def test_attention_in_bands_equals_torchs(tokens, kv_heads):
     results = banded_attention(*qkv), F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(result.sin().sum(), qkv) for result in results))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.04)])
+@pytest.mark.parametrize("qk_norm", [False, True])
+def test_the_cpu_kernels_give_the_plain_models_gradients(precision, tolerance, qk_norm):
+    torch.manual_seed(0)
+    shape = {"n_layers": 2, "d_model": 32, "n_heads": 4, "n_kv_heads": 2, "d_ff": 64, "max_seq_len": 150}
+    plain = GPT(ModelConfig.from_dict(shape | {"vocab_size": 300, "qk_norm": qk_norm}, "test"))
+    for weight in plain.parameters():
+        if weight.dim() == 1:
+            weight.data.uniform_(0.5, 1.5)
+    quick, ids = copy.deepcopy(plain), torch.randint(300, (2, 150))
+    use_cpu_kernels(quick, precision, 150, compiled=False)
+    quick.residual_dtype = torch.bfloat16 if precision == "bf16" else None
+    for model in (plain, quick):
+        with torch.autocast("cpu", torch.bfloat16, enabled=model is quick and precision == "bf16"):
+            F.cross_entropy(model(ids).float().flatten(0, 1), ids.flatten()).backward()
+    for exact, ours in zip(plain.parameters(), quick.parameters(), strict=True):
+        assert (ours.grad - exact.grad).norm() < tolerance * exact.grad.norm()
+    assert quick(ids).isfinite().all()  # without autocast too
+    assert quick.eval()(ids).equal(plain.eval()(ids))
+
+
+def test_the_cpus_dropout_drops_its_share_everywhere_and_keeps_the_mean():
+    torch.manual_seed(0)
+    layer, ones = torch.nn.Dropout(0.1), torch.ones(20_001, 8)
+    dropped = dropout(layer, ones)
+    torch.testing.assert_close((dropped == 0).float().mean(0), torch.full((8,), 0.1), atol=0.01, rtol=0)
+    assert dropped.mean().item() == pytest.approx(1, abs=0.003)
+    assert dropout(layer.eval(), ones).equal(ones)
 
 
 def test_the_optimizer_agrees_with_torchs_muon_and_adamw():

@@ -73,9 +73,10 @@ def test_a_wholly_compiled_step_gives_the_same_weights_and_is_captured_once(fit,
 def test_a_bf16_residual_stream_learns_as_well(fit, tmp_path, monkeypatch):
     streams, forward = [], Block.forward
     monkeypatch.setattr(Block, "forward", lambda self, x, *rest: streams.append(x.dtype) or forward(self, x, *rest))
-    fit("wide", *PRETRAIN, "--steps", 10, changes={"precision": "bf16"})
+    with monkeypatch.context() as patch:
+        patch.setattr(modules.StageModule, "rounds_exactly", True)
+        fit("wide", *PRETRAIN, "--steps", 10, changes={"precision": "bf16"})
     assert set(streams) == {torch.float32}
-    monkeypatch.setattr(modules, "BOUND_BY_MEMORY", {"cpu"})
     fit("narrow", *PRETRAIN, "--steps", 10, changes={"precision": "bf16"})
     assert streams.count(torch.bfloat16) == 10 * 2  # steps and layers; validation keeps FP32
     wide, narrow = (read_json(tmp_path / name / "pretrain/summary.json")["val_loss"] for name in ("wide", "narrow"))

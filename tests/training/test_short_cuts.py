@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import before_step, command, documents, read_json, read_lines, tiny, weights, write_documents
 
+from niels_gpt.runtime.chat_format import UNK
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.training.counted_start import start_from_counts
 from niels_gpt.training.losses import NegativeSampler, sampled_loss
@@ -65,28 +66,20 @@ def test_a_model_that_repeats_a_rare_token_of_the_text_pays_for_it_in_full():
     assert losses == pytest.approx([F.cross_entropy(hidden @ head.T, targets, reduction="sum").item()] * 20, rel=0.01)
 
 
-def test_a_model_that_starts_from_counts_knows_which_token_follows_which():
+def test_a_model_that_starts_from_counts_knows_which_token_follows_which_and_looks_one_back():
     random, ids = np.random.default_rng(0), [0]
     followers = random.integers(20, size=(20, 2))
     for coin in random.integers(2, size=20_000):
         ids.append(followers[ids[-1], coin])
-    model = new_model(
-        ModelConfig.from_dict(
-            {
-                "vocab_size": 300,
-                "n_layers": 1,
-                "d_model": 32,
-                "n_heads": 1,
-                "d_ff": 32,
-                "max_seq_len": 512,
-                "tie_embeddings": False,
-            },
-            "test",
-        )
-    )
+    shape = {"n_layers": 1, "d_model": 32, "n_heads": 1, "d_ff": 32, "max_seq_len": 512}
+    model = new_model(ModelConfig.from_dict(shape | {"vocab_size": 300, "tie_embeddings": False}, "test"))
     start_from_counts(model, np.array(ids, np.uint16), seed=0)
     sample = torch.tensor([ids[:513]])
     assert F.cross_entropy(model(sample[:, :-1])[0], sample[0, 1:]) < math.log(2) + 0.1
+    scores = []
+    model.blocks[0].attn.training_kernel = lambda q, k, v: scores.append((q @ k.mT)[0, 0].tril()) or v
+    model(sample[:, :-1])
+    assert (scores[0].argmax(1) == torch.arange(512) - 1).float().mean() > 0.7
 
 
 def test_most_windows_are_cut_and_the_update_does_not_depend_on_the_micro_batch(text, tmp_path, monkeypatch):
@@ -105,6 +98,19 @@ def test_most_windows_are_cut_and_the_update_does_not_depend_on_the_micro_batch(
     with_cuts, plain = (read_json(tmp_path / run / "pretrain/summary.json") for run in ("4", "plain"))
     assert with_cuts["tokens"] == plain["tokens"]
     assert with_cuts["val_loss"] < plain["val_loss"] - 0.3
+
+
+def test_table_decay_shrinks_the_rows_that_no_step_reads(text, tmp_path):
+    for steps in (10, "null"):
+        fit(
+            text,
+            tmp_path / str(steps),
+            {"pretrain.table_decay_steps": steps, "pretrain.decay_fraction": 0},
+            "--steps",
+            5,
+        )
+    decayed, plain = (weights(tmp_path / run / "pretrain/last.ckpt")["model.tok_emb.weight"] for run in ("10", "null"))
+    torch.testing.assert_close(decayed[UNK], plain[UNK] * 0.9**5)
 
 
 def test_a_run_with_short_cuts_resumes_exactly(text, tmp_path, monkeypatch):

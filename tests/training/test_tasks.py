@@ -158,6 +158,16 @@ def test_other_answers_get_a_model_that_writes_and_is_chosen_by_exact_match(tmp_
     assert "Every row has the same answer" in task(tmp_path / "other", chat_run, one_label, code=2).err
 
 
+def test_a_tasks_a_matrices_learn_more_slowly_than_its_b_matrices(tmp_path, chat_run, chat_file):
+    task(tmp_path / "run", chat_run, chat_file, "--steps", 2)
+    checkpoint = torch.load(tmp_path / "run/sft/last.ckpt", weights_only=True)
+    (optimizer,) = checkpoint["optimizer_states"]
+    b, a, *_ = optimizer["param_groups"]
+    assert (b["peak_lr"] / a["peak_lr"], b["betas"][0], a["betas"][0]) == pytest.approx((12, 0.7, 0.7))
+    assert {optimizer["state"][at]["exp_avg"].size(0) for at in a["params"]} == {32}
+    assert {optimizer["state"][at]["exp_avg"].size(1) for at in b["params"]} == {32}
+
+
 def test_little_data_gets_more_passes_and_little_time_smaller_steps(tmp_path):
     base = save_model(tmp_path / "base")
 
