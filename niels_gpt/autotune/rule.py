@@ -234,7 +234,7 @@ class Rule:
             "pretrain.short_context": (piece, f"reads pieces of {piece} tokens in three steps of four"),
         }
         plan.values |= {key: value for key, (value, _) in cuts.items()}
-        plan.values["sft.sampled_softmax"] = SFT_NEGATIVES if negatives and 4 * SFT_NEGATIVES < vocabulary else None
+        plan.values["sft.sampled_softmax"] = SFT_NEGATIVES if negatives and vocabulary > 4 * SFT_NEGATIVES else None
         plan.values["pretrain.decay_fraction"] = 1.0 if size.small else 0.7
         if taken := [words for key, (value, words) in cuts.items() if value and key not in self.given]:
             plan.reasons.append(f"Short cuts for a small model: it {'; '.join(taken)}.")

@@ -44,8 +44,10 @@ def _errors(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     # A CPU spends longer on converting the logits than on their softmax, and BF16 has the range of FP32.
     dtype = logits.dtype if logits.is_cpu and logits.dtype == torch.bfloat16 else torch.float32
     probabilities = logits.softmax(-1, dtype=dtype)
-    chosen = probabilities.gather(1, targets).float()
-    return probabilities.to(logits.dtype).scatter_(1, targets, (chosen - 1).to(logits.dtype)), chosen
+    # In BF16 on a CPU, `scatter_` would copy the whole tensor to FP32 and back.
+    places = torch.arange(len(targets), device=targets.device)[:, None], targets
+    chosen = probabilities[places].float()
+    return probabilities.to(logits.dtype).index_put_(places, (chosen - 1).to(logits.dtype)), chosen
 
 
 @cache
