@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from racing.drawing import draw, print_table
-from racing.processes import PEERS, our_command, sets, worker
+from racing.processes import HERE, PEERS, our_command, sets, worker
 from racing.results import Results
 from racing.search import KNOBS, descend, scale_model, ways_to_run
 from racing.setting import NANOCHAT_START, Setting
@@ -31,7 +31,7 @@ from niels_gpt.config.flags import parse_override
 from niels_gpt.config.settings import parse_duration
 from niels_gpt.runtime.errors import read_json_object
 
-PARTS = ("tokens", "search", *PEERS, "ours", "estimate", "grid", "score", "plot")
+PARTS = ("tokens", "search", *PEERS, "ours", "release", "estimate", "grid", "score", "plot")
 GRID = ("2x64", "2x192", "4x128", "3x192")  # around the 2x128 of `auto`
 PRECISIONS = ("fp32", "bf16")
 SNAPSHOTS, TIMING_SECONDS = 10, 6
@@ -67,6 +67,9 @@ class Race:
     def ours(self) -> None:
         for seconds in self.args.times:
             self._our_run("ours", seconds)
+
+    def release(self) -> None:
+        self._our_run("release", self.seconds)
 
     def grid(self) -> None:
         for seconds in self.args.times:
@@ -151,7 +154,8 @@ class Race:
         )
         flags = [f"--config={self.args.config}", f"--time={seconds}s", "--stage=pretrain", *sets(settings)]
         flags += [f"--text={self.args.books / 'train'}", f"--run-dir={folder / 'run'}"]
-        our_command("prepare", *flags, log=folder / "prepare.log")
+        checkout = self.args.release if trainer == "release" else HERE
+        our_command("prepare", *flags, log=folder / "prepare.log", checkout=checkout)
         snapshots: list[dict[str, Any]] = []
 
         def keep_new_checkpoint(elapsed: float) -> None:
@@ -161,7 +165,7 @@ class Race:
                     snapshots.append({"seconds": elapsed, "file": str(kept)})
 
         started = time.monotonic()
-        our_command("fit", *flags, log=folder / "fit.log", meanwhile=keep_new_checkpoint)
+        our_command("fit", *flags, log=folder / "fit.log", meanwhile=keep_new_checkpoint, checkout=checkout)
         keep_new_checkpoint(took := time.monotonic() - started)
         summary, resolved = (read_json_object(stage / f"{name}.json") for name in ("summary", "resolved_settings"))
         figures = {name: summary[name] for name in ("steps", "tokens", "tokens_per_second")}
@@ -231,6 +235,7 @@ def main() -> None:
     add("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (default: all, in this order)")
     add("--peers-python", default=sys.executable, help="a Python that has litgpt and Transformers")
     add("--nanochat", type=Path, help="a copy of karpathy/nanochat; without it, that peer is left out")
+    add("--release", type=Path, help="a checkout of an earlier niels-gpt, which races like a peer")
     add("--work", type=Path, default=Path("runs/race"), help="for results.json, weights and logs")
     add("--times", type=parse_duration, nargs="+", default=[120, 600], help="ours; the peers get the longest")
     add("--trial", type=parse_duration, default=25, help="the length of each trial of the search (default: 25s)")
@@ -247,11 +252,12 @@ def main() -> None:
         parser.error(f"unknown part {min(unknown)}: choose from {', '.join(PARTS)}")
     if args.nanochat:
         os.environ["PYTHONPATH"] = os.pathsep.join([str(args.nanochat.absolute()), os.getenv("PYTHONPATH", ".")])
-    elif "nanochat" in args.parts:
-        parser.error("the part nanochat needs --nanochat PATH")
-    args.peers = [peer for peer in PEERS if peer in args.peers and (args.nanochat or peer != "nanochat")]
-    race = Race(args)
-    for part in args.parts or [part for part in PARTS if part not in PEERS or part in args.peers]:
+    absent = {part for part in ("nanochat", "release") if not getattr(args, part)}
+    for part in absent.intersection(args.parts):
+        parser.error(f"the part {part} needs --{part} PATH")
+    args.peers = [peer for peer in PEERS if peer in args.peers and peer not in absent]
+    race, left_out = Race(args), absent | {*PEERS} - {*args.peers}
+    for part in args.parts or [part for part in PARTS if part not in left_out]:
         getattr(race, part)()
 
 

@@ -6,8 +6,14 @@ from typing import Any
 from racing.processes import PEERS
 from racing.results import Results
 
-NAMES = {"ours": "niels-gpt", "nanochat": "nanochat", "litgpt": "litgpt", "transformers": "Transformers"}
-COLOURS = {"ours": "#0b62c4", "nanochat": "#1f8a4c", "litgpt": "#d9730d", "transformers": "#5d6570"}
+NAMES = {"ours": "niels-gpt", "release": "an earlier niels-gpt", "transformers": "Transformers"}
+COLOURS = {
+    "ours": "#0b62c4",
+    "release": "#8fb4dd",
+    "nanochat": "#1f8a4c",
+    "litgpt": "#d9730d",
+    "transformers": "#5d6570",
+}
 
 Run = dict[str, Any]
 
@@ -33,7 +39,8 @@ def print_table(results: Results) -> None:
     peer = best_of(runs, PEERS, max((run["budget"] for run in runs if run["trainer"] in PEERS), default=0))
     for budget in budgets:
         ours, grid = best_of(runs, ("ours",), budget), best_of(runs, ("grid",), budget)
-        for rival, name in ((peer, "the best peer"), (grid, "the best of the grid")):
+        release = best_of(runs, ("release",), budget)
+        for rival, name in ((peer, "the best peer"), (release, NAMES["release"]), (grid, "the best of the grid")):
             if ours and rival:
                 difference = ours["bits_per_byte"] / rival["bits_per_byte"] - 1
                 print(f"Ours after {budget:g} s against {name} after {rival['budget']:g} s: {difference:+.1%}")
@@ -57,7 +64,8 @@ def draw(results: Results, path: Path) -> None:
     axes = figure.subplots()
     for run in shown:
         minutes, losses = [seconds / 60 for seconds, _ in run["curve"]], [loss for _, loss in run["curve"]]
-        label = f"{NAMES[run['trainer']]}, given {run['budget'] / 60:.3g} min: {run['bits_per_byte']:.3f}"
+        name = NAMES.get(run["trainer"], run["trainer"])
+        label = f"{name}, given {run['budget'] / 60:.3g} min: {run['bits_per_byte']:.3f}"
         style = "-" if run["budget"] == budgets[0] else "--"
         axes.plot(minutes, losses, style, color=COLOURS[run["trainer"]], marker="o", markevery=[-1], label=label)
     if peer := best_of(runs, PEERS, budgets[0]):

@@ -15,6 +15,7 @@ from typing import Any
 from racing.setting import Setting
 
 BENCHMARKS = Path(__file__).resolve().parent.parent
+HERE = BENCHMARKS.parent
 LLAMA_PEERS = ("litgpt", "transformers")  # they train the same model as we do
 PEERS = (*LLAMA_PEERS, "nanochat")
 
@@ -22,9 +23,9 @@ Ask = Callable[..., dict[str, Any]]
 
 
 @contextmanager
-def environment(cold: bool) -> Iterator[dict[str, str]]:
+def environment(cold: bool, checkout: Path = HERE) -> Iterator[dict[str, str]]:
     """On the CPU. A `cold` process finds nothing that was compiled before, so that compiling counts."""
-    paths = os.pathsep.join(filter(None, [str(BENCHMARKS), os.environ.get("PYTHONPATH")]))
+    paths = os.pathsep.join(filter(None, [str(BENCHMARKS), str(checkout.absolute()), os.environ.get("PYTHONPATH")]))
     with TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         caches = {"TORCHINDUCTOR_CACHE_DIR": empty, "TMPDIR": empty} if cold else {}
         yield os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""} | caches
@@ -51,11 +52,13 @@ def worker(trainer: str, peers_python: str, folder: Path, cold: bool = False) ->
         yield ask
 
 
-def our_command(name: str, *flags: object, log: Path, meanwhile: Callable[[float], None] | None = None) -> str:
+def our_command(
+    name: str, *flags: object, log: Path, meanwhile: Callable[[float], None] | None = None, checkout: Path = HERE
+) -> str:
     """What the command prints. While it runs, `meanwhile` is given the seconds since its start."""
     log.parent.mkdir(parents=True, exist_ok=True)
-    command, output = [sys.executable, "-m", f"niels_gpt.{name}", *map(str, flags)], log.with_suffix(".out")
-    with log.open("a") as errors, output.open("w") as results, environment(cold=True) as variables:
+    command, output = [sys.executable, "-P", "-m", f"niels_gpt.{name}", *map(str, flags)], log.with_suffix(".out")
+    with log.open("a") as errors, output.open("w") as results, environment(True, checkout) as variables:
         started = time.monotonic()
         with subprocess.Popen(command, stdout=results, stderr=errors, env=variables) as process:
             while meanwhile and process.poll() is None:
