@@ -8,7 +8,7 @@ from typing import Any
 from niels_gpt.autotune.fine_tuning import fine_tuning_request
 from niels_gpt.autotune.measuring import guessed_machine, measure_step, text_sizes
 from niels_gpt.autotune.rule import Plan, Rule
-from niels_gpt.config.files import flattened, overridden
+from niels_gpt.config.files import flattened, overridden, without_withdrawn
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.validation import check_together, validated
 from niels_gpt.data.tokenizer_store import kept_tokenizer
@@ -65,7 +65,9 @@ class Planner:
 
     def _settings(self, plan: Plan) -> Settings:
         settings = self.request.settings
-        settings = validated(overridden(settings.model_dump(), plan.values)).in_run(settings.run_dir)
+        kept = overridden({"auto": True}, self.given)
+        values = without_withdrawn(settings.model_dump(), self.request.auto.chosen, kept)  # an earlier plan's go
+        settings = validated(overridden(values, plan.values)).in_run(settings.run_dir)
         check_together(settings, self.request.stages)
         return settings
 

@@ -118,7 +118,8 @@ class _Rule:
         is_little = self.stage == "sft" and is_open and passes > PASSES[0]
         if is_task or (is_little and self.start.base):  # LoRA is quicker, and forgets less at a high rate
             lora = bool(rank := self._set("lora_rank", LORA_RANK))
-            lr = (TASK_LORA_LR if is_task else LORA_LR) * (self.start.base or {}).get("lr_factor", 1)
+            factor = self.start.base.get("lr_factor", 1) if self.start.base else 1
+            lr = (TASK_LORA_LR if is_task else LORA_LR) * factor
             self._set("lr", float(f"{lr:.2g}") if lora else None)
             for key, value in TASK_LORA.items() if is_task and lora else ():
                 self._set(key, value)

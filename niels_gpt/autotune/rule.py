@@ -26,6 +26,7 @@ TEXT_BYTES_PER_PIECE = 250  # of the vocabulary; with less, most pieces are too 
 TOKENIZER_BYTES_PER_SECOND = 4000  # of the budget, so that the tokenizer takes a percent or two of it
 HURRIED_SECONDS, HURRIED_VOCABULARY = 100, 16_000  # a larger one takes 10 seconds more to train and to count
 MAX_EPOCHS, DROPOUT_EPOCHS, DROPOUT = 16.0, 3.0, 0.1
+MAX_EPOCHS_WITHOUT_DROPOUT = 4.0  # for a run that is given more time later
 SHARE_IN_STEPS, CLOSING_SECONDS = 0.95, 2.0  # the rest of the time goes to evaluations and checkpoints
 MICRO_BATCH_TOKENS = 32_768  # fill the largest GPUs
 USABLE_MEMORY, STATE_BYTES_PER_PARAMETER = 0.9, 16
@@ -170,17 +171,18 @@ class Rule:
             f"A vocabulary of {vocabulary:,}{why}.",
         )
         passes = plan.tokens / max(self._text_tokens, 1)
-        plan.values |= {"pretrain.max_epochs": MAX_EPOCHS, "model.dropout": 0.0}
+        plan.values |= {"pretrain.max_epochs": MAX_EPOCHS_WITHOUT_DROPOUT, "model.dropout": 0.0}
         if passes > DROPOUT_EPOCHS:
+            repeats = max(MAX_EPOCHS, min(self._max_epochs, 2 * passes))
             plan.add(
-                {"model.dropout": DROPOUT, "pretrain.max_repeats": max(MAX_EPOCHS, min(self._max_epochs, 2 * passes))},
+                {"model.dropout": DROPOUT, "pretrain.max_epochs": MAX_EPOCHS, "pretrain.max_repeats": repeats},
                 f"There is little text ({_short(self.text_bytes)} bytes), so it is read {passes:.0f} times. Dropout "
                 "and a strong weight decay keep the model from learning it by heart.",
             )
         if plan.tokens >= self._text_tokens * self._max_epochs:
+            spent = " More time would hardly make a better model, but more text would." * (passes >= MAX_EPOCHS)
             plan.reasons.append(
-                f"Pretraining ends after those {self._max_epochs:g} passes, whatever time is left. More time would "
-                "hardly make a better model, but more text would."
+                f"Pretraining ends at pretrain.max_epochs={self._max_epochs:g}, whatever time is left.{spent}"
             )
 
     def _add_update(self, plan: Plan, size: Size, tokens: float) -> float:
@@ -234,7 +236,8 @@ class Rule:
             "pretrain.short_context": (piece, f"reads pieces of {piece} tokens in three steps of four"),
         }
         plan.values |= {key: value for key, (value, _) in cuts.items()}
-        plan.values["sft.sampled_softmax"] = SFT_NEGATIVES if negatives and vocabulary > 4 * SFT_NEGATIVES else None
+        sampled = self.given.get("pretrain.sampled_softmax", negatives) and vocabulary > 4 * SFT_NEGATIVES
+        plan.values["sft.sampled_softmax"] = SFT_NEGATIVES if sampled else None
         plan.values["pretrain.decay_fraction"] = 1.0 if size.small else 0.7
         if taken := [words for key, (value, words) in cuts.items() if value and key not in self.given]:
             plan.reasons.append(f"Short cuts for a small model: it {'; '.join(taken)}.")

@@ -49,10 +49,13 @@ def _look_back(model: GPT, constant: float) -> None:
     Its query and key read only the embeddings' `constant` channel, and the key is turned one position ahead.
     """
     config, angles = model.config, model.frequencies[: model.config.head_dim // 4]  # RoPE's quickest waves
-    query, key, _ = (part[: config.head_dim] for part in model.blocks[0].attn.qkv.weight.split(config.qkv_sizes))  # type: ignore[union-attr]
+    qkv = model.get_parameter("blocks.0.attn.qkv.weight")
+    query, key, _ = (part[: config.head_dim] for part in qkv.split(config.qkv_sizes))
     size, waves = (LOOK_BACK_LOGIT * config.head_dim**0.5) ** 0.5 / constant, torch.arange(len(angles))
     query.zero_()[waves, 0] = size
-    key.zero_()[waves, 0], key[waves + config.head_dim // 2, 0] = size * angles.cos(), size * angles.sin()
+    # The key's other rows stay random. If they were zero like the query's, neither would ever get a gradient.
+    for rows, part in ((waves, angles.cos()), (waves + config.head_dim // 2, angles.sin())):
+        key[rows] = F.pad(size * part[:, None], (0, config.d_model - 1))
 
 
 def _bigram_model(ids: np.ndarray, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:

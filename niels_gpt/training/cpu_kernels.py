@@ -15,24 +15,25 @@ BAND = 128  # queries at a time. A band never looks at the keys after it, which 
 LONGEST = 1024  # the probabilities are kept for the backward pass, and grow with the square of the length
 
 
-def use_cpu_kernels(model: GPT, precision: str, seq_len: int, compiled: bool) -> None:
-    """They take effect in training mode only."""
+def use_cpu_kernels(model: GPT, precision: str, seq_len: int, compiled: bool, wanted: bool = True) -> None:
+    """They take effect in training mode only. Unless `wanted`, those of an earlier call are taken out."""
     # Without AMX, torch's attention in BF16 takes two to three times as long as plain products.
     banded = precision == "bf16" and seq_len <= LONGEST and not torch.cpu.get_capabilities().get("amx_bf16")
+    eager = wanted and not compiled
     for layer in model.modules():
         if isinstance(layer, Attention):
-            layer.training_kernel = banded_attention if banded else None
-            layer.training_rope = None if compiled else rope
+            layer.training_kernel = banded_attention if wanted and banded else None
+            layer.training_rope = rope if eager else None
         elif isinstance(layer, RMSNorm):
-            layer.training_kernel = None if compiled else rms_norm
-        elif isinstance(layer, nn.Dropout) and layer.p and not compiled:
+            layer.training_kernel = rms_norm if eager else None
+        elif isinstance(layer, nn.Dropout) and layer.p and eager:
             vars(layer)["forward"] = partial(dropout, layer)
 
 
 def dropout(layer: nn.Dropout, x: Tensor) -> Tensor:
     """A CPU draws random numbers on one core, so each draw here serves eight elements. `p` is rounded to 256ths."""
-    if not layer.training:
-        return x
+    if not (layer.training and x.is_cpu):
+        return nn.Dropout.forward(layer, x)
     dropped = min(round(layer.p * 256), 255)
     draws = x.new_empty(-(-x.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
     kept = draws.view(torch.uint8)[: x.numel()].view(x.shape) >= dropped
@@ -46,7 +47,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).float().square() / x.size(-1) + eps).rsqrt()
+        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).type_as(weight).square() / x.size(-1) + eps).rsqrt()
         ctx.save_for_backward(x, weight, scale)
         return (x * scale.type_as(x)).mul_(weight.type_as(x))
 

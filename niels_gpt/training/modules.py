@@ -289,8 +289,8 @@ class StageModule(LightningModule):
         self.precision = precision
         tune_allocator(precision.device)
         hold_frozen_weights(self.model, precision.precision)
-        if quick := precision.device.type == "cpu" and precision.precision != "fp16" and not self.rounds_exactly:
-            use_cpu_kernels(self.model, precision.precision, self.seq_len, self.compiled)
+        quick = precision.device.type == "cpu" and precision.precision != "fp16" and not self.rounds_exactly
+        use_cpu_kernels(self.model, precision.precision, self.seq_len, self.compiled, wanted=quick)
         narrow = precision.precision == "bf16" and (quick or precision.device.type in BOUND_BY_MEMORY)
         self.model.residual_dtype = torch.bfloat16 if narrow else None  # FP16 lacks the range
 

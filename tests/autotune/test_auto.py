@@ -155,6 +155,28 @@ def test_the_more_often_the_text_is_read_the_more_the_plan_does_against_overfitt
     assert plan.tokens == endless.tokens  # all of the time is used
     assert ("pretrain.table_decay_steps" in plan.values, plan.values["model.dropout"] > 0) == (table_decay, dropout)
     assert (plan.values["pretrain.weight_decay"] > endless.values["pretrain.weight_decay"]) == table_decay
+    assert plan.values["pretrain.max_epochs"] == (16 if dropout else 4)
+
+
+@pytest.mark.parametrize(("given", "spent"), [({}, True), ({"pretrain.max_epochs": 2}, False)])
+def test_more_time_is_called_useless_only_after_many_passes(given, spent):
+    reasons = " ".join(Rule(MACHINES[0], PretrainSettings(time=3600), given, text_bytes=1e6).plan().reasons)
+    assert "whatever time is left" in reasons
+    assert ("More time would hardly" in reasons) == spent
+
+
+def test_sft_samples_its_softmax_only_if_pretraining_does(tmp_path, speed):
+    plans = (dry_run(tmp_path, "--time", "5m", *given)[0] for given in ((), ["--set=pretrain.sampled_softmax=null"]))
+    assert [settings.sft.sampled_softmax for settings in plans] == [2048, None]
+
+
+def test_a_new_plan_keeps_nothing_of_the_one_before(tmp_path, text, speed):
+    args = "--config", "auto", "--stage", "pretrain", "--text", text, *CPU
+    command("prepare", *args, "--run-dir", tmp_path / "run", "--steps", 5000)
+    assert dry_run(tmp_path / "run")[0].pretrain.table_decay_steps
+    again, fresh = (dry_run(tmp_path / run, "--text", text, "--restart", "--steps", 1)[0] for run in ("run", "new"))
+    assert again.pretrain.table_decay_steps is None
+    assert (again.pretrain, again.sft, again.model) == (fresh.pretrain, fresh.sft, fresh.model)
 
 
 def test_steps_count_at_the_given_batch_size(tmp_path, speed):

@@ -76,6 +76,10 @@ def test_a_model_that_starts_from_counts_knows_which_token_follows_which_and_loo
     start_from_counts(model, np.array(ids, np.uint16), seed=0)
     sample = torch.tensor([ids[:513]])
     assert F.cross_entropy(model(sample[:, :-1])[0], sample[0, 1:]) < math.log(2) + 0.1
+    for _ in range(3):  # the gradient reaches the output, the query and the key in turn
+        F.cross_entropy(model(sample[:, :-1])[0], sample[0, 1:]).backward()
+        torch.optim.SGD(model.parameters(), lr=1e-3).step()
+    assert model.blocks[0].attn.qkv.weight.grad.any(1).all()  # no row of that head is dead
     scores = []
     model.blocks[0].attn.training_kernel = lambda q, k, v: scores.append((q @ k.mT)[0, 0].tril()) or v
     model(sample[:, :-1])

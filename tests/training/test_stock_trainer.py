@@ -127,6 +127,22 @@ def test_layers_compute_in_the_trainers_precision_and_gradients_are_clipped(trai
     assert norms == pytest.approx([0.01] * 3, rel=1e-3)
 
 
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16-true", torch.bfloat16), ("64-true", torch.float64)])
+def test_weights_of_another_type_train(train, precision, dtype):
+    losses = []
+    trainer = train(precision=precision, callbacks=[logged("train_loss", losses)])
+    assert {weight.dtype for weight in trainer.model.parameters()} == {dtype}
+    assert losses[-1] < losses[0] - 0.1
+
+
+def test_sft_with_every_row_as_a_negative_is_plain_sft_and_with_few_is_not(train):
+    changes = [{"sft.sampled_softmax": rows, "sft.optimizer": "adamw"} for rows in (None, 100_000, 8)]
+    plain, every, few = (train("sft", each) for each in changes)
+    assert_same_weights(every, plain, atol=1e-4)
+    with pytest.raises(AssertionError):
+        assert_same_weights(few, plain, atol=1e-4)
+
+
 def test_an_overflow_in_fp16_leaves_the_weights_and_muons_momentum_alone(train):
     states = []
 
