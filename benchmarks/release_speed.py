@@ -2,7 +2,7 @@
 
     python benchmarks/release_speed.py ../other-checkout TEXT [--rounds 3] [--steps 200] [FLAGS OF FIT]
 
-The other checkout prepares the run, so both train the same plan on the same caches. Keep the machine idle.
+The other checkout prepares the run, so both train the same plan. Keep the machine idle.
 """
 
 import argparse
@@ -40,12 +40,14 @@ def main() -> None:
     checkouts = {"other": args.other, "this": HERE}
     found: dict[str, list[tuple[float, float]]] = {name: [] for name in checkouts}
     with tempfile.TemporaryDirectory() as scratch:
-        begun, folder = Path(scratch, "begun"), Path(scratch, "run")
-        run(args.other, "prepare", begun, "--text", args.text, *flags)
-        run(args.other, "fit", begun, "--steps=1", "--set=auto=false")
+        prepared, folder = Path(scratch, "prepared"), Path(scratch, "run")
+        run(args.other, "prepare", prepared, "--text", args.text, *flags)
+        for name, checkout in checkouts.items():  # the first step settles the micro-batch, so each takes its own
+            run(checkout, "fit", shutil.copytree(prepared, Path(scratch, name)), "--steps=1", "--set=auto=false")
         for turn in range(args.rounds):
             for name in sorted(checkouts, reverse=turn % 2 == 1):
                 shutil.rmtree(folder, ignore_errors=True)
+                begun = Path(scratch, name)
                 memory = run(checkouts[name], "fit", shutil.copytree(begun, folder), f"--steps={args.steps + 1}")
                 first, last = (json.loads((each / "pretrain/summary.json").read_text()) for each in (begun, folder))
                 speed = (last["tokens"] - first["tokens"]) / (last["train_seconds"] - first["train_seconds"])
