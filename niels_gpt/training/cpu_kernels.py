@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from niels_gpt.runtime.kernels import ONEDNN_FOR_FEW, ONEDNN_LINEAR
 from niels_gpt.runtime.model import GPT, Attention, RMSNorm, RoPE
 
 BAND = 128  # queries at a time. A band never looks at the keys after it, which saves up to half of the work
@@ -28,6 +29,34 @@ def use_cpu_kernels(model: GPT, precision: str, seq_len: int, compiled: bool, wa
             layer.training_kernel = rms_norm if eager else None
         elif isinstance(layer, nn.Dropout) and layer.p and eager:
             vars(layer)["forward"] = partial(dropout, layer)
+    if eager and precision == "fp32" and ONEDNN_LINEAR and ONEDNN_FOR_FEW:
+        for layer in model.blocks.modules():
+            if type(layer) is nn.Linear and layer.weight.requires_grad and layer.bias is None:
+                vars(layer)["forward"] = partial(linear, layer)
+
+
+def linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    """In FP32 torch calls MKL, which takes twice as long as oneDNN on an AMD with AVX-512."""
+    plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or x.dtype != torch.float32
+    if plain or not (layer.training and x.is_cpu):
+        return nn.Linear.forward(layer, x)
+    return _Linear.apply(x.flatten(0, -2), layer.weight).unflatten(0, x.shape[:-1])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _product(x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        (x, weight), gradient = ctx.saved_tensors, gradient.contiguous()
+        return _product(gradient, weight), _product(gradient.T, x)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return ONEDNN_LINEAR(left, right.T, None, "none", [], "")
 
 
 def dropout(layer: nn.Dropout, x: Tensor) -> Tensor:
