@@ -40,7 +40,6 @@ def variants(plan: dict[str, Any]) -> dict[str, dict[str, Any]]:
         "AdamW for Muon": {"pretrain.optimizer": "adamw", "pretrain.lr": "null"},
         "four times the batch": {"pretrain.batch_size": 4 * plan["pretrain"]["batch_size"]},
         "half the rates": {"pretrain.lr": plan["pretrain"]["lr"] / 2},
-        "AdamW's usual betas in the tables": {"pretrain.table_betas": "[0.9, 0.95]"},
         "no weight decay": {"pretrain.weight_decay": 0},
         "a rate that holds for 70% of the run": {"pretrain.decay_fraction": 0.3},
         "twice the layers": {"model.n_layers": 2 * plan["model"]["n_layers"]},
