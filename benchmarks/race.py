@@ -256,7 +256,7 @@ def main() -> None:
     for part in absent.intersection(args.parts):
         parser.error(f"the part {part} needs --{part} PATH")
     args.peers = [peer for peer in PEERS if peer in args.peers and peer not in absent]
-    race, left_out = Race(args), absent | {*PEERS} - {*args.peers}
+    race, left_out = Race(args), absent | (set(PEERS) - set(args.peers))
     for part in args.parts or [part for part in PARTS if part not in left_out]:
         getattr(race, part)()
 

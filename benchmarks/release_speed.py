@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-HERE = Path(__file__).resolve().parents[1]
+from racing.processes import HERE
 
 
 def run(checkout: Path, command: str, folder: Path, *flags: object) -> float:

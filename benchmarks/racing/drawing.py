@@ -6,7 +6,13 @@ from typing import Any
 from racing.processes import PEERS
 from racing.results import Results
 
-NAMES = {"ours": "niels-gpt", "release": "an earlier niels-gpt", "transformers": "Transformers"}
+NAMES = {
+    "ours": "niels-gpt",
+    "release": "an earlier niels-gpt",
+    "nanochat": "nanochat",
+    "litgpt": "litgpt",
+    "transformers": "Transformers",
+}
 COLOURS = {
     "ours": "#0b62c4",
     "release": "#8fb4dd",
@@ -64,8 +70,7 @@ def draw(results: Results, path: Path) -> None:
     axes = figure.subplots()
     for run in shown:
         minutes, losses = [seconds / 60 for seconds, _ in run["curve"]], [loss for _, loss in run["curve"]]
-        name = NAMES.get(run["trainer"], run["trainer"])
-        label = f"{name}, given {run['budget'] / 60:.3g} min: {run['bits_per_byte']:.3f}"
+        label = f"{NAMES[run['trainer']]}, given {run['budget'] / 60:.3g} min: {run['bits_per_byte']:.3f}"
         style = "-" if run["budget"] == budgets[0] else "--"
         axes.plot(minutes, losses, style, color=COLOURS[run["trainer"]], marker="o", markevery=[-1], label=label)
     if peer := best_of(runs, PEERS, budgets[0]):

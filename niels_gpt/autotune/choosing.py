@@ -65,8 +65,8 @@ class Planner:
 
     def _settings(self, plan: Plan) -> Settings:
         settings = self.request.settings
-        kept = overridden({"auto": True}, self.given)
-        values = without_withdrawn(settings.model_dump(), self.request.auto.chosen, kept)  # an earlier plan's go
+        kept = overridden({"auto": True}, self.given)  # whatever else an earlier plan chose takes its default again
+        values = without_withdrawn(settings.model_dump(), self.request.auto.chosen, kept)
         settings = validated(overridden(values, plan.values)).in_run(settings.run_dir)
         check_together(settings, self.request.stages)
         return settings

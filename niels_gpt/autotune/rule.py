@@ -180,10 +180,10 @@ class Rule:
                 "and a strong weight decay keep the model from learning it by heart.",
             )
         if plan.tokens >= self._text_tokens * self._max_epochs:
-            spent = " More time would hardly make a better model, but more text would." * (passes >= MAX_EPOCHS)
-            plan.reasons.append(
-                f"Pretraining ends at pretrain.max_epochs={self._max_epochs:g}, whatever time is left.{spent}"
-            )
+            reason = f"Pretraining ends at pretrain.max_epochs={self._max_epochs:g}, whatever time is left."
+            if passes >= MAX_EPOCHS:
+                reason += " More time would hardly make a better model, but more text would."
+            plan.reasons.append(reason)
 
     def _add_update(self, plan: Plan, size: Size, tokens: float) -> float:
         """Returns the number of steps."""

@@ -17,7 +17,7 @@ LONGEST = 1024  # the probabilities are kept for the backward pass, and grow wit
 
 
 def use_cpu_kernels(model: GPT, precision: str, seq_len: int, compiled: bool, wanted: bool = True) -> None:
-    """They take effect in training mode only. Unless `wanted`, those of an earlier call are taken out."""
+    """They take effect in training mode only. Unless `wanted`, attention and the norms get their plain ones back."""
     # Without AMX, torch's attention in BF16 takes two to three times as long as plain products.
     banded = precision == "bf16" and seq_len <= LONGEST and not torch.cpu.get_capabilities().get("amx_bf16")
     eager = wanted and not compiled
