@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 MOST_TRIES, ENOUGH_SECONDS = 6, 0.25
 COMPILED_SPEED_UP = 1.5  # a guess on the high side: a run that was given too little of a stream would repeat it
+SKEW = 1.6  # fitted to books and WikiText; Zipf's law alone, which is 1, has 40% too many different tokens
 
 
 def flops_per_token(config: ModelConfig, head_rows: float, context: float, frozen: bool = False) -> int:
@@ -36,8 +37,8 @@ def flops_per_token(config: ModelConfig, head_rows: float, context: float, froze
 
 
 def random_ids(vocab_size: int, rows: int, length: int) -> np.ndarray:
-    """By Zipf's law, so that they hold about as many different tokens as text does."""
-    return (vocab_size ** np.random.default_rng(0).random((rows, length))).astype(np.int64) - 1
+    """With about as many different tokens as text has, since a sampled softmax pays for each."""
+    return (vocab_size ** np.random.default_rng(0).random((rows, length)) ** SKEW).astype(np.int64) - 1
 
 
 def measure_tokens_per_second(module: "StageModule", precision: PrecisionConfig, rows: int, seq_len: int) -> float:

@@ -19,6 +19,7 @@ from niels_gpt.common.clock import clock
 from niels_gpt.config.settings import PretrainSettings, Settings
 from niels_gpt.pipeline import preparing
 from niels_gpt.training import planning
+from niels_gpt.training.speed import random_ids
 
 CPU = ["--set", "device=cpu", "--set", "precision=fp32"]
 
@@ -98,6 +99,14 @@ def test_the_step_that_is_timed_is_the_planned_one_and_compiled_if_the_run_will_
         settings, _ = dry_run(tmp_path / "run", "--time", time)
         assert (timed[-1].model, timed[-1].compile) == (settings.model, compiled)
         assert timed[-1].pretrain.sampled_softmax == settings.pretrain.sampled_softmax
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "windows", "in_real_text"),
+    [(32_000, 8, 1369), (32_000, 32, 3812), (16_000, 16, 2235), (8586, 8, 1076)],  # books, and last WikiText-2
+)
+def test_the_timed_step_has_as_many_different_tokens_as_a_real_one(vocabulary, windows, in_real_text):
+    assert len(set(random_ids(vocabulary, windows, 512).flat)) == pytest.approx(in_real_text, rel=0.12)
 
 
 def test_the_speed_counts_the_window_that_is_trained_and_not_a_longer_context(monkeypatch):
