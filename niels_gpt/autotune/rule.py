@@ -19,7 +19,7 @@ LEAST_TOKENS_PER_BLOCK_PARAMETER = {2: 0.2, 3: 4.0, 6: 8.0, 12: 12.0}  # by dept
 BATCH_TOKENS = {1e5: 512, 3e5: 1024, 1e6: 2048, 1e7: 4096, 1e9: 2**18, 1e10: 2**20}  # by the tokens of the run
 COUNTED_START_LR = {700: 0.03, 5000: 0.02}  # by its steps
 EVALUATIONS = {120: 3, 600: 4, 3600: 10, 8 * 3600: 20}  # by its seconds
-MEASURED_TOKENS = 2e7  # the longest of our own runs
+MEASURED_TOKENS = 6e7  # the longest of our own runs
 
 TEXT_BYTES_PER_TOKEN = 3.8
 TEXT_BYTES_PER_PIECE = 250  # of the vocabulary; with less, most pieces are too rare to learn
