@@ -8,6 +8,7 @@ from niels_gpt.training.speed import flops_per_token
 WIDTH_PER_LAYER = 64  # nanochat's
 SMALL_DEPTH = 6  # up to here the head is a large part of the work, and runs are short enough for the short cuts
 DEPTHS = (*range(1, SMALL_DEPTH), *range(SMALL_DEPTH, 33, 2))
+SMALL_ROPE_THETA = 100_000.0  # leaves enough slow waves for the induction head to match tokens on
 TILE = 128  # a GPU's attention and matrix products are at their best on multiples of this
 DRAWN_ROWS_PER_CHANNEL, OWN_ROWS_PER_CHANNEL = 2, 6  # the second is an estimate, since batches grow with the width
 
@@ -39,4 +40,5 @@ class Size:
             "d_ff": self.feed_forward,
             "max_seq_len": self.context,
             "tie_embeddings": False,
+            "rope_theta": SMALL_ROPE_THETA if self.small else 10_000.0,
         }

@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from niels_gpt.runtime.model import GPT
+from niels_gpt.training.induction import free_channels, wire_induction_head
 
 COUNTED_TOKENS = 2**25  # about half a GB of memory while they are sorted
 DISCOUNT = 0.75  # Kneser-Ney's
 EMPHASIS = 0.4  # the power of a token's count in how closely it is fitted
 BIAS_SHARE = 0.1  # of an embedding's squared length, for the channel that is the same in all
 NOISE = 0.1  # tells apart the tokens that were never counted
-LOOK_BACK_LOGIT = 4.0  # what each wave adds to the attention to the token before
 SPARE_COLUMNS, ROUNDS = 16, 2  # of the randomised SVD
 
 
@@ -29,8 +29,9 @@ def start_from_counts(model: GPT, ids: np.ndarray, seed: int) -> None:
     counts = torch.from_numpy(np.bincount(ids, minlength=vocabulary)).float() + 0.5
     emphasis = (counts / counts.mean()) ** EMPHASIS
     base, pairs, lifts = _bigram_model(ids, vocabulary)
-    guess = torch.randn(vocabulary, width + SPARE_COLUMNS, generator=torch.Generator().manual_seed(seed))
-    left, values, right = _leading_factors(pairs, lifts * emphasis[pairs].prod(0), guess, width - 1)
+    free, generator = free_channels(model.config), torch.Generator().manual_seed(seed)
+    guess = torch.randn(vocabulary, free + SPARE_COLUMNS, generator=generator)
+    left, values, right = _leading_factors(pairs, lifts * emphasis[pairs].prod(0), guess, free - 1)
     before, after = (side * values.sqrt() / emphasis[:, None] for side in (left, right))
 
     # The last norm brings embeddings to a mean square of 1, so the head takes the rest of the scale.
@@ -38,24 +39,10 @@ def start_from_counts(model: GPT, ids: np.ndarray, seed: int) -> None:
     bias, channels = (width * BIAS_SHARE) ** 0.5, slice(1, 1 + len(values))
     embedding, head = model.tok_emb.weight.mul_(NOISE), model.lm_head.weight
     embedding[:, 0], embedding[:, channels] = bias, embedding[:, channels] + before / scale
+    embedding[:, free:] = 0
     embedding.copy_(F.rms_norm(embedding, (width,)))
     head[:, 0], head[:, channels] = (base - base.mean()) / bias, after * scale
-    _look_back(model, float(embedding[:, 0] @ counts / counts.sum()))
-
-
-def _look_back(model: GPT, constant: float) -> None:
-    """Let the first head attend to the token before, which training would take hundreds of steps to find.
-
-    Its query and key read only the embeddings' `constant` channel, and the key is turned one position ahead.
-    """
-    config, angles = model.config, model.frequencies[: model.config.head_dim // 4]  # RoPE's quickest waves
-    qkv = model.get_parameter("blocks.0.attn.qkv.weight")
-    query, key, _ = (part[: config.head_dim] for part in qkv.split(config.qkv_sizes))
-    size, waves = (LOOK_BACK_LOGIT * config.head_dim**0.5) ** 0.5 / constant, torch.arange(len(angles))
-    query.zero_()[waves, 0] = size
-    # The key's other rows stay random. If they were zero like the query's, neither would ever get a gradient.
-    for rows, part in ((waves, angles.cos()), (waves + config.head_dim // 2, angles.sin())):
-        key[rows] = F.pad(size * part[:, None], (0, config.d_model - 1))
+    wire_induction_head(model, counts, generator)
 
 
 def _bigram_model(ids: np.ndarray, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import torch
@@ -30,6 +31,7 @@ from niels_gpt.training.counted_start import COUNTED_TOKENS, start_from_counts
 from niels_gpt.training.cpu_kernels import use_cpu_kernels
 from niels_gpt.training.data_modules import StageDataModule
 from niels_gpt.training.frozen import hold_frozen_weights, parts_of
+from niels_gpt.training.induction import InductionHead
 from niels_gpt.training.lora import add_adapters
 from niels_gpt.training.losses import sampled_loss, summed_loss
 from niels_gpt.training.optimizer import MuonAdamW
@@ -156,10 +158,17 @@ class StageModule(LightningModule):
             groups.append({"params": added, "lr": self.recipe.head_lr, "peak_lr": self.recipe.head_lr})
         return MuonAdamW(groups, muon_dtype, fused, self.trainer.world_size, self._wholly_compiled)
 
+    @cached_property
+    def _induction_head(self) -> InductionHead | None:
+        """Found in the first step, when the weights have been loaded and are on their device."""
+        return None if self.is_specialist else InductionHead.of(self.model)
+
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """The norm is also logged, and a step whose norm is not finite is skipped."""
+        if self._induction_head:
+            self._induction_head.drop_gradients()
         weights = [weight for weight in self.parameters() if weight.grad is not None]
         norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights])  # type: ignore[misc]
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
@@ -177,6 +186,8 @@ class StageModule(LightningModule):
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         optimizer.step(closure=optimizer_closure)
+        if self._induction_head:
+            self._induction_head.restore()
         optimizer.zero_grad()  # Lightning would hold the gradients through the next forward pass
         loss, self._step_loss = self.trainer.strategy.reduce(self._step_loss, reduce_op="sum"), 0.0
         # Nothing here reads a tensor, so the next step's work is queued while a GPU is still busy with this one.
@@ -263,6 +274,7 @@ class StageModule(LightningModule):
         name = "bf16" if "bf16" in trainer.precision else "fp16" if "16" in trainer.precision else "fp32"
         self.use_precision(PrecisionConfig(trainer.strategy.root_device, name, self.precision_reason))
         self._step_loss = 0.0
+        vars(self).pop("_induction_head", None)
         self._wholly_compiled = self.compiled and self.precision.device.type in BOUND_BY_MEMORY
         if self.compiled:  # the blocks share one compilation, so depth costs no time
             for block in self.model.blocks:
