@@ -45,6 +45,9 @@ def sets(values):
     return [part for key, value in values.items() for part in ("--set", f"{key}={value}")]
 
 
+WIRED = {"pretrain.start_from_counts": True, "model.d_model": 128}  # wide enough for the induction head
+
+
 def tiny(changes=None):
     return sets(TINY | (changes or {}))
 

@@ -40,5 +40,4 @@ class Size:
             "d_ff": self.feed_forward,
             "max_seq_len": self.context,
             "tie_embeddings": False,
-            "rope_theta": SMALL_ROPE_THETA if self.small else 10_000.0,
-        }
+        } | ({"rope_theta": SMALL_ROPE_THETA} if self.small else {})

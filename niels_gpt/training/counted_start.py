@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training.induction import free_channels, wire_induction_head
+from niels_gpt.training.induction import free_channels, look_back, wire_induction_head
 
 COUNTED_TOKENS = 2**25  # about half a GB of memory while they are sorted
 DISCOUNT = 0.75  # Kneser-Ney's
@@ -42,7 +42,10 @@ def start_from_counts(model: GPT, ids: np.ndarray, seed: int) -> None:
     embedding[:, free:] = 0
     embedding.copy_(F.rms_norm(embedding, (width,)))
     head[:, 0], head[:, channels] = (base - base.mean()) / bias, after * scale
-    wire_induction_head(model, counts, generator)
+    if free < width:
+        wire_induction_head(model, counts, generator)
+    else:
+        look_back(model, float(embedding[:, 0] @ counts / counts.sum()))
 
 
 def _bigram_model(ids: np.ndarray, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -13,13 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.runtime.model import GPT
+from niels_gpt.runtime.model import GPT, rope_frequencies
 
 SHORTEST_CODE = 16  # at a width of 64, the channels are worth more than the head
 EMBEDDING_CODE, HEAD_CODE = 0.15, 0.04  # small enough not to disturb the other layers, or the rounding to int8
 COMMON_SHARE = 4e-4  # of the text. A token above it says little about what follows, so its code fades
 LOOK_BACK_LOGIT = 10.0  # what each wave adds to the attention to the token before
 MATCH_LOGIT, COPY_LOGIT = 16.0, 8.0  # of the attention to a match, and of the token that is found there
+REACH = 256  # tokens, over which a wave that carries a code turns by less than a radian
 MEASURED_ROWS = 512  # of the embedding, for its scale
 
 Part = tuple[str, Any, Tensor]  # a matrix's name, an index into it, and the values there
@@ -27,30 +28,36 @@ Part = tuple[str, Any, Tensor]  # a matrix's name, an index into it, and the val
 
 def code_size(config: ModelConfig) -> int:
     """Zero if the model has no room for the head."""
-    size = min(config.d_model // 16, config.head_dim // 4) * 2
-    return size if size >= SHORTEST_CODE and config.n_layers > 1 and not config.qk_norm else 0
+    slow_waves = int((rope_frequencies(config) < 1 / REACH).sum())
+    size = 2 * min(config.d_model // 16, config.head_dim // 4, slow_waves)
+    return size if size >= SHORTEST_CODE and min(config.n_layers, config.n_kv_heads) > 1 and not config.qk_norm else 0
 
 
 def free_channels(config: ModelConfig) -> int:
-    """Of the embedding. The others hold a constant, room for the code of the token before, and the token's own code."""
+    """Of the embedding. The others hold room for the code of the token before, a constant, and the token's own code.
+
+    In that order the constant shares no block of a 4-bit GGUF with the free channels, which would round it to zero.
+    """
     return config.d_model - (2 * size + 1 if (size := code_size(config)) else 0)
 
 
 @torch.no_grad()
 def wire_induction_head(model: GPT, counts: Tensor, generator: torch.Generator) -> None:
-    """A model without room only begins with the head that looks back, which reads channel 0 for a constant."""
-    if size := code_size(model.config):
-        signs = torch.randint(2, (len(counts), size), generator=generator) * 2 - 1
-        model.lm_head.weight[:, -size:] = signs * HEAD_CODE / (1 + counts[:, None] / counts.sum() / COMMON_SHARE).sqrt()
-        model.norm_f.weight[-size:] = COPY_LOGIT / size / HEAD_CODE
-        model.get_parameter("blocks.1.attn.qkv.weight")[: model.config.head_dim] = 0
-        InductionHead(model).restore()
-        return
-    constant = model.tok_emb.weight[:, 0] @ counts / counts.sum()
-    for name, rows, values in _looking_back(model, torch.eye(1, model.config.d_model) / constant):
-        weight = model.get_parameter(f"{name}.weight")
-        # Rows of zeros in both the query and the key would never get a gradient.
-        weight[rows] = values if rows.start == 0 else values.where(values.any(1, keepdim=True), weight[rows])
+    size = code_size(model.config)
+    signs = torch.randint(2, (len(counts), size), generator=generator) * 2 - 1
+    model.lm_head.weight[:, -size:] = signs * HEAD_CODE / (1 + counts[:, None] / counts.sum() / COMMON_SHARE).sqrt()
+    model.norm_f.weight[-size:] = COPY_LOGIT / size / HEAD_CODE
+    model.get_parameter("blocks.1.attn.qkv.weight")[: model.config.head_dim] = 0
+    InductionHead(model).restore()
+
+
+@torch.no_grad()
+def look_back(model: GPT, constant: float) -> None:
+    """All that a model without room gets: its first head begins on the token before. `constant` is in channel 0."""
+    qkv = model.get_parameter("blocks.0.attn.qkv.weight")
+    (_, queries, query), (_, keys, key) = _looking_back(model, torch.eye(1, model.config.d_model) / constant)
+    # The key's other rows stay random. If they were zero like the query's, neither would ever get a gradient.
+    qkv[queries], qkv[keys] = query, key.where(key.any(1, keepdim=True), qkv[keys])
 
 
 class InductionHead:
@@ -65,10 +72,9 @@ class InductionHead:
     @classmethod
     def of(cls, model: GPT) -> "InductionHead | None":
         """The weights themselves show whether there is one, in whatever format they came."""
-        if not (size := code_size(model.config)):
-            return None
-        output = model.get_parameter("blocks.1.attn.proj.weight")
-        return cls(model) if output.requires_grad and output[-size:].count_nonzero() == size else None
+        size, output = code_size(model.config), dict(model.named_parameters()).get("blocks.1.attn.proj.weight")
+        wired = size and output is not None and output.requires_grad and output[-size:].count_nonzero() == size
+        return cls(model) if wired else None
 
     def _trained(self, parts: list[Part]) -> list[tuple[Tensor, Any, Tensor]]:
         weights = {name.removesuffix(".weight"): w for name, w in self.model.named_parameters() if w.requires_grad}
@@ -115,7 +121,7 @@ def _reading(model: GPT) -> list[Part]:
     """Queries, keys and values. Both heads are the first of their layer."""
     config, size, half = model.config, code_size(model.config), model.config.head_dim // 2
     keys, values = config.qkv_sizes[0], sum(config.qkv_sizes[:2])
-    constant, before, own = (torch.eye(config.d_model)[free_channels(config) :] / EMBEDDING_CODE).split((1, size, size))
+    before, constant, own = (torch.eye(config.d_model)[free_channels(config) :] / EMBEDDING_CODE).split((size, 1, size))
     parts = _looking_back(model, constant)
     parts += [(f"blocks.{layer}.attn.qkv", slice(values, values + size), own) for layer in (0, 1)]
     gain = (MATCH_LOGIT * config.head_dim**0.5 / size) ** 0.5
@@ -128,12 +134,13 @@ def _reading(model: GPT) -> list[Part]:
 def _writing(config: ModelConfig, codes: Tensor) -> list[Part]:
     """All that could write to the head's channels, for an embedding with a mean square of 1."""
     size, nothing = codes.size(1), torch.zeros(())
-    both, own, handed_on = slice(-2 * size, None), slice(-size, None), torch.eye(size, config.qkv_sizes[0])
-    embedding = torch.cat((torch.ones(len(codes), 1), torch.zeros_like(codes), codes), dim=1)
+    reserved, own = slice(free_channels(config), None), slice(-size, None)
+    handed_on = torch.eye(size, config.qkv_sizes[0])
+    embedding = torch.cat((torch.zeros_like(codes), torch.ones(len(codes), 1), codes), dim=1)
     parts: list[Part] = [
-        ("tok_emb", (..., slice(free_channels(config), None)), embedding * EMBEDDING_CODE),
-        ("blocks.0.attn.proj", both, F.pad(handed_on * EMBEDDING_CODE, (0, 0, 0, size))),
-        ("blocks.0.mlp.w2", both, nothing),
+        ("tok_emb", (..., reserved), embedding * EMBEDDING_CODE),
+        ("blocks.0.attn.proj", reserved, F.pad(handed_on * EMBEDDING_CODE, (0, 0, 0, size + 1))),
+        ("blocks.0.mlp.w2", reserved, nothing),
     ]
     for layer in range(1, config.n_layers):
         parts.append((f"blocks.{layer}.attn.proj", own, handed_on if layer == 1 else nothing))

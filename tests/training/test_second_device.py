@@ -12,7 +12,7 @@ import pytest
 import second_device
 import torch
 from conftest import IDENTITY
-from helpers import before_step, chat, command, read_json, read_lines, sets, tiny, write_chats
+from helpers import WIRED, before_step, chat, command, read_json, read_lines, sets, tiny, write_chats
 from test_doctor import shrink_doctor
 from torch.utils._pytree import tree_map_only
 
@@ -89,7 +89,8 @@ def waits_of_a_step(*flags):
 def test_the_host_never_waits_in_a_step_that_is_not_logged(there, tmp_path, text_folder, chat_file):
     each = {"micro_batch_size": 2, "steps": 4, "log_every": 10, "eval_every": 10, "sample_tokens": 1}
     changes = {f"{stage}.{key}": value for stage in STAGES for key, value in each.items()} | {"self_check": "never"}
-    flags = "--run-dir", tmp_path, "--text", text_folder, "--chat", chat_file, *tiny(changes | SHORT_CUTS), *THERE
+    changes |= SHORT_CUTS | WIRED
+    flags = "--run-dir", tmp_path, "--text", text_folder, "--chat", chat_file, *tiny(changes), *THERE
     assert there(waits_of_a_step, *flags) == {"pretrain": [], "sft": []}
 
 

@@ -2,12 +2,26 @@
 
 import math
 
+import gguf
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import before_step, command, documents, read_json, read_lines, tiny, weights, write_documents
+from helpers import (
+    TINY,
+    WIRED,
+    before_step,
+    command,
+    documents,
+    read_json,
+    read_lines,
+    sets,
+    tiny,
+    weights,
+    write_documents,
+)
 
+from niels_gpt.formats.loading import open_model
 from niels_gpt.runtime.chat_format import UNK
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.training.counted_start import start_from_counts
@@ -16,6 +30,7 @@ from niels_gpt.training.modules import PretrainModule
 from niels_gpt.training.recipe import new_model
 
 SHORT_CUTS = {"pretrain.start_from_counts": True, "pretrain.sampled_softmax": 64, "pretrain.short_context": 8}
+Q4_0 = gguf.GGMLQuantizationType.Q4_0
 ZIPF = (1e5 / np.arange(1, 301) ** 1.3).astype(int)
 
 
@@ -80,10 +95,39 @@ def test_a_model_that_starts_from_counts_knows_which_token_follows_which_and_loo
         F.cross_entropy(model(sample[:, :-1])[0], sample[0, 1:]).backward()
         torch.optim.SGD(model.parameters(), lr=1e-3).step()
     assert model.blocks[0].attn.qkv.weight.grad.any(1).all()  # no row of that head is dead
-    scores = []
-    model.blocks[0].attn.training_kernel = lambda q, k, v: scores.append((q @ k.mT)[0, 0].tril()) or v
+    scores, future = [], torch.full((512, 512), -torch.inf).triu(1)
+    model.blocks[0].attn.training_kernel = lambda q, k, v: scores.append((q @ k.mT)[0, 0] + future) or v
     model(sample[:, :-1])
-    assert (scores[0].argmax(1) == torch.arange(512) - 1).float().mean() > 0.7
+    assert (scores[0].argmax(1) == torch.arange(512) - 1).float().mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    "shape", [{"n_heads": 2}, {"n_heads": 4, "n_kv_heads": 2, "rope_theta": 1e5}, {"n_heads": 3, "head_dim": 96}]
+)
+def test_a_wide_enough_model_that_starts_from_counts_repeats_what_it_has_read(shape):
+    shape = shape | {"n_layers": 3, "d_model": 128, "d_ff": 32, "max_seq_len": 128, "vocab_size": 5000}
+    model = new_model(ModelConfig.from_dict(shape | {"tie_embeddings": False}, "test"))
+    start_from_counts(model, np.random.default_rng(0).integers(5000, size=50_000, dtype=np.uint16), seed=0)
+    row, embedding = torch.arange(60).repeat(2), model.tok_emb.weight.detach()
+    in_4_bits = gguf.dequantize(gguf.quantize(embedding.numpy(), Q4_0), Q4_0)
+    for table in (embedding.clone(), torch.from_numpy(in_4_bits)):
+        embedding.copy_(table)
+        losses = F.cross_entropy(model(row[None, :-1])[0], row[1:], reduction="none")
+        assert losses[60:].mean() < losses[:59].mean() - 3
+
+
+def test_the_induction_head_outlasts_pretraining_an_export_and_fine_tuning(text, chat_file, tmp_path):
+    fit(text, tmp_path / "run", WIRED | {"pretrain.table_decay_steps": 100}, "--steps", 30)
+    command("export", "--model", tmp_path / "run/pretrain/last.ckpt", "--out", tmp_path / "bundle")
+    tuning = "--stage", "sft", "--init", tmp_path / "bundle", "--chat", chat_file, "--steps", 20
+    shapeless = {key: value for key, value in TINY.items() if key.startswith("sft.")} | {"device": "cpu"}
+    command("fit", "--run-dir", tmp_path / "tuned", *tuning, *sets(shapeless | {"sft.lr": 0.02}))
+    for checkpoint in ("run/pretrain/last.ckpt", "tuned/sft/last.ckpt"):
+        model = open_model(str(tmp_path / checkpoint)).model
+        codes = model.lm_head.weight[:, -16:]  # this text has no repeats to reward, so the other channels outvote them
+        rare = codes[:, 0].abs().topk(30).indices
+        found = model.hidden_states(rare.repeat(2)[None])[0, 30:-1, -16:] @ codes[rare].T
+        assert (found.argmax(1) == torch.arange(1, 30)).float().mean() > 0.8
 
 
 def test_most_windows_are_cut_and_the_update_does_not_depend_on_the_micro_batch(text, tmp_path, monkeypatch):
@@ -118,7 +162,7 @@ def test_table_decay_shrinks_the_rows_that_no_step_reads(text, tmp_path):
 
 
 def test_a_run_with_short_cuts_resumes_exactly(text, tmp_path, monkeypatch):
-    changes = SHORT_CUTS | {"pretrain.checkpoint_every": 2, "pretrain.log_every": 1}
+    changes = SHORT_CUTS | WIRED | {"pretrain.checkpoint_every": 2, "pretrain.log_every": 1}
     fit(text, tmp_path / "whole", changes, "--steps", 10)
     steps = iter(range(100))
 
