@@ -6,6 +6,7 @@ the channels next to those. A head of the second looks for its own token's code 
 beside it to the output head. Updates would drown all that in noise, so these weights are held. The norms set its gains.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -68,6 +69,7 @@ class InductionHead:
         codes = model.lm_head.weight.detach()[:, -size:].clone()
         self.fixed = self._trained([*_reading(model), ("lm_head", (..., slice(-size, None)), codes)])
         self.scaled = self._trained(_writing(model.config, codes.cpu() / HEAD_CODE))
+        self.measured = slice(None, None, math.ceil(len(codes) / MEASURED_ROWS)), slice(free_channels(model.config))
 
     @classmethod
     def of(cls, model: GPT) -> "InductionHead | None":
@@ -91,9 +93,7 @@ class InductionHead:
     @torch.no_grad()
     def restore(self) -> None:
         """Weight decay can shrink the residual sixfold, and what the head writes there must keep its share."""
-        embedding = self.model.tok_emb.weight
-        rows = embedding[:: -(-len(embedding) // MEASURED_ROWS), : free_channels(self.model.config)]
-        scale = rows.square().mean().sqrt()
+        scale = self.model.tok_emb.weight[self.measured].square().mean().sqrt()
         for weight, index, values in self.fixed:
             weight[index] = values
         for weight, index, values in self.scaled:
