@@ -21,9 +21,19 @@ Item = TypeVar("Item", bound=tuple)  # its content, then its origin
 
 
 def data_files(
-    paths: Sequence[str], dropped: Dropped, encoding: str | None = None, *, convert: bool = True
+    paths: Sequence[str],
+    dropped: Dropped,
+    encoding: str | None = None,
+    *,
+    columns: Sequence[str] = (),
+    prose: bool = False,
+    convert: bool = True,
 ) -> Iterator[InputFile]:
-    """The files under `paths` that can hold text or rows. With `convert`, documents come as their text or tables."""
+    """Yield the files under `paths` that can hold text or rows.
+
+    With `convert`, documents come as their text or their tables. The `columns` that the user named choose among
+    several tables. With `prose`, a Word document comes as text even if it has a table of chats.
+    """
     try:
         "".encode(encoding or "utf-8")
     except (LookupError, ValueError):
@@ -37,7 +47,7 @@ def data_files(
             elif arrow_rows.MARK.match(file.head):
                 yield file
             else:
-                parts = documents.converted(file, dropped) if convert else None
+                parts = documents.converted(file, dropped, columns, prose) if convert else None
                 for part in [_as_text(file, encoding, dropped, convert)] if parts is None else parts:
                     if file.named or not credentials.is_secret(part.relative.name, next(text_chunks(part), "")):
                         yield part

@@ -1,6 +1,8 @@
 """Documents from people's own files."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers import fields
@@ -12,18 +14,22 @@ from niels_gpt.data.sources.records import MAX_DOCUMENT_CHARS, Dropped, Record, 
 from niels_gpt.runtime.errors import UserError
 
 _CURE = "Name a column of text with --set pretrain.sources.NAME.column=COLUMN."
+_END_OF_TEXT = "<|endoftext|>"
+_END_OF_TEXT_LINE = re.compile(rf"^[^\S\n]*+{re.escape(_END_OF_TEXT)}[^\S\n]*+(?:\n|\Z)", re.MULTILINE)
+_MAX_MARKER_LINE = 100
 _MIN_WORDS = 3  # in the cells of a table that was not named, and whose columns have no usual name
 
 
 def read_texts(paths: Sequence[str], dropped: Dropped, source: SourceSettings = DEFAULTS) -> Iterator[Record]:
-    """A plain file is one document, and so is a row. A very long one comes in blocks."""
+    """Yield a document for each plain file or row, unless `split_documents` divides it."""
 
     def read(file: InputFile) -> Iterator[Record]:
         if (rows := read_rows(file, dropped)) is None:
             return _blocks(text_chunks(file), file.name, dropped)
         return as_documents(row_texts(rows, dropped, source.column, file), dropped)
 
-    return read_each(data_files(paths, dropped, source.encoding), read, dropped)
+    files = data_files(paths, dropped, source.encoding, columns=[source.column] if source.column else [], prose=True)
+    return read_each(files, read, dropped)
 
 
 def row_texts(
@@ -49,15 +55,40 @@ def as_documents(texts: Iterable[tuple[str, str]], dropped: Dropped) -> Iterator
     for text, origin in texts:
         if has_lone_surrogate(text):
             dropped["documents with broken Unicode"] += 1
-        elif len(text) > MAX_DOCUMENT_CHARS or not text or text.isspace():
+        elif len(text) > MAX_DOCUMENT_CHARS or not text or text.isspace() or _END_OF_TEXT in text:
             yield from _blocks([text or " "], origin, dropped)
         else:
             yield Record(text, origin)
 
 
+def split_documents(chunks: Iterable[str]) -> Iterator[str]:
+    """Split a text at its `<|endoftext|>` lines, which are dropped, and cut very long documents into blocks."""
+
+    def numbered_pieces() -> Iterator[tuple[int, str]]:
+        document = 0
+        for block in _with_whole_markers(chunks):
+            pieces = _END_OF_TEXT_LINE.split(block) if _END_OF_TEXT in block else [block]
+            yield from enumerate(pieces, document)
+            document += len(pieces) - 1
+
+    for _, pieces in groupby(numbered_pieces(), key=lambda numbered: numbered[0]):
+        yield from cut_into_blocks(piece for _, piece in pieces)
+
+
+def _with_whole_markers(chunks: Iterable[str]) -> Iterator[str]:
+    """Move the unfinished line at the end of each chunk to the next, as far as it could be a marker."""
+    rest = ""
+    for chunk in chunks:
+        text = rest + chunk
+        end = max(text.rfind("\n") + 1, len(text) - _MAX_MARKER_LINE)
+        yield text[:end]
+        rest = text[end:]
+    yield rest
+
+
 def _blocks(chunks: Iterable[str], origin: str, dropped: Dropped) -> Iterator[Record]:
     number = 0
-    for number, block in enumerate(cut_into_blocks(chunks), 1):
+    for number, block in enumerate(split_documents(chunks), 1):
         if block.isspace():
             dropped["blank documents"] += 1
         else:

@@ -7,9 +7,9 @@ from niels_gpt.data.readers.decoding import read_text, text_chunks, text_lines, 
 from niels_gpt.data.readers.fields import as_text
 from niels_gpt.data.readers.input_file import InputFile
 from niels_gpt.data.readers.rows import Row, read_rows
-from niels_gpt.data.readers.texts import as_documents, row_texts
+from niels_gpt.data.readers.texts import as_documents, row_texts, split_documents
 from niels_gpt.data.sources import gutenberg, tinystories, wikitext
-from niels_gpt.data.sources.records import Dropped, Record, cut_into_blocks
+from niels_gpt.data.sources.records import Dropped, Record
 
 _OPENING_CHARS = 8000
 
@@ -43,9 +43,9 @@ def _plain_texts(kind: str, file: InputFile) -> Iterable[tuple[str, str]]:
     if kind == "wikitext":
         return ((line, f"{file.name}, line {number}") for number, line in enumerate(text_lines(file), 1))
     if kind == "tinystories":
-        stories = tinystories.split_stories(text_lines(file))
+        stories = split_documents(text_chunks(file))
         return ((story, f"{file.name}, story {number}") for number, story in enumerate(stories, 1))
-    texts = [read_text(file)] if kind == "gutenberg" else cut_into_blocks(text_chunks(file))
+    texts = [read_text(file)] if kind == "gutenberg" else split_documents(text_chunks(file))
     return ((text, file.name) for text in texts)
 
 

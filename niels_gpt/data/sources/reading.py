@@ -46,12 +46,12 @@ def read_records(
     elif content == "chat":
         yield from file_chats(_local_copy(source, dropped), dropped, source)
     else:
-        yield from corpus_of_files(kind, _local_copy(source, dropped), source.column, dropped)
+        yield from corpus_of_files(kind, _local_copy(source, dropped, prose=True), source.column, dropped)
 
 
-def _local_copy(source: SourceSettings, dropped: Dropped) -> Iterator[InputFile]:
+def _local_copy(source: SourceSettings, dropped: Dropped, prose: bool = False) -> Iterator[InputFile]:
     """The files of a data set that are for training, as on the hub. A file that the user named is always read."""
-    files = list(data_files(source.path, dropped, source.encoding))
+    files = list(data_files(source.path, dropped, source.encoding, prose=prose))
     words = [set(re.findall("[a-z]+", str(file.relative).lower())) for file in files]
     has_train_split = any("train" in found for found in words)
     for file, found in zip(files, words, strict=True):
