@@ -1,7 +1,7 @@
 """The tasks, and reading their items from the hub or from local files."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,17 +33,17 @@ class Task:
     item: Callable[..., Item]
     hub_id: str
     split: str
-    configs: Sequence[str | None] = (None,)
+    config: str | None = None
+    files: str | None = None
 
 
 TASKS = {
-    "blimp": Task(
-        items.blimp, "nyu-mll/blimp", "train", Path(__file__).with_name("blimp_paradigms.txt").read_text().split()
-    ),
-    "lambada": Task(items.lambada, "EleutherAI/lambada_openai", "test", ["default"]),
+    # BLiMP has 67 configs. Asking the hub about each would use up nearly all the requests that it allows.
+    "blimp": Task(items.blimp, "nyu-mll/blimp", "train", files="*/train-*.parquet"),
+    "lambada": Task(items.lambada, "EleutherAI/lambada_openai", "test", "default"),
     "hellaswag": Task(items.hellaswag, "Rowan/hellaswag", "validation"),
     "piqa": Task(items.piqa, "baber/piqa", "validation"),
-    "arc_easy": Task(items.arc, "allenai/ai2_arc", "test", ["ARC-Easy"]),
+    "arc_easy": Task(items.arc, "allenai/ai2_arc", "test", "ARC-Easy"),
 }
 
 
@@ -125,9 +125,7 @@ def _with_labels(rows: list[Row], file: InputFile) -> list[Row]:
 def _hub_rows(name: str, dropped: Dropped) -> list[Row]:
     task, downloads = TASKS[name], Path(constants.HF_ASSETS_CACHE) / "niels-gpt"
     cure = f"To read a local copy instead: --task {name}=PATH"
-    parts: list[str] = []
-    with locked(downloads, "data", wait=True), progress(f"fetching {name}") as update:
-        for number, config in enumerate(task.configs):
-            update(number / len(task.configs), config or "")
-            parts += map(str, download_parts(HubSplit(task.hub_id, config, task.split, None), downloads, cure))
+    split = HubSplit(task.hub_id, task.config, task.split, None, task.files)
+    with locked(downloads, "data", wait=True), progress(f"fetching {name}"):
+        parts = [str(part) for part in download_parts(split, downloads, cure)]
     return list(read_tables(parts, dropped))

@@ -4,7 +4,6 @@ import json
 import math
 import random
 import subprocess
-from dataclasses import replace
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.evaluation.accuracy import encode_item, score_task
 from niels_gpt.evaluation.items import Item
 from niels_gpt.evaluation.likelihood import Continuation, likelihoods
-from niels_gpt.evaluation.tasks import TASKS, read_task
+from niels_gpt.evaluation.tasks import read_task
 from niels_gpt.formats.loading import open_model
 from niels_gpt.runtime.chat_format import BOS, NATIVE_FORMAT
 
@@ -185,12 +184,6 @@ def test_zero_logits_are_no_better_than_chance_on_the_real_tasks(shared_data, ch
     assert found["accuracy"] == found.get("accuracy_norm", 0) == 0
 
 
-@pytest.mark.real_data
-def test_blimp_has_all_its_paradigms(shared_data):
-    names = [file.name.partition(".")[0] for file in (shared_data / "evals/blimp").iterdir()]
-    assert sorted(TASKS["blimp"].configs) == sorted(names)
-
-
 def test_a_piece_that_spans_the_boundary_does_not_swallow_the_choice():
     pieces = [(piece, -1.0) for piece in ("0", "1", "2", "a", " ", "b", "a b")]
     tokenizer = TextTokenizer(Tokenizer(models.Unigram(pieces)).to_str(), NATIVE_FORMAT)
@@ -285,18 +278,18 @@ def test_mistakes_are_explained(llama, tmp_path, monkeypatch, flags, row, messag
     assert message in command("evaluate", "--model", llama, "--task", *flags, code=2).err
 
 
-def test_a_task_is_fetched_from_the_hub_once(tmp_path, monkeypatch):
+def test_a_task_is_fetched_from_the_hub_once_and_in_few_requests(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setitem(TASKS, "blimp", replace(TASKS["blimp"], configs=["one", "two"]))
-    row, item = ROWS["blimp"]
-    files = {"README.md": card(one={"train": "one/*"}, two={"train": "two/*"})}
-    files |= {"one/0.parquet": parquet([row]), "two/0.parquet": parquet([row | {"sentence_bad": "Purr cats."}])}
-    expected = [item, item._replace(choices=["Cats purr.", "Purr cats."])]
+    (row, item), paradigms = ROWS["blimp"], [f"paradigm_{number:02}" for number in range(67)]
+    files = {"README.md": card(**{name: {"train": f"{name}/train-*"} for name in paradigms})}
+    files |= {f"{name}/train-00000-of-00001.parquet": parquet([row | {"sentence_bad": name}]) for name in paradigms}
+    expected = [item._replace(choices=["Cats purr.", name]) for name in paradigms]
     with StandInHub() as hub:
         for name, value in hub.environment(tmp_path).items():
             monkeypatch.setenv(name, value)
         hub.publish("nyu-mll/blimp", files)
         assert read_task("blimp", None, None) == expected
+        assert len(calls := [path for _, path in hub.requests if path.startswith("/api/")]) == 1, calls
         with pytest.raises(ValueError, match="To read a local copy instead: --task piqa=PATH"):
             read_task("piqa", None, None)
     monkeypatch.delattr(subprocess, "Popen")

@@ -38,9 +38,11 @@ class HubSplit:
     config: str | None
     split: str
     revision: str | None
+    files: str | None = None  # A pattern of Parquet files, which are read in place of a config.
 
     def folder_name(self) -> str:
-        digest = hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()
+        identity = {key: value for key, value in asdict(self).items() if value or key != "files"}
+        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
         return f"{re.sub(r'[^A-Za-z0-9]+', '-', self.id)[:100]}-{digest[:12]}"
 
 

@@ -4,11 +4,14 @@ Its argument is a JSON object. Each line that it writes is a JSON object too: ei
 {"commit", "file", "row", "complete", "rows"}, whose rows are one text of JSON Lines.
 """
 
+import io
 import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,11 +19,18 @@ import datasets
 import pyarrow.parquet as pq
 from datasets.table import table_cast
 from datasets.utils.file_utils import xopen
-from huggingface_hub import constants, dataset_info, errors, get_session, set_client_factory
+from huggingface_hub import constants, dataset_info, errors, get_session, hf_hub_url, set_client_factory
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
 CONNECT_SECONDS = 5
 SILENCE_SECONDS = 3 * constants.HF_HUB_DOWNLOAD_TIMEOUT  # 30 by default: a long listing is slow to begin
 MAX_PAUSE_SECONDS = 8
+
+ReadFile = Callable[[int], Iterator[dict[str, Any]]]  # It yields a file's rows, after skipping so many.
+
+
+class MissingDataError(Exception):
+    """The data set exists, but lacks what was asked for."""
 
 
 def send_parts(request: dict[str, Any]) -> None:
@@ -32,24 +42,11 @@ def send_parts(request: dict[str, Any]) -> None:
     hooks = {"request": [*usual.event_hooks["request"], _set_timeout]}
     set_client_factory(lambda: type(usual)(event_hooks=hooks, follow_redirects=True, timeout=None))
 
-    commit, builder = _open(request)
-    splits = builder.as_streaming_dataset()
-    if request["split"] not in splits:
-        return _send({"error": f"it has no split {request['split']!r}. Set `split` to one of: {', '.join(splits)}"})
-    split = splits[request["split"]]
-    media = (datasets.Image, datasets.Audio, datasets.Video, datasets.Pdf)
-    if unwanted := [name for name, feature in (split.features or {}).items() if isinstance(feature, media)]:
-        split = split.remove_columns(unwanted)
-
+    commit, files = _open(request)
     part, position = bytearray(), {"commit": commit, "file": request["file"], "row": request["row"]}
-    for file in range(request["file"], split.num_shards):
+    for file in range(request["file"], len(files)):
         skip = request["row"] if file == request["file"] else 0
-        if builder.name == "parquet" and not builder.config.filters:
-            url = builder.config.data_files[request["split"]][file]
-            rows = _parquet_rows(url, split.features, skip, read_ahead=4 * request["part_bytes"])
-        else:
-            rows = islice(split.shard(split.num_shards, file), skip, None)
-        for count, row in enumerate(rows, start=skip + 1):
+        for count, row in enumerate(files[file](skip), start=skip + 1):
             position |= {"file": file, "row": count}
             part += json.dumps(row, ensure_ascii=False, default=_as_text).encode() + b"\n"
             if len(part) >= request["part_bytes"]:
@@ -64,17 +61,50 @@ def _set_timeout(request: Any) -> None:
     request.extensions["timeout"] = {phase: seconds or SILENCE_SECONDS for phase, seconds in limits.items()}
 
 
-def _open(request: dict[str, Any], pause: int = 1) -> tuple[str | None, Any]:
+def _open(request: dict[str, Any], pause: int = 1) -> tuple[str | None, list[ReadFile]]:
     """A busy hub is asked again. A failed connection is not, so that a missing network shows at once."""
     try:
         info = dataset_info(request["id"], revision=request["revision"] or "main", timeout=CONNECT_SECONDS)
-        # Without the prefix, a local folder that is named like the data set would be read instead.
-        return info.sha, datasets.load_dataset_builder(f"hf://datasets/{info.id}", request["config"], revision=info.sha)
+        return info.sha, _matching_files(info, request["files"]) if request["files"] else _split_files(info, request)
     except errors.HfHubHTTPError as error:
         if pause > MAX_PAUSE_SECONDS or (error.response.status_code != 429 and error.response.status_code < 500):
             raise
     time.sleep(pause)
     return _open(request, 2 * pause)
+
+
+def _split_files(info: Any, request: dict[str, Any]) -> list[ReadFile]:
+    """Return the files of a config's split, as `datasets` finds them."""
+    # Without the prefix, a local folder that is named like the data set would be read instead.
+    builder = datasets.load_dataset_builder(f"hf://datasets/{info.id}", request["config"], revision=info.sha)
+    splits = builder.as_streaming_dataset()
+    if request["split"] not in splits:
+        raise MissingDataError(f"it has no split {request['split']!r}. Set `split` to one of: {', '.join(splits)}")
+    split = splits[request["split"]]
+    media = (datasets.Image, datasets.Audio, datasets.Video, datasets.Pdf)
+    if unwanted := [name for name, feature in (split.features or {}).items() if isinstance(feature, media)]:
+        split = split.remove_columns(unwanted)
+
+    def rows(file: int, skip: int) -> Iterator[dict[str, Any]]:
+        if builder.name == "parquet" and not builder.config.filters:
+            url = builder.config.data_files[request["split"]][file]
+            return _parquet_rows(url, split.features, skip, read_ahead=4 * request["part_bytes"])
+        return islice(split.shard(split.num_shards, file), skip, None)
+
+    return [partial(rows, file) for file in range(split.num_shards)]
+
+
+def _matching_files(info: Any, pattern: str) -> list[ReadFile]:
+    """Return small Parquet files by their paths. `datasets` would call the hub's API for each of their folders."""
+
+    def rows(path: str, skip: int) -> Iterator[dict[str, Any]]:
+        url = hf_hub_url(info.id, path, repo_type="dataset", revision=info.sha)
+        hf_raise_for_status(response := http_backoff("GET", url, headers=build_hf_headers()))
+        yield from pq.ParquetFile(io.BytesIO(response.content)).read(use_threads=False).slice(skip).to_pylist()
+
+    if not (paths := sorted(file.rfilename for file in info.siblings if fnmatchcase(file.rfilename, pattern))):
+        raise MissingDataError(f"it has no files named {pattern}")
+    return [partial(rows, path) for path in paths]
 
 
 def _parquet_rows(url: str, features: datasets.Features, skip: int, read_ahead: int) -> Iterator[dict[str, Any]]:
@@ -99,6 +129,8 @@ def _send(message: dict[str, Any]) -> None:
 
 def explain(error: BaseException) -> str:
     """The cause and the cure, from the most telling of the errors that the libraries wrapped in one another."""
+    if isinstance(error, MissingDataError):
+        return str(error)
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
