@@ -15,7 +15,7 @@ from niels_gpt.data.cache_building import ensure_cache
 from niels_gpt.data.corpus import Corpus
 from niels_gpt.data.encoding import Encoder
 from niels_gpt.data.reading import Reader, active_sources, limited
-from niels_gpt.data.sources import is_streamed
+from niels_gpt.data.sources import BYTES_PER_TOKEN, is_streamed
 from niels_gpt.data.split import SPLIT_VERSION, occurs_in
 from niels_gpt.data.stage_data import CacheRecord, Extension, SourceRecord, StageData, parsed_record
 from niels_gpt.data.tokenizer import TextTokenizer
@@ -165,6 +165,8 @@ class Preparation(Reader):
             if name in streams and name in data.unread and budget and entry.budget:  # it is read while it trains
                 entry.planned_tokens = math.ceil((entry.planned_tokens or 0) * budget / entry.budget)
             elif name in streams and (limit := parts[-1].max_tokens) and (needed > first_draw or not budget):
+                # Reading stops only after a whole document, so it may have gone far beyond its limit.
+                limit = max(limit, int(part.index["bytes"].sum()) // BYTES_PER_TOKEN)
                 more = math.ceil(limit * (needed - first_draw) / len(part) * STREAM_MARGIN)
                 source = limited(options.sources[name], limit + max(more, limit // 10) if budget else None)
                 with closing(self.beyond(name, source, parts, tokenizer)) as corpus:

@@ -117,3 +117,11 @@ def test_a_hub_source_is_read_on(tmp_path, monkeypatch):
         for steps in (2, 25):
             fit(tmp_path / "run", None, "--steps", steps, changes=changes)
     assert read_json(tmp_path / "run/pretrain/summary.json")["mix"]["tinystories"]["repeats"] <= 1
+
+
+def test_a_larger_budget_reads_far_enough_in_long_documents(tmp_path):
+    """The first book alone is several times as long as the first budget needs."""
+    books = write_documents(tmp_path / "books", documents(6, words=22_000))
+    for steps in (1, 44):
+        fit(tmp_path / "run", books, "--steps", steps, changes={"tokenizer.vocab_size": 300})
+    assert read_json(tmp_path / "run/pretrain/summary.json")["mix"]["tinystories"]["repeats"] <= 1
