@@ -96,7 +96,7 @@ def evaluate(
     preferences: Paths = None,
     task: str | Sequence[str] | None = None,
     prompt_column: str | Sequence[str] | None = None,
-    answer_column: str | None = None,
+    answer_column: str | Sequence[str] | None = None,
     system: str | None = None,
     encoding: str | None = None,
     limit: int | None = None,
@@ -108,8 +108,8 @@ def evaluate(
     from niels_gpt.pipeline.evaluating import evaluate
 
     texts = SourceSettings().model_copy(update={"path": as_strings(text), "encoding": encoding})
-    columns = {"prompt_columns": as_strings(prompt_column), "answer_column": answer_column, "system": system}
-    chats = texts.model_copy(update={"path": as_strings(chat), **columns})
+    columns = {"prompt_columns": as_strings(prompt_column), "answer_column": as_strings(answer_column) or None}
+    chats = texts.model_copy(update={"path": as_strings(chat), "system": system, **columns})
     out = None if predictions is None else user_path(predictions)
     pairs = texts.model_copy(update={"path": as_strings(preferences), "system": system})
     return evaluate(

@@ -47,7 +47,7 @@ class Flags(TypedDict, total=False):
     val_preferences: Paths
     notes: Paths
     prompt_column: str | Sequence[str] | None
-    answer_column: str | None
+    answer_column: str | Sequence[str] | None
     system: str | None
     encoding: str | None
     steps: int | None
@@ -60,7 +60,7 @@ class Flags(TypedDict, total=False):
 def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompt-column", metavar="C", action="append", help="of a table of chats: the user's turn")
-    add("--answer-column", metavar="C", help="of a table of chats: the answer")
+    add("--answer-column", metavar="C", action="append", help="of a table of chats: the answer (several: as JSON)")
     add("--system", metavar="TEXT", help="a system turn for chats that have none")
     add("--encoding", metavar="NAME", help="of the files named, where the detected one is wrong")
 
@@ -110,8 +110,11 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 
 def apply_data_flags(values: Values, flags: Mapping[str, Any]) -> None:
-    columns = {key: flags.get(key) for key in ("answer_column", "system")}
-    columns["prompt_columns"] = as_strings(flags.get("prompt_column"))
+    columns = {
+        "prompt_columns": as_strings(flags.get("prompt_column")),
+        "answer_column": as_strings(flags.get("answer_column")),
+        "system": flags.get("system"),
+    }
     for stage in STAGES.values():
         section = values[stage.name]
         notes = section["sources"].get("notes")

@@ -30,6 +30,11 @@ def _as_list(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str) else value
 
 
+def _lone_item(value: Any) -> Any:
+    """A list of one name is stored as that name, so that both spellings compare equal when a run resumes."""
+    return value if not isinstance(value, list) or len(value) > 1 else value[0] if value else None
+
+
 Count = Annotated[int, Field(ge=1, le=2**48)]
 Size = Annotated[int, Field(ge=1, le=2**20)]
 Positive = Annotated[float, Field(gt=0)]
@@ -54,7 +59,7 @@ class SourceSettings(Section):
     revision: Text | None = None
     column: Text | None = None  # of the text or the messages, in tables
     prompt_columns: Texts = []  # of a table of chats, with the next
-    answer_column: Text | None = None
+    answer_column: Annotated[Text | list[Text] | None, BeforeValidator(_lone_item)] = None  # several: a JSON object
     system: Text | None = None  # a system turn for chats that have none
     encoding: Text | None = None  # of the files; default: detected
     languages: Texts = ["en"]  # OASST1 only; empty keeps all

@@ -21,7 +21,7 @@ _CURES = {
     "chats with tool calls": "Write them as OpenAI's tool_calls, with results in the role tool.",
     "chats with tools": "Give each tool a name, and each call a name and a JSON object of arguments.",
     "chats with a call": "`prepare` shows the first few: mend the calls or their schemas.",
-    "chats with a tool's result": "Let each result follow the answer that called for it, and precede the next answer.",
+    "chats with a tool's result": "Let one result follow each call, before the next answer.",
     "pairs too long": "Raise dpo.seq_len and model.max_seq_len, or shorten them.",
     "pairs whose answers do not follow": "Let both chats be the same up to their last answer.",
     "chats with an unknown role": "Call the roles system, user and assistant.",

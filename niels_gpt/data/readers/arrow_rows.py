@@ -1,17 +1,19 @@
 """Parquet and Arrow, a batch at a time."""
 
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any
 
-from niels_gpt.data.readers.fields import MESSAGES, Row, plain_names
+from niels_gpt.data.readers.fields import Row, plain_names
 from niels_gpt.data.readers.input_file import InputFile, reading
 
 # A stream's mark alone is common in binary files. The length of its schema follows, which is small.
 MARK = re.compile(rb"PAR1\x15|ARROW1\0\0|\xff{4}(?!\0\0\0)[^\xff]..\0", re.DOTALL)
 _BATCH_ROWS = 128  # a row may be a whole book
 _VALUE_BYTES = 8  # what a value counts for even if it is null
-_WITH_SCHEMAS = {"tools", "functions", *MESSAGES, "chosen", "rejected"}
+_JSON_TYPE = "arrow.json"
 
 
 def arrow_rows(file: InputFile) -> Iterator[Row]:
@@ -23,19 +25,23 @@ def arrow_rows(file: InputFile) -> Iterator[Row]:
             batch.validate(full=True)
             names = plain_names(batch.schema.names, file.name)
             batch = batch if file.verbatim else batch.rename_columns(names)
+            with_json = {field.name: field.type for field in batch.schema if _JSON_TYPE in str(field.type)}
             for start in range(0, batch.num_rows, _BATCH_ROWS):
                 for values in batch.slice(start, _BATCH_ROWS).to_pylist():
-                    for name in () if file.verbatim else values.keys() & _WITH_SCHEMAS:
-                        values[name] = _without_nulls(values[name])
+                    values |= {name: _with_json_parsed(values[name], kind) for name, kind in with_json.items()}
                     yield Row(values, f"{file.name}, row {(number := number + 1)}")
 
 
-def _without_nulls(value: Any) -> Any:
-    """A column of objects gives each the fields of all, so a tool would gain the parameters of every other."""
-    if isinstance(value, dict):
-        kept = {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-        return {"content": None} | kept if isinstance(value.get("role"), str) and "tool_calls" in value else kept
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _with_json_parsed(value: Any, kind: Any) -> Any:
+    """`datasets` saves values whose fields differ between rows in Arrow's JSON type, which pyarrow returns as text."""
+    if getattr(kind, "extension_name", None) == _JSON_TYPE and isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    elif isinstance(value, dict):
+        return {field.name: _with_json_parsed(value[field.name], field.type) for field in kind}
+    elif isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_parsed(item, kind.value_type) for item in value]
+    return value
 
 
 def _unpacked_bytes(column: Any) -> int:

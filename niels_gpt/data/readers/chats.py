@@ -1,21 +1,22 @@
 """Chats from people's own files."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby, islice, pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers import fields
-from niels_gpt.data.readers.columns import CURE, Columns, known_columns, table_columns
+from niels_gpt.data.readers.cells import is_message_list, json_object, nested_as_json, refuse_chat_template
+from niels_gpt.data.readers.columns import CURE, SAMPLE_ROWS, Columns, known_columns, refuse_media, table_columns
 from niels_gpt.data.readers.dialogues import read_dialogues
 from niels_gpt.data.readers.exports import exported_turns
 from niels_gpt.data.readers.fields import DEFAULTS, as_id, as_text, first_of, is_blank, is_message, parsed_cell
 from niels_gpt.data.readers.input_file import InputFile
 from niels_gpt.data.readers.oasst import is_oasst, oasst_chats
 from niels_gpt.data.readers.rows import Row, data_files, read_each, read_rows
+from niels_gpt.data.readers.tool_calls import TOOLS
 from niels_gpt.data.readers.turns import is_labelled_bad, make_chat, role_of
 from niels_gpt.data.sources.records import Dropped, Record, listed
 from niels_gpt.runtime.errors import UserError
@@ -53,14 +54,15 @@ def row_chats(
     sample, rows = fields.sampled(rows, dropped)
     if not sample:
         return
-    chosen, by_names = table_columns(sample, source, not file or file.named), lru_cache(known_columns)
+    longer_sample, rows = fields.sampled(rows, dropped, SAMPLE_ROWS)
+    chosen, by_names = table_columns(longer_sample, source, not file or file.named), lru_cache(known_columns)
     chat_id = _chat_id_column(sample)
     if file and (names := fields.column_names(sample)):
         uses = (chosen or by_names(tuple(names)) or Columns(_TURN_FIELDS)).uses() | {"chat id": [chat_id or ""]}
         dropped.note_columns(file.name, names, uses)
     if chosen and chosen.asked and not dropped.columns:
-        dropped.columns = {"prompt_columns": [*chosen.prompts], "answer_column": chosen.answers[0]}
-    for values, origin in rows if chosen else _gathered(rows, sample, chat_id):
+        dropped.columns = chosen.remembered()
+    for values, origin in rows if chosen else _gathered(rows, chat_id):
         values = {"messages": values} if isinstance(values, list) and any(map(is_message, values)) else values
         if isinstance(values, dict) and not chosen and isinstance(turns := exported_turns(values, origin), list):
             values = values | {"messages": turns}
@@ -83,18 +85,18 @@ def _chat_id_column(sample: list[Row]) -> str | None:
     return max(merits, key=merits.__getitem__, default=None)
 
 
-def _gathered(rows: Iterable[Row], sample: list[Row], chat_id: str | None) -> Iterator[Row]:
+def _gathered(rows: Iterable[Row], chat_id: str | None) -> Iterator[Row]:
     """Rows that are single messages become one row for each chat. A blank id is that of the row above."""
+    chats: dict[str, list[Row]] = {}  # held to the end, because a log may return to a chat at any time
     current = ""
-
-    def key(row: Row) -> str | None:
-        nonlocal current
-        return (current := as_id(row.values.get(chat_id)) or current) if is_message(row.values) else None
-
-    runs = [chat for chat, _ in groupby(sample, key) if chat]
-    rows = sorted(rows, key=lambda row: key(row) or "") if len(set(runs)) < len(runs) else rows  # chats interleave
-    for chat, group in groupby(rows, key):
-        yield from group if chat is None else _one_or_more_chats(list(group))  # noqa: B031 - only one is used
+    for row in rows:
+        if is_message(row.values):
+            current = as_id(row.values.get(chat_id)) or current
+            chats.setdefault(current, []).append(row)
+        else:
+            yield row
+    for messages in chats.values():
+        yield from _one_or_more_chats(messages)
 
 
 def _one_or_more_chats(rows: list[Row]) -> Iterator[Row]:
@@ -109,8 +111,13 @@ def _one_or_more_chats(rows: list[Row]) -> Iterator[Row]:
 
 
 def row_chat(values: dict[str, Any], columns: Columns, origin: str, dropped: Dropped) -> Iterator[Record]:
-    used = (*columns.answers, *map(fields.plain_name, columns.prompts))
+    used = {*map(fields.plain_name, (*columns.prompts, *columns.answers))}
     others = {name: value for name, value in values.items() if name not in used}
+    if not columns.asked:
+        refuse_media(others, origin)
+        if "completion" in columns.answers and as_id(others.get("label")) == "0":  # TRL's unpaired preferences
+            cure = f"If it marks a bad answer, write true and false instead. If it is a class: {CURE}"
+            raise UserError(f"{origin} has a `label` of 0 beside its `completion`. {cure}")
     if is_labelled_bad(others) or fields.is_off(others, ["weight", "train"]):
         dropped["chats with an answer labelled as bad"] += 1
         return
@@ -135,7 +142,15 @@ def _with_system(turns: list[Turn], values: dict[str, Any]) -> list[Turn]:
 
 def _turns(values: dict[str, Any], columns: Columns, origin: str) -> list[Turn]:
     question = None if columns.asked else _filled_column(values, columns.prompts, origin)
+    if columns.asked and len(columns.answers) > 1:
+        cells = {name: values.get(fields.plain_name(name)) for name in columns.answers}
+        if all(map(_is_missing, cells.values())):
+            return []
+        asking = as_turns("user", _prompt(values, columns, None), origin)
+        return [*asking, {"role": "assistant", "content": json_object(cells)}]
     answer = _filled_column(values, columns.answers, origin)
+    # An empty list is an answer too, such as the names in a text that has none.
+    answer = answer or next((name for name in columns.answers if not _is_missing(values.get(name))), None)
     for name in columns.messages:
         # Beside a pair of columns, "conversation" may be an id or a title.
         if not is_blank(values.get(name)) and (not (question and answer) or fields.holds_turns(values)):
@@ -144,7 +159,7 @@ def _turns(values: dict[str, Any], columns: Columns, origin: str) -> list[Turn]:
         return []
     history = [] if columns.asked else _turn_list(values.get("history"), "history", origin)
     asking = as_turns("user", _prompt(values, columns, question), origin)
-    return history + asking + _answers(values[answer], answer, origin)
+    return history + asking + _answers(values, answer, origin)
 
 
 def _prompt(values: dict[str, Any], columns: Columns, question: str | None) -> Any:
@@ -152,29 +167,38 @@ def _prompt(values: dict[str, Any], columns: Columns, question: str | None) -> A
     names = columns.prompts if columns.asked else [question, *fields.CONTEXT] if question else ["input"]
     cells = {name: cell for name in names if not is_blank(cell := values.get(fields.plain_name(name)))}
     if columns.asked and len(names) > 1:
-        return "\n".join(f"{name}: {str(_written(cell)).strip()}" for name, cell in cells.items())
+        return "\n".join(f"{name}: {str(nested_as_json(cell)).strip()}" for name, cell in cells.items())
     if len(cells) < 2:
-        return _written(cells.get(names[0])) if columns.asked else cells.get(names[0])
+        cell = cells.get(names[0])
+        return nested_as_json(cell) if columns.asked or isinstance(cell, dict) else cell
     texts = [as_text(cell) for cell in cells.values()]
     return {"cells": cells} if None in texts else "\n\n".join(str(text).strip() for text in texts)  # {} is no text
 
 
-def _written(cell: Any) -> Any:
-    """A list or an object in a column that was asked for is meant as JSON."""
-    is_nested = as_text(cell) is None and not fields.holds_turns(cell)
-    return json.dumps(cell, ensure_ascii=False, default=str) if is_nested else cell
+def _is_missing(cell: Any) -> bool:
+    return as_text(cell) is not None and is_blank(cell)
 
 
-def _answers(cell: Any, name: str, origin: str) -> list[Turn]:
-    """A list of answers holds alternatives, of which the first is trained. SQuAD keeps it under `text`."""
-    is_usual, found = name in fields.ANSWER + fields.OTHER_ANSWER, parsed_cell(cell) if name.endswith("s") else cell
-    found = found.get("text") if isinstance(found, dict) else found
-    if name.endswith("s") and isinstance(found, list):
-        found = [answer.get("text", answer) if isinstance(answer, dict) else answer for answer in found]
-    if not (is_usual and isinstance(found, list)) or None in map(as_text, found):
-        return as_turns("assistant", cell if is_usual else _written(cell), origin)
-    first, *others = [as_text(answer) for answer in found if not is_blank(answer)] or [""]
-    return [{"role": "assistant", "content": first, "other answers": others}]
+def _answers(values: dict[str, Any], name: str, origin: str) -> list[Turn]:
+    """A list or an object is the answer, as JSON. Only the column `answers` holds calls or alternatives."""
+    found = parsed_cell(values[name]) if name == "answers" else None
+    are_named = isinstance(found, list) and found and all(isinstance(it, dict) and "name" in it for it in found)
+    if are_named and not is_blank(parsed_cell(first_of(values, TOOLS))):
+        return [{"role": "assistant", "tool_calls": found}]
+    if (alternatives := _alternatives(found)) is None:
+        return as_turns("assistant", nested_as_json(values[name]), origin)
+    first, *others = alternatives or [""]
+    return [{"role": "assistant", "content": first, "other answers": others}] if first else []
+
+
+def _alternatives(answers: Any) -> list[str] | None:
+    """Answers that are equally right, of which the first is trained. SQuAD keeps them under `text`."""
+    if isinstance(answers, dict) and "text" in answers:
+        answers = answers["text"] if isinstance(answers["text"], list) else [answers]
+    if not isinstance(answers, list):
+        return None
+    texts = [as_text(answer.get("text", answer) if isinstance(answer, dict) else answer) for answer in answers]
+    return None if None in texts else [text for text in texts if text and text.strip()]
 
 
 def _filled_column(values: dict[str, Any], names: Sequence[str], origin: str) -> str | None:
@@ -199,5 +223,5 @@ def _turn_list(cell: Any, name: str, origin: str) -> list[Turn]:
 
 def as_turns(role: str, cell: Any, origin: str) -> list[Turn]:
     """A prompt or a completion is text, or a list of messages itself."""
-    is_list = isinstance(cell, list) and all(map(is_message, cell))
-    return _turn_list(cell, role, origin) if is_list else [{"role": role, "content": cell}]
+    refuse_chat_template(cell, origin)
+    return _turn_list(cell, role, origin) if is_message_list(cell) else [{"role": role, "content": cell}]

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from niels_gpt.common.paths import as_strings
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers import fields
 from niels_gpt.data.readers.fields import Row, plain_name
-from niels_gpt.data.sources.records import listed
+from niels_gpt.data.readers.tool_calls import TOOLS, tools_of
+from niels_gpt.data.sources.records import TableColumns, listed
 from niels_gpt.runtime.errors import UserError
 
-CURE = "Name the user's turn with --prompt-column (repeat it for several) and the answer with --answer-column."
+CURE = "Name the user's turn with --prompt-column and the answer with --answer-column. Repeat either for several."
+SAMPLE_ROWS = 200  # enough for a column of a hundred labels to repeat itself
 
 _CHOICES = re.compile(r"(answer.?|mc.?)?(choices|options|candidates)|(opt?|option|choice|ans|answer)?[\W_]*[b2]\W*")
 _ID = re.compile(r"(.*[\W_])?(id|uuid|idx|index|n[or]\.?|#)|.*(tion|er|row|item|age|et)id|(column|unnamed:) \d+|__.*")
@@ -22,7 +25,7 @@ _SPEAKERS = ("assistant", "gpt", "bot")
 class Columns(NamedTuple):
     messages: Sequence[str] = ()
     prompts: Sequence[str] = ()  # unless `asked`, they mean the same, and a row fills one of them
-    answers: Sequence[str] = ()
+    answers: Sequence[str] = ()  # likewise; several that were `asked` for make one JSON object
     asked: bool = False  # by the user, or as the only two columns
 
     def uses(self) -> dict[str, list[str]]:
@@ -30,10 +33,15 @@ class Columns(NamedTuple):
         return {
             "turns": [*self.messages],
             "prompt": prompts,
-            "answer": [*self.answers],
+            "answer": [*map(plain_name, self.answers)],
             "system": [*fields.SYSTEM],
-            "tools": ["tools", "functions"],
+            "tools": [*TOOLS],
         }
+
+    def remembered(self) -> TableColumns:
+        """In the form that a model keeps them in."""
+        answers = [*self.answers] if len(self.answers) > 1 else self.answers[0]
+        return {"prompt_columns": [*self.prompts], "answer_column": answers}
 
 
 def known_columns(names: Sequence[str]) -> Columns | None:
@@ -53,7 +61,7 @@ def known_columns(names: Sequence[str]) -> Columns | None:
 def table_columns(sample: list[Row], source: SourceSettings, named: bool) -> Columns | None:
     """The columns that the user named, or the only two. None leaves it to the usual names in each row."""
     names, origin = fields.column_names(sample), sample[0].origin
-    prompts, answers = list(source.prompt_columns), [source.answer_column] if source.answer_column else []
+    prompts, answers = list(source.prompt_columns), as_strings(source.answer_column)
     asked = [plain_name(name) for name in (*prompts, *answers, source.column) if name]
     known = next(filter(None, (known_columns(tuple(row)) for row, _ in sample if isinstance(row, dict))), None)
     has_turns = any(fields.holds_turns(row.values) for row in sample)
@@ -64,20 +72,60 @@ def table_columns(sample: list[Row], source: SourceSettings, named: bool) -> Col
     if source.column:
         return Columns(messages=[plain_name(source.column)])
     rest = [name for name in names if name not in (*asked, *fields.SYSTEM, "username") and not _ID.fullmatch(name)]
+    offered = [name for name in rest if name in (*TOOLS, "function") and _lists_tools(sample, name)]
+    rest = [name for name in rest if name not in offered]
     if asked:
-        prompts = prompts or ([] if known is None else [name for name in rest if name in known.prompts]) or rest
-        answers = answers or [name for name in rest if name in fields.ANSWER] or rest
-        if len(answers) == 1 and (source.prompt_columns or len(prompts) == 1):
-            return Columns((), prompts, [plain_name(answers[0])], asked=True)
+        usual = () if known is None or not known.prompts else (*known.prompts, *fields.CONTEXT)
+        prompts = prompts or [name for name in rest if name in usual] or rest
+        answers = [*dict.fromkeys(answers)] or [name for name in rest if name in fields.ANSWER] or rest
+        if (source.answer_column or len(answers) == 1) and (source.prompt_columns or len(prompts) == 1):
+            # The names of several columns are the keys of the answer, so they keep the user's spelling.
+            return Columns((), prompts, answers if len(answers) > 1 else [plain_name(answers[0])], asked=True)
     elif has_turns or (known and not _is_a_name(known, rest, sample)):
         return None
-    elif len(rest) == 2 and "rejected" not in rest and all(map(_HEADER.fullmatch, rest)):
+    elif len(rest) == 2 and {"rejected", *fields.MEDIA}.isdisjoint(rest) and all(map(_HEADER.fullmatch, rest)):
         prompt, answer = sorted(rest, key=_rank)
         # In a folder, a budget or a package.json has two columns too.
         if named or _rank(prompt) < 0 or (fields.mean_words(sample, prompt) >= 2 and (sample[1:] or _rank(answer))):
+            _refuse_labels_as_prompts(sample, prompt, answer)
             return Columns((), [prompt], [answer], asked=True)
+    if offered and len({*rest, *asked}) < 2:
+        cure = "Add the calls that are due, as `answers` or as the `tool_calls` of `messages`."
+        raise UserError(f"{origin} has no answers: {offered[0]!r} only lists the tools that may be called. {cure}")
     cure = f"{CURE} A table needs a header row. Give plain text with --text."
     raise UserError(f"{origin}: cannot tell which of the columns {listed(names)} hold the chat. {cure}")
+
+
+def refuse_media(values: dict[str, Any], origin: str) -> None:
+    """A model that learns to describe pictures that it was never shown learns to make things up."""
+    if name := next((name for name in fields.MEDIA if not fields.is_blank(fields.parsed_cell(values.get(name)))), None):
+        cure = "Remove the rows that need them, or remove the column if the text is enough."
+        raise UserError(f"{origin} has pictures or recordings under {name!r}, and only text can be trained on. {cure}")
+
+
+def _cells(sample: list[Row], name: str) -> list[Any]:
+    return [row.values.get(name) for row in sample if isinstance(row.values, dict)]
+
+
+def _lists_tools(sample: list[Row], name: str) -> bool:
+    """Whether the column holds schemas. Calls have a name too, but no description and no schema."""
+    try:
+        functions = [tool["function"] for cell in _cells(sample, name) for tool in tools_of({"tools": cell})]
+    except ValueError:
+        return False
+    return any("description" in function or "properties" in str(function.get("parameters")) for function in functions)
+
+
+def _refuse_labels_as_prompts(sample: list[Row], prompt: str, answer: str) -> None:
+    """Short values that repeat, before longer texts, may be the labels of those texts or topics to write about."""
+    prompts, answers = (len(set(map(str, _cells(sample, name)))) for name in (prompt, answer))
+    is_shorter = fields.mean_words(sample, prompt) < fields.mean_words(sample, answer)
+    if _rank(prompt) >= 0 and is_shorter and prompts < 0.8 * answers:
+        raise UserError(
+            f"{sample[0].origin}: {prompt!r} comes first, but it looks like labels, with {prompts} values in "
+            f"{len(sample)} rows. To predict it, give --prompt-column {answer!r} --answer-column {prompt!r}. "
+            "To write texts for it, swap the two."
+        )
 
 
 def _rank(name: str) -> int:

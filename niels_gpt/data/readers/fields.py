@@ -26,6 +26,7 @@ CONTEXT = ("input", "context", "passage")
 SYSTEM = ("system", "system_prompt", "system prompt", "systeminstruction", "system_instruction")
 ROLE = ("role", "from", "sender", "speaker")
 CONTENT = ("content", "value", "text", "parts", "message", "utterance")
+MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 _SPEAKERS = ("system", "user", "human", "customer", "assistant", "bot", "ai", "agent")
 _MAX_LITERAL_CHARS = 2**20
 _SAMPLE_ROWS = 20
@@ -115,9 +116,9 @@ def is_off(values: dict[str, Any], names: Iterable[str]) -> bool:
     return any(name in values and as_id(values[name]).lower() in ("false", "0", "no") for name in names)
 
 
-def sampled(rows: Iterable[Row], dropped: Dropped) -> tuple[list[Row], Iterator[Row]]:
+def sampled(rows: Iterable[Row], dropped: Dropped, size: int = _SAMPLE_ROWS) -> tuple[list[Row], Iterator[Row]]:
     """The first rows, by which a table is judged, and all of them."""
-    if not (sample := list(islice(rows := iter(rows), _SAMPLE_ROWS))):
+    if not (sample := list(islice(rows := iter(rows), size))):
         dropped["empty files"] += 1
     return sample, chain(sample, rows)
 

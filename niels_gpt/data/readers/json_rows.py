@@ -94,6 +94,7 @@ def _unwrapped(row: Row, file: InputFile) -> list[Row]:
     lists = {name: items for name, items in values.items() if isinstance(items, list)}
     tables = [items for name, items in lists.items() if name in _WRAPPERS or _is_nested(items[:1])]
     is_row = any(isinstance(values.get(name), str | dict) for name in _ROW_FIELDS)
+    is_row |= isinstance(values.get("input") or values.get("query"), str) and fields.has_chat(set(values))
     # By column is {"text": [...]}, or {"text": {"0": ...}} as pandas saves it.
     columns = [list(c.values()) for c in values.values() if isinstance(c, dict) and all(map(str.isdigit, c))]
     columns = columns or [items for items in lists.values() if not _is_nested(items)]

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from niels_gpt.data.readers import fields
+from niels_gpt.data.readers.cells import is_message_list, nested_as_json
 from niels_gpt.data.readers.chats import as_turns, prompt_turns
-from niels_gpt.data.readers.fields import Row, first_of, is_blank, is_message, parsed_cell
+from niels_gpt.data.readers.columns import refuse_media
+from niels_gpt.data.readers.fields import Row, as_text, first_of, is_blank, is_message, parsed_cell
 from niels_gpt.data.readers.input_file import InputFile
 from niels_gpt.data.readers.rows import read_each, read_rows
 from niels_gpt.data.readers.turns import make_chat, role_of
@@ -44,15 +46,22 @@ def row_pairs(rows: Iterable[Row], dropped: Dropped) -> Iterator[Record]:
 def _pair(values: dict[str, Any], answers: list[Any], origin: str, dropped: Dropped) -> Iterator[Record]:
     if isinstance(request := values.get("input"), dict):  # OpenAI's form
         values = values | {"input": None} | fields.with_plain_names(request, origin)
+    refuse_media(values, origin)
     prompt, chats = prompt_turns(values, origin), list[Any]()
     if len(prompt) == 1 and (said := _transcript(prompt[0].get("content"))):
         prompt = said
-    while prompt and role_of(prompt[-1]) == "assistant":  # `messages` may hold the whole chosen chat
-        prompt.pop()
-    for answer in answers:
-        turns = _turns(answer, origin)
+    sides, beginning = [_turns(answer, origin) for answer in answers], ""
+    while prompt and role_of(prompt[-1]) == "assistant":
+        beginning = _text_of(prompt.pop()) + beginning
+    # `messages` may hold the whole chosen chat, and so may a prompt that repeats one of the answers.
+    is_whole = any(is_message_list(parsed_cell(values.get(name))) for name in fields.MESSAGES)
+    if is_whole or beginning.strip() in (_text_of(turns[0]).strip() for turns in sides):
+        beginning = ""
+    for turns in sides:
         if turns and role_of(turns[0]) != "assistant":  # a whole chat, whose prompt the row may hold again
             turns = [turn for turn in prompt[:1] if role_of(turn) == "system" != role_of(turns[0])] + turns
+        elif beginning:  # as in TRL, both answers go on from it
+            turns = [*prompt, turns[0] | {"content": beginning + _text_of(turns[0])}, *turns[1:]]
         else:
             turns = prompt + turns
         if not (record := next(make_chat(turns, origin, dropped, values, rejected=bool(chats)), None)):
@@ -71,9 +80,16 @@ def _turns(answer: Any, origin: str) -> list[dict[str, Any]]:
     """An answer is text, a message, or a list of them. In a CSV file, those are text too."""
     parsed = parsed_cell(answer)
     parsed = [parsed] if is_message(parsed) else parsed
-    if isinstance(parsed, list) and parsed and all(map(is_message, parsed)):
+    if is_message_list(parsed):
         return as_turns("assistant", parsed, origin)
-    return _transcript(answer) or as_turns("assistant", answer, origin)
+    return _transcript(answer) or as_turns("assistant", nested_as_json(answer), origin)
+
+
+def _text_of(turn: dict[str, Any]) -> str:
+    """A turn's text with the white space around it, which joins a begun answer to its end."""
+    content = first_of(turn, fields.CONTENT)
+    parts = content if isinstance(content, list) else [content]
+    return "".join(as_text(first_of(part, fields.CONTENT) if isinstance(part, dict) else part) or "" for part in parts)
 
 
 def _transcript(cell: Any) -> list[dict[str, Any]]:

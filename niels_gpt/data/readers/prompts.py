@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from niels_gpt.common.paths import as_strings
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers import fields
 from niels_gpt.data.readers.chats import row_chat
@@ -44,7 +45,7 @@ def table_rows(path: str, encoding: str | None, dropped: Dropped, needed: Sequen
 
 def has_columns(path: str, encoding: str | None, columns: TableColumns) -> bool:
     names = map(plain_name, fields.column_names(list(islice(table_rows(path, encoding, Dropped()), 1))))
-    return set(names) >= {plain_name(name) for name in (*columns["prompt_columns"], columns["answer_column"]) if name}
+    return set(names) >= set(map(plain_name, [*columns["prompt_columns"], *as_strings(columns["answer_column"])]))
 
 
 def prompt_columns(path: str, spelled: Sequence[str], asked: Sequence[str], remembered: Sequence[str]) -> Columns:

@@ -4,18 +4,59 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from niels_gpt.data.readers.fields import first_of, is_blank, parsed_cell
+from niels_gpt.data.readers.fields import as_id, first_of, is_blank, parsed_cell
 from niels_gpt.runtime.errors import is_nested_too_deeply
 
 TOOLS, CALLS = ("tools", "functions"), ("tool_calls", "function_call")
 
 
-def tools_of(values: dict[str, Any]) -> list[dict[str, Any]]:
-    """Those that a row or a turn offers. ValueError if they are something else."""
-    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in _objects(values, TOOLS)]
+def tools_of(values: dict[str, Any], padded: bool = False) -> list[dict[str, Any]]:
+    """Those that a row or a turn offers. ValueError if they are something else.
+
+    `datasets` pads each object with nulls for the fields of all others. A schema's own nulls are defaults or constants.
+    """
+    tools = _objects(values, TOOLS)
+    if padded or _without_nulls(tools, kept=("default", "const")) != tools:
+        tools = _without_nulls(tools)
+    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     if not all(isinstance(tool["function"], dict) and _is_name(tool["function"].get("name")) for tool in tools):
         raise ValueError
+    for function in (tool["function"] for tool in tools if "parameters" in tool["function"]):
+        function["parameters"] = _as_json(parsed_cell(function["parameters"]))  # some files hold it as a string
     return tools
+
+
+def is_padded(turns: list[dict[str, Any]]) -> bool:
+    """Whether `datasets` has given each turn the fields of all: only then does a user's turn have a place for calls."""
+    return any(name in turn and turn[name] is None for turn in turns[:1] for name in CALLS)
+
+
+def without_padding(value: Any, schema: Any, padded: bool) -> Any:
+    """Arguments without the nulls that their schema has no place for. Where it says nothing, `padded` decides."""
+    schema = schema if isinstance(schema, dict) else {}
+    if isinstance(value, list):
+        return [without_padding(item, schema.get("items"), padded) for item in value]
+    if not isinstance(value, dict):
+        return value
+    declared = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+
+    def may_be_null(name: str) -> bool:
+        return name in declared and not _schema_fault(None, declared[name]) if declared else not padded
+
+    kept = {name: inner for name, inner in value.items() if inner is not None or may_be_null(name)}
+    return {name: without_padding(inner, declared.get(name), padded) for name, inner in kept.items()}
+
+
+def _without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner, kept) for key, inner in value.items() if inner is not None or key in kept}
+    return [_without_nulls(item, kept) for item in value] if isinstance(value, list) else value
+
+
+def call_ids(turn: dict[str, Any]) -> list[str]:
+    calls = parsed_cell(turn.get("tool_calls"))
+    calls = map(parsed_cell, calls if isinstance(calls, list) else [calls])
+    return [as_id(call.get("id")) for call in calls if isinstance(call, dict)]
 
 
 def calls_of(turn: dict[str, Any]) -> list[dict[str, Any]]:
@@ -49,16 +90,24 @@ def _is_name(name: Any) -> bool:
     return isinstance(name, str) and bool(name.strip())
 
 
+def schemas_of(tools: list[dict[str, Any]]) -> dict[str, Any]:
+    return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+
+
 def call_fault(name: str, arguments: dict[str, Any], tools: list[dict[str, Any]]) -> str | None:
     """How the call misses the tools. Chats that offer none teach a model its tools by heart."""
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-    if name not in schemas:
+    if name not in (schemas := schemas_of(tools)):
         return f"{name!r:.80} is not among its tools" if tools else None
+    fault = _schema_fault(arguments, schemas[name])
+    return fault and f"{name:.80}: {fault:.160}"
+
+
+def _schema_fault(value: Any, schema: Any) -> str | None:
     try:
-        error = next(_validator(json.dumps(schemas[name])).iter_errors(arguments), None)
+        error = next(_validator(json.dumps(schema)).iter_errors(value), None)
     except Exception:  # the schema is none, such as one with Python's names for types, and so cannot be broken
         return None
-    return error and f"{name:.80}: {error.message:.160}"
+    return error and error.message
 
 
 @lru_cache(maxsize=1024)

@@ -1,17 +1,19 @@
 """From turns as people write them to a chat that can be trained on."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from niels_gpt.data.readers import fields
+from niels_gpt.data.readers import fields, hermes, tool_calls
 from niels_gpt.data.readers.decoding import has_lone_surrogate, with_lf
-from niels_gpt.data.readers.fields import as_text, first_of, is_off, plain_name
-from niels_gpt.data.readers.tool_calls import call_fault, calls_of, tools_of
+from niels_gpt.data.readers.fields import as_id, as_text, first_of, is_blank, is_off, plain_name
 from niels_gpt.data.sources.records import MASKED, Dropped, Record
-from niels_gpt.runtime.chat_format import Message
+from niels_gpt.runtime.chat_format import END_THINK, THINK, Message
+from niels_gpt.runtime.tools import CALL
 
+TEXT_PARTS = ("text", "input_text", "output_text")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter", "customer"), "user"),
@@ -19,9 +21,13 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "tool_response", "ipython"), "tool"),
 }
-_CALLERS, _TRAINED = ("function_call", "tool_call"), ("train", "training", "loss", "weight")
+_CALLERS, _TRAINED = ("function_call", "tool_call"), ("train", "training", "loss", "weight", "loss_weight")
 _TOOL_PARTS = {"tool_use", "tool_result", "functioncall", "functionresponse", "function_call", "function_response"}
 _REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
+_GEMINI_TEXT_KEYS = {"text", "thought", "thoughtsignature", "thought_signature"}
+_THOUGHT = re.compile(rf"\s*{THINK}(.*?){END_THINK}", re.DOTALL)
+_NOT_TEXT = "chats with content that is not text"
+_STRAY_RESULT = "chats with a tool's result that lacks its call or its answer"
 _OTHER_FORM = "chats with tool calls in a form that is not known"
 _MALFORMED = "chats with tools or calls that are malformed"
 
@@ -42,21 +48,10 @@ def make_chat(
     `row` is what stands beside them. The calls of a last answer that is `rejected` may be as wrong as they like.
     """
     try:
-        chat = _in_order([_message(turn, origin) for turn in turns], dropped)
+        messages = [_message(turn, origin) for turn in turns]
+        messages = [messages[at] for at in _call_order(turns)]
+        chat = _with_tools(messages, turns, row or {}, rejected, origin, dropped)
         chat[-1] = _reasoning(row or {}) | chat[-1]
-        calls = [call["function"] for turn in chat[: -1 if rejected else None] for call in turn.get("tool_calls", ())]
-        try:
-            tools = tools_of(row or {}) or tools_of(turns[0])
-        except ValueError:
-            if calls:
-                raise _UnusableError(_MALFORMED) from None
-            tools = []
-            dropped["cells under `tools` that are no list of tools"] += 1
-        if tools:
-            next(turn for turn in chat if turn["role"] == "user")["tools"] = tools
-        if fault := next(filter(None, (call_fault(**call, tools=tools) for call in calls)), None):
-            dropped.files[reason := "chats with a call that does not fit their tools"].append(f"{origin}: {fault}")
-            raise _UnusableError(reason)
         yield Record(chat, origin, turns[-1].get("other answers", ()))
     except _UnusableError as unusable:
         dropped[str(unusable)] += 1
@@ -72,6 +67,63 @@ def is_labelled_bad(values: dict[str, Any]) -> bool:
     return plain_name(values.get("label")) in ("false", "bad", "rejected") or is_off(values, ["kto_tag"])
 
 
+def _with_tools(
+    messages: list[Message],
+    turns: list[dict[str, Any]],
+    row: dict[str, Any],
+    rejected: bool,
+    origin: str,
+    dropped: Dropped,
+) -> list[Message]:
+    """The chat of these messages, with the tools on its first user turn and its calls checked against them."""
+    padded, tools_are_faulty = tool_calls.is_padded(turns), False
+    try:
+        tools = tool_calls.tools_of(row, padded) or tool_calls.tools_of(turns[0] if turns else {}, padded)
+    except ValueError:
+        tools, tools_are_faulty = [], True
+    if messages and messages[0]["role"] == "system":  # the chat format writes the tools, so they stand only once
+        messages[0]["content"], written = hermes.split_off_tools(messages[0]["content"])
+        tools = tools or written
+    chat = _in_order(list(hermes.with_tags_read(messages, bool(tools))), dropped)
+    for call in _calls(chat):
+        schema = tool_calls.schemas_of(tools).get(call["name"])
+        call["arguments"] = tool_calls.without_padding(call["arguments"], schema, padded)
+    checked = chat[:-1] if rejected else chat
+    if tools:
+        if any(map(hermes.has_unread_call, checked)):
+            raise _UnusableError(_MALFORMED)
+        next(turn for turn in chat if turn["role"] == "user")["tools"] = tools
+    elif tools_are_faulty:
+        if _calls(checked):
+            raise _UnusableError(_MALFORMED)
+        dropped["cells under `tools` that are no list of tools"] += 1
+    if fault := next(filter(None, (tool_calls.call_fault(**call, tools=tools) for call in _calls(checked))), None):
+        dropped.files[reason := "chats with a call that does not fit their tools"].append(f"{origin}: {fault}")
+        raise _UnusableError(reason)
+    return chat
+
+
+def _calls(chat: list[Message]) -> list[dict[str, Any]]:
+    return [call["function"] for turn in chat for call in turn.get("tool_calls", ())]
+
+
+def _call_order(turns: list[dict[str, Any]]) -> list[int]:
+    """The places of the turns, with results in the order of their calls: the chat format has no ids to match them."""
+    order: list[int] = []
+    ids: list[str] = []
+    for role, run in groupby(range(len(turns)), lambda at: role_of(turns[at])):
+        places = list(run)
+        answered = [as_id(turns[at].get("tool_call_id")) for at in places]
+        if role == "assistant":
+            ids = [call_id for at in places for call_id in tool_calls.call_ids(turns[at])]
+        elif role == "tool" and len(set(ids)) == len(ids) > 1 and set(ids) & set(answered) - {""}:
+            if sorted(answered) != sorted(ids):
+                raise _UnusableError(_STRAY_RESULT)
+            places = [places[answered.index(call_id)] for call_id in ids]
+        order += places
+    return order
+
+
 def _reasoning(values: dict[str, Any]) -> dict[str, str]:
     thought = first_of(values, _REASONING)
     is_text = isinstance(thought, str) and thought.strip() and not has_lone_surrogate(thought)
@@ -83,9 +135,14 @@ def _message(turn: dict[str, Any], origin: str) -> Message:
         raise _UnusableError("chats with an unknown role")
     if role == "assistant" and is_labelled_bad(turn):
         raise _UnusableError("chats with an answer labelled as bad")
-    content, thoughts = first_of(turn, fields.CONTENT), dict[str, Any]()
+    if not all(is_blank(turn.get(name)) for name in fields.MEDIA):  # Ollama keeps them beside the text
+        raise _UnusableError(_NOT_TEXT)
+    content, thoughts = first_of(turn, fields.CONTENT), list[Any]()
     if plain_name(first_of(turn, fields.ROLE)) in _CALLERS:  # ShareGPT's
-        turn, content = turn | {"tool_calls": content}, None
+        if isinstance(content, str) and (thought := _THOUGHT.match(content)):
+            content, thoughts = content[thought.end() :], [thought[1]]
+        if not (isinstance(content, str) and CALL in content):  # calls between tags are read later
+            turn, content = turn | {"tool_calls": content}, None
     is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
     if role == "tool" and as_text(content) is None and not (is_parts and content):
         content = json.dumps(content, ensure_ascii=False, default=str)
@@ -96,25 +153,29 @@ def _message(turn: dict[str, Any], origin: str) -> Message:
     message: Message = {"role": role, "content": with_lf(text).strip()}
     if role != "assistant":
         return message
+    thought_parts = "\n\n".join(thought for thought in thoughts if isinstance(thought, str))
+    message |= _reasoning({"reasoning": thought_parts}) or _reasoning(turn)
     try:
-        message |= _reasoning(turn | thoughts) | ({"tool_calls": calls} if (calls := calls_of(turn)) else {})
+        message |= {"tool_calls": calls} if (calls := tool_calls.calls_of(turn)) else {}
     except ValueError:
         raise _UnusableError(_MALFORMED) from None
     return message | (MASKED if is_off(turn, _TRAINED) or turn.get("masked") is True else {})
 
 
-def _part_text(part: Any, origin: str, thoughts: dict[str, Any]) -> str | None:
+def _part_text(part: Any, origin: str, thoughts: list[Any]) -> str | None:
     if isinstance(part, dict):
         values = {name: value for name, value in fields.with_plain_names(part, origin).items() if value is not None}
         kind = plain_name(values.get("type") or "text")
         if not _TOOL_PARTS.isdisjoint((kind, *values)):
             raise _UnusableError(_OTHER_FORM)
         if kind in _REASONING or values.get("thought"):
-            thoughts[_REASONING[0]] = first_of(values, ("text", *_REASONING))
+            thoughts.append(first_of(values, ("text", "value", *_REASONING)))
             return None
-        part = values.get("text", part) if kind in ("text", "input_text", "output_text") else part
+        # An object without a type may have fields beside `text`, which must not get lost.
+        if kind in TEXT_PARTS and ("type" in values or values.keys() <= _GEMINI_TEXT_KEYS):
+            part = next((values[name] for name in ("text", "value", "content") if name in values), part)
     if (text := as_text(part)) is None:
-        raise _UnusableError("chats with content that is not text")
+        raise _UnusableError(_NOT_TEXT)
     return text
 
 
@@ -122,6 +183,8 @@ def _joined(run: list[Message]) -> Message:
     """Turns of one role that follow each other. It is masked if any of them is."""
     calls = [call for turn in run for call in turn.get("tool_calls", ())]
     joined = {key: value for turn in run for key, value in turn.items()} | ({"tool_calls": calls} if calls else {})
+    if thoughts := dict.fromkeys(turn["reasoning_content"] for turn in run if "reasoning_content" in turn):
+        joined["reasoning_content"] = "\n\n".join(thoughts)
     return joined | {"content": "\n\n".join(turn["content"] for turn in run if turn["content"])}
 
 
@@ -135,7 +198,7 @@ def _in_order(messages: list[Message], dropped: Dropped) -> list[Message]:
         raise _UnusableError("chats with a system turn in the middle")
     stray = (role == "tool" and not (at and "tool_calls" in turns[at - 1][0]) for at, role in enumerate(roles))
     if any(stray) or set(roles[1::2]) - {"assistant"}:
-        raise _UnusableError("chats with a tool's result that lacks its call or its answer")
+        raise _UnusableError(_STRAY_RESULT)
     if all(MASKED.keys() <= answer.keys() for (answer,) in answered[1::2]):
         raise _UnusableError("chats whose answers are all masked" if answered else "chats without an answer")
     chat = [turn for run in answered for turn in run]

@@ -15,7 +15,7 @@ NAMES_SHOWN = 5
 
 class TableColumns(TypedDict):
     prompt_columns: list[str]
-    answer_column: str
+    answer_column: str | list[str]  # several make one JSON object
 
 
 class Dropped(Counter[str]):
