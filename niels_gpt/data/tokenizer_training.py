@@ -86,7 +86,11 @@ def _train(text: str, kind: str, size: int, sentinels: list[str]) -> ModelProto:
         num_threads=4,  # fixed, because the scores depend on how the sums are divided
         minloglevel=2,
     )
-    return ModelProto.FromString(written.getvalue())
+    model = ModelProto.FromString(written.getvalue())
+    # SentencePiece 0.2.2 can leave the tab's place empty, and then no size would fit a small text.
+    if len(model.pieces) < size and all(piece.piece != "\t" for piece in model.pieces):
+        model.pieces.add(piece="\t", score=min(piece.score for piece in model.pieces))
+    return model
 
 
 def _without_rare_characters(text: str, room: int) -> str:
