@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from stand_in_hub import StandInHub, card, json_lines, parquet
@@ -149,6 +150,7 @@ def test_a_half_done_download_of_the_first_release_goes_on_with_the_same_rows(hu
     assert [json.loads(line) for part in parts for line in part.read_bytes().splitlines()] == rows
 
 
+@pytest.mark.skipif(version("huggingface_hub").startswith("1."), reason="it does not repeat a listing that failed")
 def test_a_silent_hub_is_not_waited_for_after_a_connection_error(hub, read, monkeypatch):
     monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
     commit = hub.publish("a/b", {"train.jsonl": json_lines([{"text": "A."}])})
