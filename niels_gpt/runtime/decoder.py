@@ -21,6 +21,8 @@ from .request import USUAL_CAP, Request
 MAX_BATCH_SIZE = 32
 MAX_CACHE_BYTES = 2**30  # a batch takes fewer rows if they would need more
 CIRCLES_EVERY, CIRCLES_SHARE = 256, 2 / 3  # at each such length, this share of repeated 4-grams shows a loop
+# On an M1 or M2, a product that sums over more elements than this adds stray memory, unless it has under 16 rows.
+MPS_LONGEST_SUM, MPS_SAFE_ROWS = 32_766, 15
 
 _capturing = threading.Lock()  # a process can capture one CUDA graph at a time
 
@@ -77,6 +79,7 @@ class Decoder:
         self.cached_ids: list[list[int]] = []  # by row of the cache
         self.static_shapes = self.device.type != "cpu"  # CUDA graphs need them, and MPS keeps memory for each shape
         self.static_step: Callable[[], Tensor] | None = None
+        self.longest_sum = MPS_LONGEST_SUM if self.device.type == "mps" else self.config.max_seq_len
 
     def run(self, answers: Sequence[Answer]) -> Iterator[None]:
         """Fill in `answers`, pausing after each step. Between steps, nothing in the process is locked or changed."""
@@ -120,7 +123,12 @@ class Decoder:
         """The logits (1, V) after `prompt`. What the row holds of it is not computed again."""
         cached = self.cached_ids[row]
         del cached[common_prefix_length(cached, prompt[:-1]) :]
-        return self._append(row, prompt[len(cached) :])
+        while True:
+            # Attention sums over all keys so far, so past `longest_sum` of them a pass takes only a few queries.
+            end = max(self.longest_sum, len(cached) + MPS_SAFE_ROWS)
+            logits = self._append(row, prompt[len(cached) : end])
+            if end >= len(prompt):
+                return logits
 
     def _append(self, row: int, ids: list[int]) -> Tensor:
         cached = self.cached_ids[row]

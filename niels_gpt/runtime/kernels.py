@@ -2,6 +2,8 @@
 
 import copy
 import math
+import timeit
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 from .gemma import GeGLU, GemmaBlock
 from .model import GPT, Attention, Block, RMSNorm, SwiGLU
-from .quantization import EMBEDDING_BAG, TILE, Int8Linear, TiedInt8Embedding, tile_fields
+from .quantization import BAG_IS_THREADED, EMBEDDING_BAG, TILE, Int8Linear, TiedInt8Embedding, tile_fields
 from .row_blocks import RowBlocks, Scratch, in_bands, new_scratch, row_product
 
 ONEDNN_LINEAR: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)  # a private operator
@@ -26,6 +28,8 @@ def for_decoding(model: GPT, profile: str) -> GPT:
     """A copy for one caller, in eval mode and with quicker layers. It shares the weights; `model` stays as it is."""
     on_cpu = model.device.type == "cpu"
     scratch = new_scratch()
+    is_int8 = any(isinstance(layer, Int8Linear) for layer in model.modules())
+    use_bag = is_int8 and on_cpu and bool(EMBEDDING_BAG) and (BAG_IS_THREADED or _bag_beats_expanding())
 
     def swapped(module: Any) -> Any:
         kind = type(module)
@@ -39,7 +43,7 @@ def for_decoding(model: GPT, profile: str) -> GPT:
             return BF16Linear(module)
         elif kind is nn.Linear and on_cpu and profile == "fp32_native" and torch.backends.mkl.is_available():
             return FewRowsLinear(module)
-        elif kind is Int8Linear and on_cpu and EMBEDDING_BAG:
+        elif kind is Int8Linear and use_bag:
             return Int8BagLinear(module, scratch)
         elif kind is TiedInt8Embedding and on_cpu:
             return FastInt8Embedding(module)
@@ -48,10 +52,22 @@ def for_decoding(model: GPT, profile: str) -> GPT:
         return module
 
     quick = swapped(model)
-    has_kernel = EMBEDDING_BAG if isinstance(model.lm_head, Int8Linear) else not (ONEDNN_FOR_FEW and ONEDNN_LINEAR)
+    has_kernel = use_bag if is_int8 else not (ONEDNN_FOR_FEW and ONEDNN_LINEAR)
     if on_cpu and profile == "fp32_native" and has_kernel and _has_plain_blocks(model):
         quick.blocks = nn.ModuleList([RowBlocks(model.blocks, quick.blocks, scratch)])
     return quick
+
+
+@cache
+def _bag_beats_expanding() -> bool:
+    """Time both ways of multiplying one row by an int8 matrix. Which wins depends on the CPU and its cores."""
+    layer = Int8Linear(torch.ones(16 * TILE, 1024, dtype=torch.float32, device="cpu"))
+    row = torch.ones(1, 1, layer.in_features, dtype=torch.float32, device="cpu")
+
+    def seconds(multiply: nn.Module) -> float:
+        return min(timeit.repeat(lambda: multiply(row), number=1, repeat=5))
+
+    return seconds(Int8BagLinear(layer, new_scratch())) < seconds(layer)
 
 
 def _has_plain_blocks(model: GPT) -> bool:

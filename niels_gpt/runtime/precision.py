@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .cuda_support import cuda_fault
@@ -15,6 +16,7 @@ from .errors import UserError
 from .request import PROFILES
 from .terminal import log
 
+# In order of priority. cuDNN, which torch prefers on an H100, plans anew for each length of a prompt.
 _NATIVE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]
 
 
@@ -82,6 +84,8 @@ def choose_profile(profile: str | None, device: torch.device) -> str:
 
 @contextmanager
 def use_profile(profile: str, device: torch.device) -> Iterator[None]:
+    if device.type == "cuda":
+        _let_torch_order_its_kernels(device)
     outer = _flags.users.get(threading.get_ident())
     try:
         _flags.switch(profile)
@@ -89,6 +93,13 @@ def use_profile(profile: str, device: torch.device) -> Iterator[None]:
             yield
     finally:
         _flags.switch(outer)
+
+
+@cache
+def _let_torch_order_its_kernels(device: torch.device) -> None:
+    """Run attention once. torch sets its own order of CUDA kernels at the first call, over any that it was given."""
+    x = torch.zeros(1, 1, 1, 8, device=device)
+    F.scaled_dot_product_attention(x, x, x)
 
 
 class _SharedFlags:
@@ -127,7 +138,7 @@ def _set_flags(profile: str, undo: ExitStack) -> None:
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
     with suppress(RuntimeError):
         undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-    undo.enter_context(sdpa_kernel([SDPBackend.MATH] if profile == "fp32_math" else _NATIVE))
+    undo.enter_context(sdpa_kernel([SDPBackend.MATH] if profile == "fp32_math" else _NATIVE, set_priority=True))
     backends.cuda.matmul.allow_tf32 = False
     torch.set_float32_matmul_precision("highest")
     backends.cudnn.allow_tf32 = profile == "bf16_native"

@@ -15,6 +15,8 @@ from .request import QUANTIZATIONS
 TILE = 96  # the most outputs whose sums the kernel keeps in AVX2's registers
 EXPANDED_WEIGHTS = 2**22  # at a time: they stay in the processor's cache
 EMBEDDING_BAG: Any = getattr(torch.ops.quantized, "embedding_bag_byte_rowwise_offsets", None)  # a private operator
+# On x86 that operator is FBGEMM's, on all threads. Elsewhere, as on ARM, it is a loop on one thread.
+BAG_IS_THREADED = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def quantize_model(model: GPT, kind: str | None) -> GPT:
@@ -92,7 +94,7 @@ def tile_fields(tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _dequantize(tiles: Tensor) -> Tensor:
     """(tiles, K, 96) in FP32."""
-    if tiles.is_cpu and EMBEDDING_BAG:
+    if tiles.is_cpu and EMBEDDING_BAG and BAG_IS_THREADED:
         indices, _ = tile_bags(*tiles.shape[:2])
         return EMBEDDING_BAG(tiles.flatten(0, 1), indices, indices).view(len(tiles), -1, TILE)  # a bag for each row
     codes, scale, offset = tile_fields(tiles)
