@@ -96,7 +96,7 @@ def random_model(tokenizer, **shape):
     generator = torch.Generator().manual_seed(0)
     for weight in model.state_dict().values():
         weight.normal_(mean=float(weight.ndim == 1), std=0.15, generator=generator)
-    return SavedModel(model, tokenizer)
+    return SavedModel(model, tokenizer, {"name": "random", "licence": None})  # counts as an imported chat model
 
 
 def same_but_for_ties(tokenizer, ours, theirs):

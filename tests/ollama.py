@@ -29,6 +29,10 @@ class Ollama(Server):
         options = {"num_predict": count, "num_thread": 1}
         return self.post("/api/chat", model="mine", messages=messages, stream=False, options=options, **request)
 
+    def prompt(self, messages, **request):
+        """The text that the Modelfile's template makes of a chat."""
+        return self.chat(messages, 1, _debug_render_only=True, **request)["_debug_info"]["rendered_template"]
+
 
 @contextmanager
 def serving(home):

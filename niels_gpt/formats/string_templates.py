@@ -20,6 +20,7 @@ from niels_gpt.runtime.chat_format import (
     ROLES,
     UNK,
     ChatFormat,
+    OwnTemplate,
     Part,
 )
 from niels_gpt.runtime.errors import UserError
@@ -30,9 +31,14 @@ _SENTINEL = re.compile(r"<\|[a-z]+_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\|>"
 # Only the escapes that Jinja and llama.cpp's engine read alike.
 _ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 
-_LAST_REQUEST = """\
-{%- set asked = namespace(last=0) -%}
-{%- for message in messages -%}{%- if message['role'] == 'user' -%}{%- set asked.last = loop.index0 -%}{%- endif -%}
+# `last.request` is the user's last message. `last.turn` is where the last turn of the user or of the tools begins.
+_FIND_LAST_TURNS = """\
+{%- set last = namespace(request=0, turn=0) -%}
+{%- for message in messages -%}
+    {%- if message['role'] == 'user' -%}{%- set last.request = loop.index0 -%}{%- set last.turn = loop.index0 -%}
+    {%- elif message['role'] == 'tool' and messages[loop.index0 - 1]['role'] != 'tool' -%}
+        {%- set last.turn = loop.index0 -%}
+    {%- endif -%}
 {%- endfor -%}"""
 _TEXT_WITH_CALLS = r"""    {%- set turn = namespace(text=message['content'] or '') -%}
     {%- for call in message['tool_calls'] or [] -%}
@@ -66,13 +72,33 @@ def control_spellings(tokenizer: TextTokenizer) -> dict[int, str]:
     return spellings
 
 
+def jinja_string(text: str) -> str:
+    return f"'{text.translate(_ESCAPES)}'"
+
+
+def continuation_jinja_template(tokenizer: TextTokenizer) -> str:
+    """The template of a model that was only pretrained: the last message is the beginning of a document."""
+    start = control_spellings(tokenizer)[tokenizer.chat_format.document_start]
+    return "{{- " + jinja_string(start) + " + messages[-1]['content'] -}}\n"
+
+
+def _with_default_system(own: OwnTemplate, default_system: str | None) -> str:
+    """Fine-tuning may have given the model another default system turn than its own template writes."""
+    if default_system is None or default_system == own["default_system"]:
+        return own["jinja"]
+    turn = "{'role': 'system', 'content': " + jinja_string(default_system) + "}"
+    insertion = "{% if messages[0]['role'] != 'system' %}{% set messages = [" + turn + "] + messages %}{% endif %}\n"
+    return insertion + own["jinja"]
+
+
 def jinja_template(tokenizer: TextTokenizer) -> str:
     """A template that Transformers and llama.cpp both render. It writes the opening ids itself."""
     chat, spellings = tokenizer.chat_format, control_spellings(tokenizer)
+    if chat.own_template and not chat.tools:
+        return _with_default_system(chat.own_template, chat.default_system)
 
     def literal(parts: list[Part]) -> str:
-        text = "".join(part if isinstance(part, str) else spellings[part] for part in parts)
-        return f"'{text.translate(_ESCAPES)}'"
+        return jinja_string("".join(part if isinstance(part, str) else spellings[part] for part in parts))
 
     def content(role: str, text: str) -> str:
         return f"({text} | trim)" if chat.strips(role) else text
@@ -104,36 +130,39 @@ def jinja_template(tokenizer: TextTokenizer) -> str:
             + write(literal([way["after"], *chat.after["system"]]))
         )
         given = _choice("tools", offer, given)
-        opens, closes = (
-            f"loop.{end} or messages[loop.index0 {step}]['role'] != 'tool'"
-            for end, step in (("first", "- 1"), ("last", "+ 1"))
-        )
-        turns["tool"] = (
-            _choice(opens, write(literal([*chat.before["user"], way["before_results"]])), write("'\\n'"))
-            + write(literal([f"{RESULT}\n"]), said, literal([f"\n{END_RESULT}"]))
-            + _choice(closes, write(literal(chat.after["user"])))
-        )
+    user_header = write(literal(chat.before["user"]))
     if chat.system_within:
-        last = "loop.last or (loop.revindex == 2 and not add_generation_prompt)"
-        opening = _choice("loop.index <= 2" if chat.system_within == "first" else last, given)
-        rest = write(content("user", said), literal(chat.after["user"]))
-        turns |= {"system": "", "user": write(literal(chat.before["user"])) + opening + rest}
+        here = "loop.index <= 2" if chat.system_within == "first" else "loop.index0 == last.turn"
+        user_header += _choice(here, given)
+        turns |= {"system": "", "user": user_header + write(content("user", said), literal(chat.after["user"]))}
     elif way:
         lines.append(given)
         turns["system"] = _choice("not loop.first", turns["system"])
     elif default:
         lines.append(_choice("messages[0]['role'] != 'system'", default))
+    if way:
+        opens, closes = (
+            f"loop.{end} or messages[loop.index0 {step}]['role'] != 'tool'"
+            for end, step in (("first", "- 1"), ("last", "+ 1"))
+        )
+        turns["tool"] = (
+            _choice(opens, user_header + write(literal([way["before_results"]])), write("'\\n'"))
+            + write(literal([f"{RESULT}\n"]), said, literal([f"\n{END_RESULT}"]))
+            + _choice(closes, write(literal(chat.after["user"])))
+        )
     thought = f"'{END_THINK}' in {said}"
     if chat.cuts_thoughts is not None:
         cut = f"{content('assistant', said)}.split('{END_THINK}')[-1]"
         cut += f".lstrip({literal([chat.cuts_thoughts])})" if chat.cuts_thoughts else ""
-        earlier = "loop.index0 < asked.last" if way else "not loop.last"
+        earlier = "loop.index0 < last.request" if way else "not loop.last"
         turns["assistant"] = _choice(f"{earlier} and {thought}", turn("assistant", cut), turns["assistant"])
     header, closing = chat.as_generated("")
     if chat.generation_prompt:  # an answer that ends a chat is one to train on, so it follows that prompt
         plain = write(literal([*header, closing]), content("assistant", said), literal(chat.after["assistant"]))
         turns["assistant"] = _choice(f"loop.last and not {thought}", plain, turns["assistant"])
-    lines += [_LAST_REQUEST] * bool(way and chat.cuts_thoughts is not None) + ["{%- for message in messages -%}"]
+    if chat.system_within == "last" or (way and chat.cuts_thoughts is not None):
+        lines.append(_FIND_LAST_TURNS)
+    lines.append("{%- for message in messages -%}")
     lines += [_TEXT_WITH_CALLS] * bool(way) + [_WITH_REASONING] * bool(way and chat.has_thoughts)
     for role, written in turns.items():
         lines += [

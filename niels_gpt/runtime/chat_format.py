@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, TypedDict
 
 from .errors import UserError
 from .tools import END_RESULT, HERMES, RESULT, ToolFormat, call_text, offer_text, parse_calls, plain_stand_ins
@@ -13,12 +13,20 @@ CONTROL_NAMES = ("[PAD]", "[UNK]", "[BOS]", "[EOS]", "<|system|>", "<|user|>", "
 PAD, UNK, BOS, EOS, SYSTEM, USER, ASSISTANT = range(len(CONTROL_NAMES))
 THINK, END_THINK = "<think>", "</think>"
 # Stored only if set: caches go by the rest.
-_LATER_KEYS = ("system_within", "generation_prompt", "cuts_thoughts", "labels", "tools")
+_LATER_KEYS = ("system_within", "generation_prompt", "cuts_thoughts", "labels", "tools", "own_template")
 
 # A role and content. An answer may have OpenAI's tool_calls and reasoning_content, and any turn the chat's `tools`.
 Message = dict[str, Any]
 Part = int | str  # a control id, or text
 Encode = Callable[[str], list[int]]
+
+
+class OwnTemplate(TypedDict):
+    """An imported model's Jinja template, which has its own wording for tools. Only exports use it."""
+
+    jinja: str
+    default_system: str | None  # the one that the template writes by itself
+    end_ids: list[int]  # a call may end with another id than an answer does
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class ChatFormat:
     cuts_thoughts: str | None = None  # in a prompt, answers lose all up to their </think>, and then these characters
     labels: dict[str, int] | None = None  # a specialist's answers, each of which is one id
     tools: ToolFormat | None = None
+    own_template: OwnTemplate | None = None  # counts only until the model is trained with `tools`
 
     @classmethod
     def from_dict(cls, values: Any, vocab_size: int, origin: object) -> "ChatFormat":
@@ -48,6 +57,7 @@ class ChatFormat:
             ids = [part for part in (*chat.start, *chat.affixes) if not isinstance(part, str)]
             ids += [chat.stop_id, chat.document_start, chat.document_end, *chat.control_ids]
             ids += (chat.labels or {}).values()
+            ids += chat.own_template["end_ids"] if chat.own_template else []
             valid = (
                 all(type(token) is int and 0 <= token < vocab_size for token in ids)
                 and chat.after["assistant"][:1] == [chat.stop_id]
@@ -55,6 +65,7 @@ class ChatFormat:
                 and isinstance(chat.lead_in, str)
                 and isinstance(chat.strip_content, bool | list)
                 and isinstance(chat.cuts_thoughts, str | None)
+                and (chat.own_template is None or isinstance(chat.own_template["jinja"], str))
                 and chat.system_within in (None, "first", "last")
                 and (chat.tools is None or all(type(chat.tools[key]) is type(HERMES[key]) for key in HERMES))  # type: ignore[literal-required]
             )

@@ -145,7 +145,9 @@ def test_llama_cpp_gives_the_prompts_and_greedy_tokens_of_transformers(folder, s
     banned = [*tokenizer.chat_format.control_ids, *broken]
     with serving(tmp_path / "gguf", *F32_ATTENTION) as server:
         for turns in (CHATS[1], CHATS[2], [{"role": "system", "content": "Be kind. "}, *chat("Hi", "Yes", "Bye")]):
-            assert server.prompt_ids(turns) == our_prompt(saved, turns)
+            document = [tokenizer.chat_format.document_start, *tokenizer.encode(turns[-1]["content"])]
+            is_base_model = saved.model.config.family == "granitemoehybrid"
+            assert server.prompt_ids(turns) == (document if is_base_model else our_prompt(saved, turns))
         ids, text, log_probabilities = server.greedy(prompt, 40, banned)
     expected = load_model(folder)(torch.tensor([prompt + ids[:-1]])).logits[0, -40:].log_softmax(-1)
     assert ids == expected.index_fill(1, torch.tensor(banned), -torch.inf).argmax(-1).tolist()

@@ -1,5 +1,7 @@
 """GGUF export: the files themselves, and the models as the real llama.cpp runs them."""
 
+from dataclasses import replace
+
 import gguf
 import pytest
 import torch
@@ -56,7 +58,8 @@ def storage_types(folder):
 @pytest.mark.llama_cpp
 def test_trained_models_give_the_same_prompt_ids_and_greedy_tokens(trained_variants, tmp_path):
     for name, checkpoint in trained_variants.items():
-        assert_runs_as_ours(open_model(str(checkpoint)), tmp_path / name)
+        as_chat_model = replace(open_model(str(checkpoint)), base={"name": "chat", "licence": None})
+        assert_runs_as_ours(as_chat_model, tmp_path / name)
 
 
 @pytest.mark.llama_cpp

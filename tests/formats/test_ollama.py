@@ -66,13 +66,14 @@ def test_no_plan_of_auto_has_qk_norm(time, tmp_path, monkeypatch):
     assert model["n_layers"] > 2 and not model.get("qk_norm")
 
 
-def test_a_model_that_ollama_would_garble_gets_no_modelfile(trained_variants, tmp_path):
-    for variant, for_ollama in {"unigram-tied-plain-full": True, "unigram-untied-qknorm-full": False}.items():
+def test_every_model_gets_a_modelfile_that_names_a_newer_ollama_if_it_needs_one(trained_variants, tmp_path):
+    for variant, needs_newer in {"unigram-tied-plain-full": False, "unigram-untied-qknorm-full": True}.items():
         said = command("export", "--model", trained_variants[variant], "--format", "gguf", "--out", tmp_path).err
         readme = (tmp_path / "README.md").read_text("utf-8")
-        assert (tmp_path / "Modelfile").exists() == ("ollama create" in readme) == for_ollama
-        assert ("has no Modelfile" in said) != for_ollama
-        assert "llama-server --model model.gguf --temp 0" in readme
+        assert "ollama create" in readme
+        assert ("\nREQUIRES 0.30.0\n" in (tmp_path / "Modelfile").read_text()) == needs_newer
+        for text in (said, readme):
+            assert ("needs Ollama 0.30.0 or newer. That is untried" in text) == needs_newer
 
 
 @pytest.mark.ollama

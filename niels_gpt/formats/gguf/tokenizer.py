@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from niels_gpt.data.tokenizer import SPACE_MARK, TextTokenizer
 from niels_gpt.formats.gguf.unigram import plamo2_scores
-from niels_gpt.formats.string_templates import control_spellings, is_native, jinja_template
+from niels_gpt.formats.string_templates import continuation_jinja_template, control_spellings, is_native, jinja_template
 from niels_gpt.runtime.chat_format import PAD, UNK
 from niels_gpt.runtime.errors import UserError
 
@@ -44,6 +44,8 @@ class Vocabulary:
     merges: list[str] = field(default_factory=list)
     adds_space: bool = False
     adds_bos: bool = False
+    stop_id: int = 0
+    template: str = ""  # in Jinja
     differences: list[str] = field(default_factory=list)
 
     def text_pieces(self) -> dict[str, int]:
@@ -51,8 +53,11 @@ class Vocabulary:
         return {piece: token for token, piece in enumerate(self.pieces) if self.types[token] == TokenType.NORMAL}
 
 
-def convert_tokenizer(tokenizer: TextTokenizer, size: int) -> Vocabulary:
-    """`size` is the number of embedding rows, which may exceed the tokenizer's."""
+def convert_tokenizer(tokenizer: TextTokenizer, size: int, for_chats: bool = True) -> Vocabulary:
+    """`size` is the number of embedding rows, which may exceed the tokenizer's.
+
+    Unless it is `for_chats`, a prompt begins a document, and generation stops where that ends.
+    """
     definition = json.loads(tokenizer.runtime.to_str())  # today's layout, however old the file is
     model = definition["model"]
     vocabulary = _list_pieces(tokenizer, size, model.get("byte_fallback", False))
@@ -69,11 +74,14 @@ def convert_tokenizer(tokenizer: TextTokenizer, size: int) -> Vocabulary:
     if len(set(vocabulary.pieces)) < size:
         _refuse("two of its pieces have the same spelling")
 
-    # llama-server takes the BOS off a chat when the file says that the tokenizer adds one, and `plamo2` never does.
     chat = tokenizer.chat_format
-    vocabulary.adds_bos = chat.start[:1] == [chat.document_start] and vocabulary.model != "plamo2"
+    vocabulary.stop_id = chat.stop_id if for_chats else chat.document_end
+    vocabulary.template = jinja_template(tokenizer) if for_chats else continuation_jinja_template(tokenizer)
+    # llama-server takes the BOS off a chat when the file says that the tokenizer adds one, and `plamo2` never does.
+    opens_with_bos = not for_chats or chat.start[:1] == [chat.document_start]
+    vocabulary.adds_bos = opens_with_bos and vocabulary.model != "plamo2"
     if not is_native(tokenizer):
-        stop = vocabulary.pieces[chat.stop_id]
+        stop = vocabulary.pieces[vocabulary.stop_id]
         vocabulary.differences.append(f"llama.cpp obeys a control token that is typed in a message, such as `{stop}`.")
     added_text = [added for added in definition["added_tokens"] if not added["special"]]
     if any(added[rule] for added in added_text for rule in ("lstrip", "rstrip", "single_word")):
@@ -92,11 +100,11 @@ def add_tokenizer(writer: GGUFWriter, vocabulary: Vocabulary, tokenizer: TextTok
     writer.add_add_bos_token(vocabulary.adds_bos)
     writer.add_add_eos_token(False)
     writer.add_bos_token_id(tokenizer.chat_format.document_start)
-    writer.add_eos_token_id(tokenizer.chat_format.stop_id)
+    writer.add_eos_token_id(vocabulary.stop_id)
     if is_native(tokenizer):
         writer.add_pad_token_id(PAD)
         writer.add_unk_token_id(UNK)
-    writer.add_chat_template(jinja_template(tokenizer))
+    writer.add_chat_template(vocabulary.template)
 
 
 def _list_pieces(tokenizer: TextTokenizer, size: int, byte_fallback: bool) -> Vocabulary:

@@ -40,6 +40,16 @@ print(chat(messages, max_new_tokens=128)[0]["generated_text"][-1]["content"])
 Transformers reads a control token wherever a message spells it. Those in `chat_template.jinja` should be kept out of
 text from people whom you do not trust.
 """
+_PRETRAINED_USAGE = """\
+# A language model from niels-gpt
+
+```python
+from transformers import pipeline
+
+complete = pipeline("text-generation", "path/to/this/folder")  # or its hub id
+print(complete("Once upon a time", max_new_tokens=128, do_sample=True, temperature=0.8)[0]["generated_text"])
+```
+"""
 
 
 def export_transformers(
@@ -48,7 +58,8 @@ def export_transformers(
     check_replaceable(out, "a Transformers export", {"generation_config.json", WEIGHTS_FILE})
     with replacing(out, run) as folder:
         write_model(saved, folder, dtype)
-        write_readme(saved, folder, _USAGE, scores, library_name="transformers")
+        usage = _USAGE if has_learned_to_answer(saved) else _PRETRAINED_USAGE
+        write_readme(saved, folder, usage, scores, library_name="transformers")
         write_sums(folder)
 
 
@@ -67,8 +78,7 @@ def write_tokenizer(saved: SavedModel, folder: Path) -> None:
     """With the chat template, and where generation stops."""
     tokenizer = template_tokenizer(saved.tokenizer)
     files = {
-        # The padding id stays out of config.json, where it would freeze that row of the embedding.
-        "generation_config.json": json_bytes(_ids(saved) | {"pad_token_id": _pad_id(saved), "do_sample": False}),
+        "generation_config.json": json_bytes(_generation_config(saved)),
         "tokenizer.json": tokenizer.to_str().encode(),
         "tokenizer_config.json": json_bytes(_tokenizer_config(saved, tokenizer)),
         TEMPLATE_FILE: jinja_template(saved.tokenizer).encode(),
@@ -87,6 +97,15 @@ def write_readme(saved: SavedModel, folder: Path, usage: str, scores: Scores | N
 
 def _ids(saved: SavedModel) -> dict[str, int]:
     return {"bos_token_id": saved.tokenizer.chat_format.document_start, "eos_token_id": _end_id(saved)}
+
+
+def _generation_config(saved: SavedModel) -> dict[str, Any]:
+    # The padding id stays out of config.json, where it would freeze that row of the embedding.
+    values: dict[str, Any] = {**_ids(saved), "pad_token_id": _pad_id(saved), "do_sample": False}
+    own = saved.tokenizer.chat_format.own_template
+    if own and len(own["end_ids"]) > 1 and has_learned_to_answer(saved):
+        values["eos_token_id"] = own["end_ids"]
+    return values
 
 
 def _pad_id(saved: SavedModel) -> int:

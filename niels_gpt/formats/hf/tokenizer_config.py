@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 from niels_gpt.runtime.errors import UserError, read_json_object
 
 TEMPLATE_FILE = "chat_template.jinja"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 _NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 # What Transformers' classes take for those where the files are silent.
 _CLASS_DEFAULTS = {
@@ -44,10 +45,7 @@ class TokenizerConfig(BaseModel):
         values = values if "added_tokens_decoder" in values else values | older
         kind = str(values.get("tokenizer_class") or default_class).removesuffix("Fast")
         values = dict(zip(_NAMES, _CLASS_DEFAULTS.get(kind, ()), strict=False)) | values
-        if (folder / TEMPLATE_FILE).is_file():
-            values["chat_template"] = (folder / TEMPLATE_FILE).read_text("utf-8")
-        elif isinstance(named := values.get("chat_template"), list):
-            values["chat_template"] = {entry["name"]: entry["template"] for entry in named}.get("default", named)
+        values["chat_template"] = _chat_template(folder, values.get("chat_template"))
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -62,3 +60,19 @@ class TokenizerConfig(BaseModel):
     def special_tokens(self) -> list[str]:
         extra = self.extra_special_tokens if isinstance(self.extra_special_tokens, list) else []
         return [*self.named_tokens().values(), *(self.additional_special_tokens or []), *extra]
+
+
+def _chat_template(folder: Path, stated: Any) -> Any:
+    """The default template. Where there is another for chats with tools, one that chooses as Transformers does."""
+    if (folder / TEMPLATE_FILE).is_file():
+        files = {"default": folder / TEMPLATE_FILE, "tool_use": folder / TOOL_TEMPLATE_FILE}
+        named = {name: file.read_text("utf-8") for name, file in files.items() if file.is_file()}
+    elif isinstance(stated, list):
+        named = {entry["name"]: entry["template"] for entry in stated}
+    else:
+        return stated
+    if not {"default", "tool_use"} <= named.keys():
+        return named.get("default", stated)
+    # Jinja drops the line break that ends a template, and one that follows a tag.
+    with_tools, default = (named[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return "{% if tools %}\n" + with_tools + "{% else %}\n" + default + "{% endif %}"

@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 
 from niels_gpt.common.console import log
 from niels_gpt.data.tokenizer import SPACE_MARK, TextTokenizer
+from niels_gpt.formats.hf.own_template import own_template
 from niels_gpt.formats.hf.template_reading import read_template
 from niels_gpt.formats.hf.template_sandbox import TODAY, TemplateError
 from niels_gpt.formats.hf.tokenizer_config import TokenizerConfig
@@ -55,7 +56,7 @@ def import_tokenizer(
     eos = [token for token in _ids(tokenizer, [config.eos_token]) if token in added]
     end_ids = [token for token in end_ids if token in added] or eos
 
-    chat = _chat_format(tokenizer, config, folder, enable_thinking)
+    chat = _chat_format(tokenizer, config, folder, enable_thinking, end_ids)
     markers = sorted({part for part in chat.affixes if isinstance(part, int)})
     # Base models often ship their chat model's template and eos_token, and give that away by stopping elsewhere.
     untrained = markers if not config.chat_template or (end_ids and chat.stop_id not in end_ids) else []
@@ -140,7 +141,9 @@ def _add_declared_tokens(tokenizer: Tokenizer, config: TokenizerConfig, folder: 
     _make_special(tokenizer, [spelling for spelling in special if tokenizer.token_to_id(spelling) is not None])
 
 
-def _chat_format(tokenizer: Tokenizer, config: TokenizerConfig, folder: Path, thinking: bool | None) -> ChatFormat:
+def _chat_format(
+    tokenizer: Tokenizer, config: TokenizerConfig, folder: Path, thinking: bool | None, end_ids: list[int]
+) -> ChatFormat:
     template, variables = config.chat_template, dict[str, Any](config.named_tokens())
     if thinking is not None:
         variables["enable_thinking"] = thinking
@@ -160,7 +163,7 @@ def _chat_format(tokenizer: Tokenizer, config: TokenizerConfig, folder: Path, th
         ) from None
     if "strftime_now" in template:
         log(f"The chat template would write today's date. It always gets {TODAY:%d %B %Y} instead.")
-    return chat
+    return replace(chat, own_template=own_template(template, variables, chat, end_ids))
 
 
 def _ids(tokenizer: Tokenizer, spellings: Iterable[str | None]) -> list[int]:
