@@ -47,7 +47,7 @@ class Server:
     def greedy(self, prompt, count, banned):
         """`count` ids, none of them in `banned`, with their text and log-probabilities."""
         bias = [[token, False] for token in banned]
-        answer = self.post("/completion", prompt=prompt, n_predict=count, logit_bias=bias, n_probs=1)
+        answer = self.post("/completion", prompt=prompt, n_predict=count, logit_bias=bias, n_probs=1, temperature=0)
         steps = answer["completion_probabilities"]
         return [step["id"] for step in steps], answer["content"], [step["logprob"] for step in steps]
 
