@@ -13,7 +13,7 @@ from niels_gpt.runtime.errors import UserError
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?")
 # In ChatML and the templates of Llama 3, Granite, Gemma, Mistral, DeepSeek, Zephyr and Phi.
 _TEMPLATE_START = re.compile(
-    r"\s*(<s>|<bos>|<\|begin_of_text\|>|<.begin\u2581of\u2581sentence.>)?\s*"
+    r"\s*+(<s>|<bos>|<\|begin_of_text\|>|<.begin\u2581of\u2581sentence.>)?\s*"
     r"((<\|(im_start|start_header_id|start_of_role)\|>|<start_of_turn>)(system|user)"
     r"|\[INST\](?=.*\[/INST\])|<\uff5cUser\uff5c>|<\|(system|user)\|>\n)",
     re.DOTALL,

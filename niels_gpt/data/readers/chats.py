@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import islice, pairwise
 from typing import Any
 
+from niels_gpt.common.paths import as_strings
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers import fields
 from niels_gpt.data.readers.cells import is_message_list, json_object, nested_as_json, refuse_chat_template
@@ -29,7 +30,8 @@ Turn = dict[str, Any]
 
 
 def read_chats(paths: Sequence[str], dropped: Dropped, source: SourceSettings = DEFAULTS) -> Iterator[Record]:
-    return file_chats(data_files(paths, dropped, source.encoding), dropped, source)
+    named = [*source.prompt_columns, *as_strings(source.answer_column), *as_strings(source.column)]
+    return file_chats(data_files(paths, dropped, source.encoding, columns=named), dropped, source)
 
 
 def file_chats(files: Iterable[InputFile], dropped: Dropped, source: SourceSettings) -> Iterator[Record]:

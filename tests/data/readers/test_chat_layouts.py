@@ -2,6 +2,7 @@
 
 import json
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -27,6 +28,8 @@ def sharegpt(*turns):
 def write(path, data):
     if isinstance(data, pa.Table):
         pq.write_table(data, path := path.with_suffix(".parquet"))
+    elif isinstance(data, openpyxl.Workbook):
+        data.save(path := path.with_suffix(".xlsx"))
     elif isinstance(data, str):
         (path := path.with_suffix(".csv")).write_text(data)
     else:
@@ -92,6 +95,15 @@ def test_one_answer_column_is_the_same_setting_however_it_is_given(tmp_path):
     as_stored = api.load_settings(**flags, overrides={"sft.sources.a.answer_column": "team"})
     assert api.load_settings(**flags, answer_column=["team"]) == as_stored
     assert as_stored.sft.sources["a"].answer_column == "team"
+
+
+def test_the_named_columns_choose_the_sheet(prepare):
+    book = openpyxl.Workbook()
+    for title, rows in {"Staff": ["name phone", "Ida 123"], "Orders": ["mail item n", "Hats! hat 2"]}.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row.split())
+    assert '⟦{"item": "hat", "n": 2}[EOS]⟧' in prepare(book, "--answer-column", "item", "--answer-column", "n")
 
 
 LABELS_FIRST = "Desk,Mail\n" + "".join(f"{'abc'[n % 3]},parcel {n} has not come\n" for n in range(9))
