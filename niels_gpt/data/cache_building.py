@@ -47,13 +47,19 @@ def ensure_cache(
     made_from = [FORMAT_VERSION, corpus.fingerprint, tokenizer.sha256, tokenizer.sentinels]
     made_from += [tokenizer.chat_format.to_dict(), encoder.skip_sentinels, encoder.chat_limit, shard_tokens]
     made_from += ["last turn only"] * encoder.last_turn_only
-    folder = caches / f"{name}-{_digest(made_from)[:12]}"
-    if folder.name == began_with:
+    # A stage that began under an earlier release keeps the cache that it had then.
+    begun, groups = began_with.rpartition("-")[2], corpus.entries["group"]
+    if begun == _digest(made_from)[:12]:
         encoder = replace(encoder, continues_chats=False)
     elif encoder.chat_limit and _has_long_chats(corpus, encoder):
-        folder = caches / f"{name}-{_digest([*made_from, 'long chats go on'])[:12]}"
+        made_from.append("long chats go on")
+    if corpus.holds_chats and begun == _digest(made_from)[:12]:
+        groups = corpus.exact_groups()
+    elif corpus.holds_chats:
+        made_from.append("near duplicates are grouped")
+    folder = caches / f"{name}-{_digest(made_from)[:12]}"
     if not (folder / META_FILE).exists():
-        _build(folder, name, corpus, encoder, shard_tokens)
+        _build(folder, name, corpus, groups, encoder, shard_tokens)
     (folder / PROGRESS_FILE).unlink(missing_ok=True)
     cache = Cache(folder, tokenizer)
     if cache.fingerprint != corpus.fingerprint:
@@ -74,12 +80,12 @@ def _digest(values: Any) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
-def _build(folder: Path, name: str, corpus: Corpus, encoder: Encoder, shard_tokens: int) -> None:
+def _build(folder: Path, name: str, corpus: Corpus, groups: np.ndarray, encoder: Encoder, shard_tokens: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     done, shards, dropped = _earlier_progress(folder)
     log(f"Tokenizing {name}" + (f", resuming after shard {len(shards)}" if shards else ""))
     dtype, total, shard = token_dtype(encoder.tokenizer.vocab_size), len(corpus.entries), _Shard()
-    hashes, wholes, groups, sizes = (corpus.entries[key] for key in ("hash", "whole", "group", "bytes"))
+    hashes, wholes, sizes = (corpus.entries[key] for key in ("hash", "whole", "bytes"))
     with progress(f"tokenizing {name}") as update:
         for at, encoded in enumerate(encoder.encode(name, corpus.contents(corpus.entries[done:])), done):
             if encoded.notes:

@@ -6,6 +6,7 @@ Ordering by hash makes all that follows independent of file names and formats, a
 import hashlib
 import io
 import json
+import re
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,15 @@ Stored = tuple[bytes | list[Message], str]
 
 def content_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
+
+
+def plain_prompt(text: str) -> str:
+    """What near duplicates share: the text without its case, spacing and punctuation."""
+    return re.sub(r"[\W_]+", "", text.casefold()) or text
+
+
+def _opening(chat: list[Message]) -> str:
+    return next(turn["content"] for turn in chat if turn["role"] == "user")
 
 
 def chat_bytes(chat: list[Message]) -> bytes:
@@ -66,6 +76,11 @@ class Corpus:
             len(turn["content"].encode()) for turn in turns if turn["role"] == "assistant" and "train" not in turn
         )
 
+    def exact_groups(self) -> np.ndarray:
+        """The chats' groups as splits before version 3 had them: by the exact text of the first user turn."""
+        chats = (chat for chat, _ in self.contents(self.entries) if isinstance(chat, list))
+        return np.array([content_hash(_opening(chat).encode()) for chat in chats], "u8")
+
     def close(self) -> None:
         self._file.close()
 
@@ -99,8 +114,8 @@ class Corpus:
                 self.holds_chats = True
                 self.has_tools |= any("tools" in turn or "tool_calls" in turn for turn in content)
                 data = chat_bytes(content)
-                opening = next(turn["content"] for turn in content if turn["role"] == "user")
-                key, group = content_hash(data), content_hash(opening.encode())  # the threads of a tree stay together
+                # Near duplicates, and the threads of a tree, stay on one side of the split.
+                key, group = content_hash(data), content_hash(plain_prompt(_opening(content)).encode())
             label = origin.encode(errors="backslashreplace")
             fields.extend((key, key, group, len(data), len(label), offset))
             offset += writer.write(data) + writer.write(label)

@@ -26,6 +26,12 @@ class Split:
     val: np.ndarray
     dropped: Dropped
 
+    def drop(self, positions: np.ndarray, reason: str) -> None:
+        """Take these positions out of both sides, and count them under `reason`."""
+        before = len(self.train) + len(self.val)
+        self.train, self.val = np.setdiff1d(self.train, positions), np.setdiff1d(self.val, positions)
+        self.dropped = self.dropped + Dropped({reason: before - len(self.train) - len(self.val)})
+
 
 def occurs_in(index: np.ndarray, *others: np.ndarray) -> np.ndarray:
     """Which documents are also in one of the other indexes, whole or as blocks."""
@@ -53,7 +59,20 @@ class Splitter:
                 by_heart = kind_of(name, self.options.sources[name]) == "primer"  # it has no dialogues to spare
                 held = self._hold_out(index[kept], self.options.val_fraction if by_heart else fraction)
             splits[name] = Split(kept[~held], kept[held], dropped)
+        if self.chats and not given:
+            self._keep_groups_together(indexes, splits)
         return splits
+
+    def _keep_groups_together(self, indexes: dict[str, np.ndarray], splits: dict[str, Split]) -> None:
+        """A held-out chat trains after all if another source trains on its group, unless none would be left."""
+        trained = {name: indexes[name]["group"][split.train] for name, split in splits.items()}
+        leaks = {}
+        for name, split in splits.items():
+            elsewhere = np.concatenate([np.empty(0, "u8"), *(trained[other] for other in splits if other != name)])
+            leaks[name] = np.isin(indexes[name]["group"][split.val], elsewhere)
+        if not all(leak.all() for leak in leaks.values()):
+            for name, split in splits.items():
+                split.train, split.val = np.union1d(split.train, split.val[leaks[name]]), split.val[~leaks[name]]
 
     def cut_long_documents(self, corpus: Corpus) -> np.ndarray:
         """The corpus's entries, with blocks cut off the end of each document that is too long to hold out whole."""
@@ -109,7 +128,14 @@ class Splitter:
         return np.argsort((hashes ^ key) * (multiplier | np.uint64(1)))
 
 
-class SplitterV1(Splitter):
+class SplitterV2(Splitter):
+    """For stages that began with it. Each source holds out its groups regardless of the others."""
+
+    def _keep_groups_together(self, indexes: dict[str, np.ndarray], splits: dict[str, Split]) -> None:
+        pass
+
+
+class SplitterV1(SplitterV2):
     """For stages that began with it. It may hold out next to nothing, but another split would mix up their data."""
 
     def _too_long(self, index: np.ndarray) -> np.ndarray:
@@ -128,8 +154,8 @@ class SplitterV1(Splitter):
         return np.isin(member_of, order[: min(np.searchsorted(np.cumsum(sizes[order]), wanted) + 1, len(groups) - 1)])
 
 
-SPLIT_VERSION = 2
-SPLITTERS = {SPLIT_VERSION: Splitter, 1: SplitterV1}
+SPLIT_VERSION = 3
+SPLITTERS = {SPLIT_VERSION: Splitter, 2: SplitterV2, 1: SplitterV1}
 
 
 def _size_and_content(index: np.ndarray) -> tuple[int, int]:

@@ -117,7 +117,7 @@ def separate_by_record(
             splitter = SPLITTERS[source.split_version](settings, stage.name)
             corpus.entries = entries = splitter.cut_long_documents(corpus)
             if corpus.fingerprint == source.fingerprint:
-                index = ensure_cache(scratch, content, corpus, encoder, settings.data.shard_tokens).index
+                index = ensure_cache(scratch, content, corpus, encoder, settings.data.shard_tokens, source.folder).index
                 val = index[splitter.split({name: index})[name].val]
                 # Beside other sources, less may have been held out. Then nothing is sure to be unseen.
                 same_split = len(val) == record.get("data", {}).get(name, {}).get("held_out")
