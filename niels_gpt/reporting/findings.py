@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
+from niels_gpt.config.stages import STAGES
 from niels_gpt.reporting.history import Evaluation, History
 from niels_gpt.runs.scores import AnswerScore, ChatScore, FileScore, TextScore
 
 RISE = 0.02  # of the validation loss above its lowest; less may be noise
+MIN_RISE = 0.005  # in nats, since a loss near zero doubles by chance
 FALL = 0.005  # of the validation loss over the end of the stage, to count as improving
 END = 0.2  # the share of the steps, at least, that makes up that end
 MANY_REPEATS = 5  # training allows itself four passes, which are nearly as good as new text
@@ -41,10 +43,8 @@ def of_one(history: History) -> Iterator[Finding]:
         detail = "There was too little data, so the validation metrics are those of the training data."
         yield Finding("warning", "Nothing was held out", detail)
     elif history.evaluations:
-        too_early = _too_early(history)
-        yield _trend(history, too_early)
-        if not too_early:
-            yield from _worsening_sources(history.evaluations)
+        yield _trend(history)
+        yield from _worsening_sources(history.evaluations)
     yield from _task_findings(history)
     for name, source in history.record.data.items():
         if source.warning:
@@ -166,7 +166,7 @@ def _merit(score: TextScore) -> tuple[float, float]:
     return score.exact_match or 0 if isinstance(score, ChatScore) and score.is_matched else 0, -score.bits_per_byte
 
 
-def _trend(history: History, too_early: Finding | None) -> Finding:
+def _trend(history: History) -> Finding:
     if history.summary and history.summary.steps < FEW_STEPS and history.summary.epochs < 1:
         detail = f"It took {history.summary.steps:,} of the {FEW_STEPS} or more steps that a model needs to learn much."
         return Finding("warning", TOO_SHORT, f"{detail} Give it a larger --time or --steps.")
@@ -177,12 +177,12 @@ def _trend(history: History, too_early: Finding | None) -> Finding:
         return Finding("warning", "No better than at the start", f"The validation loss went {change}. {lower_lr}")
     labelled = [line for line in evaluations if line.val_exact_match is not None]
     peak = max(labelled, key=lambda line: (line.val_exact_match, -line.val_loss), default=best)  # as for best.ckpt
-    if last.val_loss > best.val_loss * (1 + RISE) and peak is not last:
+    if _has_risen(best.val_loss, last.val_loss) and peak is not last:
         before, after = _training_loss(history, best.step), _training_loss(history, last.step)
         if before is None or after is None or after >= before:
             detail = f"The validation loss rose {change}, and the training loss did not fall. {lower_lr}"
             return Finding("warning", f"Getting worse since step {best.step:,}", detail)
-        return too_early or Finding(
+        return Finding(
             "warning",
             f"Overfitting since step {best.step:,}",
             f"The validation loss rose {change} while the training loss fell from {before:.2f} to {after:.2f}. "
@@ -195,17 +195,11 @@ def _trend(history: History, too_early: Finding | None) -> Finding:
     if last.val_loss < start.val_loss * (1 - FALL):
         return Finding("good", IMPROVING, f"The validation loss fell {change}.{_what_would_help(history)}")
     advice = " More time alone may gain little." if history.summary else ""
-    return too_early or Finding("note", "Levelled off", f"The validation loss went {change}.{advice}")
+    return Finding("note", "Levelled off", f"The validation loss went {change}.{advice}")
 
 
-def _too_early(history: History) -> Finding | None:
-    if history.summary or not history.short_context:
-        return None
-    detail = (
-        f"Validation scores windows of {history.record.seq_len:,} tokens, which training reads only late in the run. "
-        "Until then, the validation loss can stall or rise while the model improves."
-    )
-    return Finding("note", "Too early to tell a trend", detail)
+def _has_risen(lowest: float, now: float) -> bool:
+    return now > lowest + max(lowest * RISE, MIN_RISE)
 
 
 def ended_at_its_passes(history: History) -> str | None:
@@ -220,8 +214,7 @@ def _what_would_help(history: History) -> str:
         return ""
     if limit := ended_at_its_passes(history):
         return f" The stage ended at {limit}, so more time alone would change nothing. More data is likely to help."
-    causes = "the decay of the learning rate" + (" and the longer windows" if history.short_context else "")
-    return f" More time is likely to help, though {causes} made part of this gain."
+    return " More time is likely to help, though the decay of the learning rate made part of this gain."
 
 
 def _training_loss(history: History, step: int) -> float | None:
@@ -236,7 +229,7 @@ def _worsening_sources(evaluations: list[Evaluation]) -> Iterator[Finding]:
     if len(last := evaluations[-1].val_sources) > 1:
         for name, now in last.items():
             loss, step = min((at.val_sources[name].val_loss, at.step) for at in evaluations if name in at.val_sources)
-            if now.val_loss > loss * (1 + RISE):
+            if _has_risen(loss, now.val_loss):
                 detail = f"Its validation loss rose from {loss:.3f} to {now.val_loss:.3f}."
                 yield Finding("warning", f"Source {name} has got worse since step {step:,}", detail)
 
@@ -277,5 +270,8 @@ def _validation_data(history: History) -> Any:
     options, caches = history.options, history.record.caches
     sources = options.val_sources or options.sources
     weights = {caches[name].fingerprint: source.weight for name, source in sources.items() if name in caches}
-    split = history.resolved.seed, options.val_fraction, {cache.split_version for cache in caches.values()}
+    versions = {cache.split_version for cache in caches.values()}
+    if STAGES[history.stage].content == "text":  # version 3 splits text as version 2 does
+        versions = {2 if version == 3 else version for version in versions}
+    split = history.resolved.seed, options.val_fraction, versions
     return weights if options.val_sources else (weights, split)

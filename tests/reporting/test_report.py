@@ -284,12 +284,12 @@ def test_more_time_is_not_advised_after_the_last_pass_and_short_cuts_are_named(c
 
 
 @pytest.mark.parametrize(("last", "verdict"), [(4.01, "Levelled off."), (4.2, "Overfitting since step 200.")])
-def test_a_stall_is_not_judged_while_training_reads_short_pieces(copy, last, verdict):
+def test_a_short_context_excuses_no_stall_or_rise(copy, last, verdict):
     log_losses(run := copy("run"), [5, 4, last], [5, 4, 3], other_source=[5, 4, 4.2])
     edit(run / "pretrain/resolved_settings.json", {"pretrain.short_context": 16})
     assert verdict in texts("b", report(run))
     (run / "pretrain/summary.json").unlink()
-    assert [text.partition(".")[0] for text in texts("li", report(run))] == ["Unfinished", "Too early to tell a trend"]
+    assert {"Unfinished.", verdict} <= set(texts("b", report(run)))
 
 
 def test_a_long_log_gives_a_small_page_that_keeps_a_spike(copy):
