@@ -14,11 +14,11 @@ from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES, UNITS, StageName
 from niels_gpt.config.validation import check_together, validated
 from niels_gpt.data.examples import even_picks
+from niels_gpt.data.labels import are_labels, label_key, stage_chats
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.request import AutoRecord, Request
 from niels_gpt.runtime.chat_format import Message, common_prefix_length
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.training.specialist import are_labels, stage_chats
 from niels_gpt.training.speed import flops_per_token
 from niels_gpt.training.start import starting_point
 
@@ -81,7 +81,14 @@ class _Rule:
         if is_task and len({str(chat[-1]) for chat in self.chats}) == 1 < len(self.chats):
             raise UserError("Every row has the same answer, so there is nothing to learn. Check --answer-column.")
         may_specialise = is_task and not ("sft.label_layers" in self.given or self.given.get("sft.lora_rank"))
-        self._add_specialist() if may_specialise and are_labels(self.chats) else self._add_generating(is_task)
+        if may_specialise and are_labels(self.chats):
+            return self._add_specialist()
+        if may_specialise:
+            self.reasons.append(
+                "The answers are no labels: they are rare, are sentences or JSON, or stand in their prompts. "
+                "If they are labels after all, give --set sft.label_layers=2."
+            )
+        self._add_generating(is_task)
 
     def _set(self, key: str, value: Any) -> Any:
         """Returns what holds, which may be the user's own value."""
@@ -159,9 +166,12 @@ class _Rule:
         # The second layer, with which word order counts, is worth many passes. A third is worth few.
         layers = next((n for n in depths if rows(n) >= passes * count * (1 if n > 2 else 0.25)), 1)
         layers = self._set("label_layers", config.n_layers if self.start.tokenizer.chat_format.labels else layers)
+        spelled = {chat[-1]["content"] for chat in self.chats}
+        labels = len(set(map(label_key, spelled)))
+        variants = f" (in {len(spelled):,} spellings)" if len(spelled) > labels else ""
         self.reasons.append(
-            f"The answers are {len({chat[-1]['content'] for chat in self.chats}):,} labels, so this trains a "
-            f"specialist that does nothing but choose one. It has {layers} of the starting model's layers."
+            f"The answers are {labels:,} labels{variants}, so this trains a specialist that does nothing but "
+            f"choose one. It has {layers} of the starting model's layers."
         )
         table = (self.start.model.tok_emb or self.start.model.lm_head).weight.detach()
         self._set("embedding_lr", float(f"{0.14 * table[:: len(table) // 1000 + 1].std():.2g}"))

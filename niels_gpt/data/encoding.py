@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from niels_gpt.data.cache import token_dtype
 from niels_gpt.data.corpus import Stored, chat_bytes, content_hash
+from niels_gpt.data.labels import label_key, spellings
 from niels_gpt.data.sources.records import MASKED
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runtime.chat_format import Message
@@ -114,7 +116,7 @@ class Encoder:
     def _chat(self, chat: list[Message]) -> Encoded:
         chat_format, rejected = self.tokenizer.chat_format, chat[-1].get("rejected")
         left_out = 0 if chat_format.has_thoughts else sum("reasoning_content" in turn for turn in chat)
-        turns = chat_format.as_text(chat)
+        turns = [self._with_label(turn) for turn in chat_format.as_text(chat)]
         if rejected or self.last_turn_only:
             rows, notes = self._last_turn(
                 turns[:-1], [turns[-1], *chat_format.as_text([rejected])] if rejected else turns[-1:]
@@ -122,6 +124,17 @@ class Encoder:
         else:
             rows, notes = self._all_turns(turns)
         return Encoded(rows, notes + ("reasoning traces",) * left_out)
+
+    @cached_property
+    def _labels_by_key(self) -> dict[str, str]:
+        return spellings(list(self.tokenizer.chat_format.labels or ()))
+
+    def _with_label(self, turn: Message) -> Message:
+        """For a specialist, an answer in any spelling becomes the label that it has a token for."""
+        labels = self.tokenizer.chat_format.labels
+        if not labels or turn["role"] != "assistant" or turn["content"] in labels:
+            return turn
+        return turn | {"content": self._labels_by_key.get(label_key(turn["content"]), turn["content"])}
 
     def _last_turn(self, prompt: list[Message], answers: list[Message]) -> Encoded:
         """One row, with the chat of each answer in turn. The oldest exchanges make way where they do not fit."""

@@ -12,6 +12,7 @@ from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.cache import Cache
 from niels_gpt.data.examples import EXAMPLES, Example, Examples, ExtendedExamples
+from niels_gpt.data.further_chats import drop_replaced_answers
 from niels_gpt.data.losses import read_losses
 from niels_gpt.data.mix import Mixer, allot, resolve_weights
 from niels_gpt.data.sources import credit_of, is_private
@@ -81,6 +82,8 @@ class StageData:
         version = min(source.split_version for source in sources.values())
         indexes = {name: caches[source.folder].index for name, source in sources.items()}
         splits = SPLITTERS[version](settings, stage).split(indexes)
+        if version >= 3:
+            drop_replaced_answers(options, {name: caches[one.folder] for name, one in sources.items()}, splits)
 
         train: dict[str, Examples] = {}
         self.val: dict[str, Examples] = {}

@@ -1,16 +1,17 @@
 """A model's greedy answers to many questions, each with how sure it is."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from niels_gpt.evaluation.novelty import NOTED_BELOW, familiarity
 from niels_gpt.evaluation.questions import Question, answer_text
 from niels_gpt.runs.checkpoint import SavedModel
-from niels_gpt.runtime.choices import encode_choices
 from niels_gpt.runtime.decoder import Answer, Decoder, repeated_4gram_fraction
 from niels_gpt.runtime.precision import use_profile
 from niels_gpt.runtime.request import Request
@@ -18,16 +19,19 @@ from niels_gpt.runtime.request import Request
 REPETITIVE = 1 / 3  # an answer repeats itself if more than this share of its 4-grams came before
 SUREST = 1e-6  # a probability is taken to be at least this far from 0 and 1
 TOO_LONG, CUT_OFF = "the prompt is too long for the model", "the answer was cut off"
+UNFAMILIAR = "the prompt is unlike the training rows"
 BATCH_TOKENS = 1024
+LABEL_TOKENS = 2  # a label, and the stop
 PREDICTED = ("prediction", "confidence", "prediction_note")
 
 Update = Callable[[float | None, str], None]
+Prompt = tuple[int, ...]
 
 
 class Prediction(NamedTuple):
     text: str | None = None
     confidence: float | None = None
-    note: str | None = None  # why there is no answer, or only its start
+    note: str | None = None  # why there is no answer, only its start, or little confidence in it
     repetitive: bool = False
 
     def cells(self) -> dict[str, str | float | None]:
@@ -35,7 +39,7 @@ class Prediction(NamedTuple):
 
 
 class _WeighedAnswer(Answer):
-    """With choices, its probability is among the tokens that they allow."""
+    """A greedy answer that keeps the product of its tokens' probabilities."""
 
     probability = 1.0
 
@@ -47,57 +51,87 @@ class _WeighedAnswer(Answer):
 
 class Answerer:
     def __init__(self, saved: SavedModel, profile: str = "fp32_native", cap: int | None = None) -> None:
-        """A model with labels answers with one of them. Any other may take `cap` tokens, or the context."""
-        self.tokenizer, self.decoder = saved.tokenizer, Decoder(saved.model, profile)
-        self.calibration, self.stop_id = saved.task.get("calibration"), saved.tokenizer.chat_format.stop_id
-        self.choices = encode_choices(saved.tokenizer.runtime, saved.task.get("labels"))
-        self.cap = max(map(len, self.choices), default=cap or saved.model.config.max_seq_len)
-        self.open_ended, self.model = not (cap or self.choices), saved.model
-        self.by_first_token = 0 < len(self.choices) == len({choice[0] for choice in self.choices})
+        """A specialist answers with one of its labels. Any other model may take `cap` tokens, or the context."""
+        self.model, self.tokenizer, self.task = saved.model, saved.tokenizer, saved.task
+        self.profile, self.cap, self.context = profile, cap, saved.model.config.max_seq_len
+        labels = saved.tokenizer.chat_format.labels or {}
+        self.labels = list(labels)
+        self.label_rows = saved.model.lm_head.weight.detach()[[*labels.values()]].float().cpu() if labels else None
 
     def __call__(
         self, questions: Sequence[Question], update: Update | None = None, before: int = 0, total: int = 0
     ) -> list[Prediction]:
         """In the order given. `update` shows the progress, among a `total` of which some came `before`."""
-        answers: dict[tuple[int, ...], _WeighedAnswer] = {}
-        for prompt in sorted((question.prompt for question in questions), key=len):  # a batch has rows of like length
-            cap = min(self.cap, self.decoder.config.max_seq_len - len(prompt))
-            if prompt and cap >= (self.cap if self.choices else 1):
-                request = Request(prompt, cap, self.stop_id, choices=self.choices, open_ended=self.open_ended)
-                answers[tuple(prompt)] = _WeighedAnswer(request)
-        queue, done, total = list(answers.values()), 0, total or len(questions)
-        for _ in self._choose_at_once(queue) if self.by_first_token else self.decoder.run(queue):
-            while done < len(queue) and queue[done].done:
-                done += 1
+        prompts, total = self._prompts(questions), total or len(questions)
+        predictions: list[Prediction] = []
+        for finished in self._choose(prompts) if self.labels else self._write(prompts):
+            predictions += finished
             if update:
-                rows = before + done * len(questions) // len(queue)
+                rows = before + len(predictions) * len(questions) // len(prompts)
                 update(rows / total, f"{rows:,} of {total:,}")
-        return [self._prediction(answers.get(tuple(question.prompt))) for question in questions]
+        by_prompt = dict(zip(prompts, predictions, strict=True))
+        return [by_prompt.get(tuple(question.prompt), Prediction(note=TOO_LONG)) for question in questions]
 
-    def _choose_at_once(self, queue: list[_WeighedAnswer]) -> Iterator[None]:
-        """One pass over many prompts, and only the labels' rows of the head."""
-        model, done = self.model, 0
-        head = model.lm_head.weight.detach()[[choice[0] for choice in self.choices]].float()
-        while done < len(queue):
-            batch = queue[done : done + max(1, BATCH_TOKENS // len(queue[done].request.prompt))]
-            batch = [one for one in batch if len(one.request.prompt) <= 2 * len(batch[0].request.prompt)]
-            ids = pad_sequence([torch.tensor(one.request.prompt) for one in batch], batch_first=True).to(model.device)
-            with torch.no_grad(), use_profile(self.decoder.profile, model.device):
-                hidden = model.hidden_states(ids)[range(len(batch)), [len(one.request.prompt) - 1 for one in batch]]
-            shares, places = (hidden.float() @ head.T).softmax(-1).max(-1)
-            for one, share, place in zip(batch, shares.tolist(), places.tolist(), strict=True):
-                one.ids, one.probability = list(self.choices[place]), share
+    def _prompts(self, questions: Iterable[Question]) -> list[Prompt]:
+        """The distinct prompts that leave room for an answer, by length, so that a batch needs little padding."""
+        longest = self.context - (LABEL_TOKENS if self.labels else 1)
+        return sorted(dict.fromkeys(tuple(one.prompt) for one in questions if 0 < len(one.prompt) <= longest), key=len)
+
+    def _write(self, prompts: list[Prompt]) -> Iterator[list[Prediction]]:
+        """After each step of decoding, the next predictions that are finished."""
+        stop_id, answers, done = self.tokenizer.chat_format.stop_id, [], 0
+        for prompt in prompts:
+            cap = min(self.cap or self.context, self.context - len(prompt))
+            answers.append(_WeighedAnswer(Request(list(prompt), cap, stop_id, open_ended=not self.cap)))
+        for _ in Decoder(self.model, self.profile).run(answers):
+            start = done
+            while done < len(answers) and answers[done].done:
+                done += 1
+            yield [self._written(answer) for answer in answers[start:done]]
+
+    def _written(self, answer: _WeighedAnswer) -> Prediction:
+        ids, note = (answer.ids[:-1], None) if answer.stopped else (answer.ids, CUT_OFF)
+        repetitive = repeated_4gram_fraction(ids) > REPETITIVE
+        return Prediction(answer_text(self.tokenizer, ids), answer.probability, note, repetitive)
+
+    def _choose(self, prompts: list[Prompt]) -> Iterator[list[Prediction]]:
+        """A specialist's predictions, a batch at a time. Only the labels' rows of the head are needed."""
+        assert self.label_rows is not None
+        for hidden in self._last_hidden_states(prompts):
+            shares, places = (hidden @ self.label_rows.T).softmax(-1).max(-1)
+            limits = torch.ones(len(hidden))
+            if "novelty" in self.task:
+                limits = familiarity(hidden, self.label_rows[places], self.task["novelty"])
+            yield [
+                Prediction(
+                    self.labels[place], min(self._calibrated(share), limit), UNFAMILIAR if limit < NOTED_BELOW else None
+                )
+                for share, place, limit in zip(shares.tolist(), places.tolist(), limits.tolist(), strict=True)
+            ]
+
+    def _calibrated(self, probability: float) -> float:
+        if "calibration" not in self.task:
+            return probability
+        slope, offset = self.task["calibration"]
+        return (1 + math.tanh((slope * _log_odds(probability) + offset) / 2)) / 2
+
+    def label_states(self, questions: Sequence[Question]) -> tuple[Tensor, Tensor]:
+        """A specialist's hidden state for each prompt, and the head's row for the label that it chooses."""
+        assert self.label_rows is not None
+        hidden = torch.cat(list(self._last_hidden_states(self._prompts(questions))))
+        return hidden, self.label_rows[(hidden @ self.label_rows.T).argmax(-1)]
+
+    def _last_hidden_states(self, prompts: list[Prompt]) -> Iterator[Tensor]:
+        """(N, D) on the CPU for each batch, at the prompts' last positions."""
+        done = 0
+        while done < len(prompts):
+            batch = prompts[done : done + max(1, BATCH_TOKENS // len(prompts[done]))]
+            batch = [prompt for prompt in batch if len(prompt) <= 2 * len(batch[0])]
+            ids = pad_sequence([torch.tensor(prompt) for prompt in batch], batch_first=True).to(self.model.device)
+            with torch.no_grad(), use_profile(self.profile, self.model.device):
+                hidden = self.model.hidden_states(ids)[range(len(batch)), [len(prompt) - 1 for prompt in batch]]
             done += len(batch)
-            yield
-
-    def _prediction(self, answer: _WeighedAnswer | None) -> Prediction:
-        if answer is None:
-            return Prediction(note=TOO_LONG)
-        ids, confidence = answer.ids[:-1] if answer.stopped else answer.ids, answer.probability
-        if self.calibration:
-            confidence = (1 + math.tanh((self.calibration[0] * _log_odds(confidence) + self.calibration[1]) / 2)) / 2
-        repetitive = not self.choices and repeated_4gram_fraction(ids) > REPETITIVE
-        return Prediction(answer_text(self.tokenizer, ids), confidence, None if answer.stopped else CUT_OFF, repetitive)
+            yield hidden.float().cpu()
 
 
 def fit_calibration(confidences: list[float], right: list[bool]) -> tuple[float, float]:

@@ -8,7 +8,8 @@ from statistics import fmean, mode
 from typing import Any
 from warnings import catch_warnings
 
-from niels_gpt.evaluation.answering import Prediction
+from niels_gpt.data.corpus import plain_prompt
+from niels_gpt.evaluation.answering import CUT_OFF, TOO_LONG, Prediction
 from niels_gpt.evaluation.questions import Question
 from niels_gpt.evaluation.tool_calls import grade_calls
 
@@ -28,7 +29,7 @@ def grade(
     wrong = sorted((pair for pair in wrong if pair[1].text is not None), key=lambda pair: -(pair[1].confidence or 0))
     scores = {
         "answers": len(questions),
-        "stopped": fmean(prediction.note is None for prediction in predictions),
+        "stopped": fmean(prediction.note not in (CUT_OFF, TOO_LONG) for prediction in predictions),
         "empty": fmean(not text for text in texts),
         "repetitive": fmean(prediction.repetitive for prediction in predictions),
         **_agreement(questions, texts, are_labels),
@@ -45,8 +46,8 @@ def grade(
     if fmean(_is_json(question.answers[0]) for question in questions) >= MOSTLY_JSON:
         scores["valid_json"] = fmean(map(_is_json, texts))
     if trained:
-        known = {_plain(question.text) for question in trained}
-        scores["known_prompts"] = sum(_plain(question.text) in known for question in questions)
+        known = {plain_prompt(question.text) for question in trained}
+        scores["known_prompts"] = sum(plain_prompt(question.text) in known for question in questions)
         guesses = {
             "commonest_answer": [mode(question.answers[0] for question in trained)] * len(questions),
             "word_model": _word_model(trained, questions, are_labels),
@@ -90,10 +91,6 @@ def _word_model(trained: list[Question], questions: list[Question], are_labels: 
         with catch_warnings(action="ignore"):  # of classes with few rows
             return LinearSVC(random_state=0).fit(known, answers).predict(asked).tolist()
     return [answers[row] for row in pairwise_distances_argmin(asked, known, metric="cosine")]
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
 
 
 def _is_json(text: str) -> bool:

@@ -1,9 +1,7 @@
 """What a model is asked and what it should say: from chats, or from a stage's caches."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -20,9 +18,8 @@ from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.provenance import ChatTask
 from niels_gpt.runtime.chat_format import END_THINK, Message, Part
 from niels_gpt.runtime.request import MAX_CHARS_PER_TOKEN
-from niels_gpt.runtime.tools import CALL, ToolFormat
+from niels_gpt.runtime.tools import ToolFormat
 
-LABELLED = 0.98  # answers are labels if this share of those held out also occurs in training
 BASELINE_ROWS = 20_000  # the most from which a baseline learns
 
 Sources = Mapping[str, Examples | ExtendedExamples]
@@ -95,29 +92,12 @@ def validation_questions(data: StageData, tokenizer: TextTokenizer, eval_tokens:
     return cached_questions(data.val, tokenizer, eval_tokens and max(1, rows * eval_tokens // tokens))
 
 
-def task_of(data: StageData, tokenizer: TextTokenizer) -> ChatTask:
+def task_of(data: StageData) -> ChatTask:
     """What a model that trains on these chats remembers of them."""
     if STAGES[data.stage].content != "chat":
         return {}
     tables = (read_losses(data.caches[data.sources[name].folder]).columns for name in data.train)
-    task: ChatTask = {"columns": columns} if (columns := next(filter(None, tables), None)) else {}
-    labels = sorted({answer_text(tokenizer, ids) for ids in _label_ids(data, bool(tokenizer.chat_format.labels))})
-    if labels and not any(CALL in label for label in labels):  # calls that repeat are still no closed list
-        task["labels"] = labels
-    return task
-
-
-@lru_cache(maxsize=1)  # every checkpoint asks
-def _label_ids(data: StageData, of_specialist: bool) -> set[tuple[int, ...]]:
-    if of_specialist:
-        return set(_answers(data.train))
-    held_out = Counter(_answers(data.val) if data.held_out else ())
-    known = sum(held_out[answer] for answer in set(filter(held_out.__contains__, _answers(data.train))))
-    return set(_answers(data.train)) if known and known >= LABELLED * held_out.total() else set()
-
-
-def _answers(sources: Sources) -> Iterator[tuple[int, ...]]:
-    return (tuple(ids[start:end].tolist()) for ids, spans in _chats(sources, None) for start, end in spans)
+    return {"columns": columns} if (columns := next(filter(None, tables), None)) else {}
 
 
 def _chats(sources: Sources, limit: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:

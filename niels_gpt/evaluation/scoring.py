@@ -1,7 +1,6 @@
 """A model's metrics on text and chats: its loss, and whether its own answers are right, stop or go round in circles."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from niels_gpt.common.console import log, progress
 from niels_gpt.data.examples import Example, halves
+from niels_gpt.data.labels import label_key, rows_have_labels, spellings
 from niels_gpt.data.packing import IGNORE_INDEX, pack
 from niels_gpt.evaluation.answering import TOO_LONG, Answerer, Prediction
 from niels_gpt.evaluation.grading import grade, wilson_interval
@@ -69,15 +69,37 @@ def _losses(model: GPT, examples: list[Example], seq_len: int) -> Iterator[tuple
 def answer_metrics(
     saved: SavedModel, questions: list[Question], trained: list[Question], cap: int | None = None
 ) -> tuple[dict[str, Any], list[Prediction]]:
-    """A label model is held to its labels, as by `predict`, unless these rows are mostly about something else."""
-    labels = set(saved.task.get("labels", ()))
-    unknown = sum(labels.isdisjoint(question.answers) for question in questions)
-    if unknown > len(questions) / 2:
-        saved = replace(saved, task={})
-    elif unknown:
-        log(f"{unknown:,} of {len(questions):,} rows have an answer that is none of the model's labels.")
+    """The scores of the model's answers, and the answers. A label that is right has its row's spelling."""
     with progress("answering") as update:
         predictions = Answerer(saved, cap=cap)(questions, update)
     if unanswered := sum(prediction.text is None for prediction in predictions):
         log(f"{unanswered:,} of {len(questions):,} rows count as wrong, because {TOO_LONG}.")
-    return grade(questions, predictions, "labels" in saved.task, trained), predictions
+    if not _ask_for_labels(saved, questions, trained):
+        return grade(questions, predictions, False, trained), predictions
+
+    spelling = spellings(answer for question in questions for answer in question.answers)
+
+    def respelled(text: str) -> str:
+        return spelling.get(label_key(text), text)
+
+    def with_one_spelling(rows: list[Question]) -> list[Question]:
+        return [row._replace(answers=list(map(respelled, row.answers))) for row in rows]
+
+    predictions = [said._replace(text=said.text and respelled(said.text)) for said in predictions]
+    scores = grade(with_one_spelling(questions), predictions, True, with_one_spelling(trained))
+    return scores, [
+        said._replace(text=next((answer for answer in asked.answers if respelled(answer) == said.text), said.text))
+        for asked, said in zip(questions, predictions, strict=True)
+    ]
+
+
+def _ask_for_labels(saved: SavedModel, questions: list[Question], trained: list[Question]) -> bool:
+    """Whether the right answers are labels: mostly the model's own, or by the rule that `--config task` follows."""
+    if labels := set(map(label_key, saved.tokenizer.chat_format.labels or ())):
+        if unknown := sum(labels.isdisjoint(map(label_key, question.answers)) for question in questions):
+            log(f"{unknown:,} of {len(questions):,} rows have an answer that is none of the model's labels.")
+        return unknown <= len(questions) / 2
+    rows = [(question.text, question.answers[0]) for question in questions]
+    known = [(question.text, question.answers[0]) for question in trained]
+    is_known = set(spellings(answer for _, answer in known)).issuperset(label_key(answer) for _, answer in rows)
+    return rows_have_labels(rows + known if is_known else rows)

@@ -36,6 +36,13 @@ def model_card(saved: SavedModel, scores: Scores | None) -> str:
     return printable("\n\n".join(blocks)) + "\n"
 
 
+def labels_notice(saved: SavedModel) -> str | None:
+    """That the export of a specialist holds text from its training data."""
+    if not (labels := saved.tokenizer.chat_format.labels):
+        return None
+    return f"This model only chooses among {len(labels):,} labels. Its files hold their names as plain text."
+
+
 def _introduction(saved: SavedModel) -> list[str]:
     config = saved.model.config
     parameters = sum(weight.numel() for weight in saved.model.parameters())
@@ -46,6 +53,8 @@ def _introduction(saved: SavedModel) -> list[str]:
         f"and a context of {config.max_seq_len:,} tokens.\n"
         "A model this small knows little, and states wrong things with confidence. It can recite its training text."
     )
+    if notice := labels_notice(saved):
+        blocks.append(notice)
     if saved.base:
         licence = saved.base["licence"] or "not stated in its files"
         blocks.append(f"Its weights come from {_plain(saved.base['name'])} (licence: {_plain(licence)}).")

@@ -53,12 +53,23 @@ class Stage(TypedDict):
     reproduction: NotRequired[Reproduction]
 
 
+class NoveltyModel(TypedDict):
+    """What a specialist needs to tell that a prompt is unlike its training rows. See `evaluation/novelty.py`."""
+
+    components: str  # principal components of hidden states, as little-endian FP16 in Base64
+    median: FiniteFloat
+    spread: Annotated[FiniteFloat, Field(gt=0)]
+
+
 class ChatTask(TypedDict, total=False):
-    """What a model remembers of the chats that it trained on last."""
+    """What a model remembers of the chats that it trained on last. A specialist's labels are in its chat format.
+
+    Earlier releases stored answers here, under `labels`. Validation drops that key, so no new export copies it.
+    """
 
     columns: TableColumns
-    labels: Annotated[list[str], Field(min_length=1)]
     calibration: tuple[FiniteFloat, FiniteFloat]  # the slope and the offset for the log-odds of its confidence
+    novelty: NoveltyModel
 
 
 class Provenance(TypedDict):

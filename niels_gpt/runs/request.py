@@ -26,6 +26,8 @@ from niels_gpt.config.flags import SOURCE_FLAGS, Flags, apply_data_flags, budget
 from niels_gpt.config.settings import BUDGETS, Settings
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.config.validation import check_together, validated
+from niels_gpt.data.further_chats import refuse_another_job
+from niels_gpt.data.sources.kinds import KINDS, kind_of
 from niels_gpt.runs.folder import RUNS, Run
 from niels_gpt.runs.lineage import is_stale
 from niels_gpt.runtime.errors import UserError, check_format_version, read_json_object
@@ -107,15 +109,20 @@ def resolve(config: PathLike | None, flags: Flags, stage: StageName | None = Non
     earlier_chats = deepcopy(values["sft"]["sources"])
     apply_data_flags(values, flags)
     same_start = earlier_init in (values["init"], values["init"] and absolute_path(values["init"]))
-    if "sft" in stages and (restart or same_start) and _adds_chats(run, values["sft"], earlier_chats, restart):
+    named_paths = [[*map(absolute_path, source["path"])] for source in values["sft"]["sources"].values()]
+    adds = "sft" in stages and (restart or same_start) and _adds_chats(run, values["sft"], earlier_chats, restart)
+    if adds:
         started = [each for each in started if each != "sft"]
     probe = validated(overridden(values, overrides))
     stages = [each for each in stages if probe.stage(each).sources or not STAGES[each].optional] or stages
     if probe.init:  # it can stand in for the earlier stages
         stages = [each for each in stages if probe.stage(each).sources or each == stages[-1]]
-    changes = budget_overrides(flags, stages, overrides) | overrides
     own = read_config(name, inherited=False) if name and name not in preset_names() else {}
-    given = {*stored.given, *flattened(changes), *flattened(own)}
+    named = {*stored.given, *flattened(overrides), *flattened(own)}
+    if stages == ["pretrain", "sft"] and "sft" not in started and _chats_are_unasked_for(probe, named):
+        stages = ["pretrain"]
+    changes = budget_overrides(flags, stages, overrides) | overrides
+    given = named | flattened(changes).keys()
     values = _with_absolute_paths(validated(overridden(values, changes)).model_dump())
     values = suited_to_the_chats(values, record.values, given, started)
     for each in stages:
@@ -124,8 +131,17 @@ def resolve(config: PathLike | None, flags: Flags, stage: StageName | None = Non
     settings = validated(values).in_run(run.path)
     if not settings.auto or started:  # else its choices come first
         check_together(settings, stages)
+    if adds and not any(source["path"] in named_paths for source in earlier_chats.values()):
+        refuse_another_job(settings, [each for each in settings.sft.sources if each not in earlier_chats])
     auto = stored.auto if settings.auto else AutoRecord()
     return Request(run, stages, restart, settings, list(flattened(overrides)), given, record, auto)
+
+
+def _chats_are_unasked_for(settings: Settings, named: set[str]) -> bool:
+    """Whether the user brought text of their own, and SFT would download chats that only a preset names."""
+    has_own_text = any(source.path for name, source in settings.pretrain.sources.items() if name != "notes")
+    downloads = any(KINDS[kind_of(name, one)].on_hub and not one.path for name, one in settings.sft.sources.items())
+    return has_own_text and downloads and not any(key.startswith("sft.") for key in named if "sources" in key)
 
 
 def _adds_chats(run: Run, sft: Values, earlier: Values, restart: bool) -> bool:

@@ -21,7 +21,7 @@ from niels_gpt.evaluation.questions import task_of
 from niels_gpt.runs.checkpoint import read_checkpoint, settings_of
 from niels_gpt.runs.folder import RUNS, Run
 from niels_gpt.runs.migrations import FORMAT_VERSION, migrate
-from niels_gpt.runs.provenance import Stage, checked_provenance
+from niels_gpt.runs.provenance import NoveltyModel, Stage, checked_provenance
 from niels_gpt.runs.resuming import changes_since_start, refuse_changes
 from niels_gpt.runtime.errors import UserError, check_format_version
 
@@ -101,8 +101,8 @@ class TrainState(BaseModel, allow_inf_nan=False):
     progress: NonNegativeFloat = 0.0  # through the budget, from 0 to 1
     warmup_start: NonNegativeInt = 0  # the learning rate warms up again when the budget grows after it has fallen
     initial_val_loss: float | None = None
-    calibration: tuple[float, float] | None = None  # of a label model, at the last validation,
-    predictions: list[tuple[str | None, float | None]] = []  # with its answers and how sure it was
+    calibration: tuple[float, float] | None = None  # of a specialist, at the last validation
+    novelty: NoveltyModel | None = None  # likewise
     replayed: list[tuple[list[int], list[int]]] | None = None  # prompts and answers; empty if it replays text
     summary: dict[str, Any] | None = None  # once the stage has finished
 
@@ -114,11 +114,13 @@ def provenance_so_far(module: "StageModule") -> Any:
     stage = Stage(
         stage=module.stage, seq_len=data.seq_len, figures=metrics, held_out=data.held_out, sources=data.credits()
     )
-    task = task_of(data, module.datamodule.tokenizer)
+    task = task_of(data)
     if STAGES[module.stage].content == "preferences" and "columns" in (earlier := module.provenance.get("task", {})):
         task["columns"] = earlier["columns"]
-    if "labels" in task and module.state.calibration:
+    if module.is_specialist and module.state.calibration:
         task["calibration"] = module.state.calibration
+    if module.state.novelty:
+        task["novelty"] = module.state.novelty
     return module.provenance | {"stages": [*module.provenance["stages"], stage], "task": task}
 
 

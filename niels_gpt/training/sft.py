@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from niels_gpt.config.settings import Settings
+from niels_gpt.data.labels import stage_chats
 from niels_gpt.evaluation.log_probs import log_probability_chunks, token_losses
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runtime.errors import UserError
@@ -49,7 +50,7 @@ class SFTModule(ChatModule):
         if given if knows_labels else not settings.sft.label_layers:
             return start
         try:
-            chats = specialist.stage_chats(settings, self.stage)
+            chats = stage_chats(settings, self.stage)
         except UserError:
             if knows_labels:  # a checkpoint opens without its data
                 return start

@@ -4,12 +4,9 @@ It is an ordinary decoder throughout. Training only leaves out the work on its z
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,14 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from niels_gpt.config.settings import Settings
-from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.label_pieces import with_label_pieces
-from niels_gpt.data.reading import active_sources
-from niels_gpt.data.sources import is_streamed, read_source
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.labels import MAX_LABELS, new_labels
 from niels_gpt.data.stage_data import StageData
-from niels_gpt.evaluation.questions import LABELLED
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runtime.chat_format import ChatFormat, Message
 from niels_gpt.runtime.config import ModelConfig
@@ -32,7 +24,7 @@ from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.frozen import freeze_tables, parts_of
 
-FEW_LABELS, MAX_LABELS = 5, 20_000
+FEW_LABELS = 5
 MARGIN = 4.0  # the right label's logit is to be twice this above the others'
 DECAY_PASSES, DECAY_STEPS = 0.7, 175  # how long the tables remember, and at least
 MEAN_GAIN = 20.0  # so that the mean outweighs the last token
@@ -42,33 +34,10 @@ TURN, LABEL_WEIGHT, STOP_WEIGHT = 0, 60.0, -400.0
 TRAINED_ROWS, COUNTED_TOKENS = 8192, 2**22  # of the embedding: those of the commonest tokens
 
 
-def stage_chats(settings: Settings, stage: StageName, limit: int | None = None) -> list[list[Message]]:
-    """Those of the stage's sources, before any is split or encoded. `limit` holds for each that is streamed."""
-    chats: list[Any] = []
-    for name, source in active_sources(settings, stage).items():
-        records = read_source(name, source, STAGES[stage].content, settings.data_folder / "downloads", Dropped())
-        with closing(records):
-            chats += (record.content for record in islice(records, limit if is_streamed(name, source) else None))
-    if not chats:
-        raise UserError(f"Nothing in the sources of {STAGES[stage].title} can be used. Check their paths and format.")
-    return chats
-
-
-def are_labels(chats: list[list[Message]]) -> bool:
-    """Whether nearly any row, if it were held out, would find its answer among the others."""
-    rows = {(chat[-2]["content"], chat[-1]["content"]) for chat in chats}
-    counts, plain = (
-        Counter(answer for _, answer in rows),
-        all(len(chat) <= 3 and "tool_calls" not in chat[-1] for chat in chats),
-    )
-    return plain and len(counts) <= MAX_LABELS and sum(n for n in counts.values() if n > 1) >= LABELLED * len(rows)
-
-
 def as_specialist(start: SavedModel, chats: list[list[Message]], layers: int | None) -> SavedModel:
     """One that is a specialist already keeps its weights, and gains the labels that are new."""
     known = start.tokenizer.chat_format.labels or {}
-    said = (turn["content"] for chat in chats for turn in chat if turn["role"] == "assistant")
-    answers = Counter(answer for answer in said if answer not in known)
+    answers = new_labels(chats, known)
     once = sum(count == 1 for count in answers.values())
     if len(answers) > MAX_LABELS or "" in answers or once > max(FEW_LABELS, answers.total() / 2):
         raise UserError(

@@ -54,7 +54,7 @@ def fitted(chat_run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("my tickets")
     table, held_out = write_csv(folder / "train.csv", tickets(400, 0)), write_csv(folder / "val.csv", tickets(60, 1))
     flags = "--run-dir", folder / "run", "--init", chat_run, "--chat", table, "--val-chat", held_out, "--steps", 60
-    settings = tiny({"sft.batch_size": 16, "sft.lr": 0.02, "sft.eval_every": 15})
+    settings = tiny({"sft.batch_size": 16, "sft.lr": 0.02, "sft.eval_every": 15, "sft.label_layers": 2})
     return folder / "run", command("fit", "--stage", "sft", *flags, "--system", "Route.", *settings).out
 
 

@@ -103,10 +103,10 @@ def test_a_specialist_resumes_and_gains_labels(specialist, tmp_path, chat_file):
         == weights(run / "sft/last.ckpt").keys()
     )
     more, _ = table(tmp_path / "more.csv", 100, {"new one": "return"})
-    command("fit", "--stage", "sft", "--run-dir", run, "--chat", more, "--steps", 150)
-    assert open_model(str(run)).task["labels"] == sorted([*SIGNS, "new one"])
+    command("fit", "--stage", "sft", "--run-dir", run, "--chat", specialist / "a.csv", more, "--steps", 150)
+    assert set(open_model(str(run)).tokenizer.chat_format.labels) == {*SIGNS, "new one"}
     assert read_json(run / "sft/summary.json")["val_exact_match"] > 0.9
-    free_text = "fit", "--stage", "sft", "--run-dir", run, "--chat", chat_file
+    free_text = "fit", "--stage", "sft", "--run-dir", run, "--chat", more, chat_file
     assert "only chooses among labels" in command(*free_text, code=2).err
 
 
@@ -118,7 +118,7 @@ def test_labels_that_prompts_spell_keep_their_meaning_and_further_rows_their_col
         (tmp_path / name).write_text("said,team,note\n" + "".join(lines))
         return tmp_path / name
 
-    columns = "--prompt-column", "said", "--answer-column", "team"
+    columns = "--prompt-column", "said", "--answer-column", "team", "--set", "sft.label_layers=2"
     task(tmp_path / "run", save_model(tmp_path / "base"), rows("a.csv", 150), *columns, "--steps", 60)
     assert read_json(tmp_path / "run/sft/summary.json")["val_exact_match"] > 0.8
     shown = command(

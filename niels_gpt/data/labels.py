@@ -1,0 +1,113 @@
+"""Which answers are labels, and which spellings mean the same label."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+from niels_gpt.config.settings import Settings, SourceSettings
+from niels_gpt.config.stages import STAGES, StageName
+from niels_gpt.data.corpus import plain_prompt
+from niels_gpt.data.reading import active_sources
+from niels_gpt.data.sources import is_streamed, read_source
+from niels_gpt.data.sources.records import Dropped
+from niels_gpt.runtime.chat_format import Message
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.tools import CALL
+
+MAX_LABELS = 20_000
+MIN_REPEATED_SHARE = 0.98  # of the rows have an answer that another prompt has too
+MAX_SENTENCE_SHARE = 1 / 3  # of the distinct answers, since a few labels may have long names
+MAX_LABEL_WORDS = 5
+NEARLY_ALL = 0.9
+SAMPLED_PROMPTS = 50
+
+Chat = list[Message]
+
+
+def stage_chats(settings: Settings, stage: StageName, limit: int | None = None) -> list[Chat]:
+    """The chats of the stage's sources, before any is split or encoded. `limit` holds for each streamed source."""
+    chats = []
+    for name, source in active_sources(settings, stage).items():
+        chats += source_chats(settings, stage, name, source, limit if is_streamed(name, source) else None)
+    if not chats:
+        raise UserError(f"Nothing in the sources of {STAGES[stage].title} can be used. Check their paths and format.")
+    return chats
+
+
+def source_chats(settings: Settings, stage: StageName, name: str, source: SourceSettings, limit: int | None) -> Any:
+    """The first `limit` chats of one source, as a list."""
+    records = read_source(name, source, STAGES[stage].content, settings.data_folder / "downloads", Dropped())
+    with closing(records):
+        return [record.content for record in islice(records, limit)]
+
+
+def are_labels(chats: list[Chat]) -> bool:
+    """Whether each chat is one exchange, whose answer comes from a closed list."""
+    if any(len(chat) > 3 or "tool_calls" in chat[-1] for chat in chats):
+        return False
+    return rows_have_labels([(chat[-2]["content"], chat[-1]["content"]) for chat in chats])
+
+
+def rows_have_labels(rows: Sequence[tuple[str, str]]) -> bool:
+    """Whether the answers of these (prompt, answer) rows repeat, are short names, and are not taken from the prompt."""
+    prompts_of: dict[str, dict[str, str]] = defaultdict(dict)
+    for prompt, answer in rows:
+        prompts_of[label_key(answer)][plain_prompt(prompt)] = prompt  # copies of a row are no repetition
+    counts = [len(prompts) for prompts in prompts_of.values()]
+    if not 0 < len(counts) <= MAX_LABELS or sum(n for n in counts if n > 1) < MIN_REPEATED_SHARE * sum(counts):
+        return False
+    answers = spellings(answer for _, answer in rows).values()
+    if fmean(_is_sentence(answer) or _is_structured(answer) for answer in answers) > MAX_SENTENCE_SHARE:
+        return False
+    # A list of choices stands in every prompt. What is extracted stands in its own prompts only.
+    sample = [prompt for prompt, _ in rows[:: len(rows) // SAMPLED_PROMPTS + 1]]
+    extracted = [
+        _stands_in(answer, prompts_of[label_key(answer)].values()) and not _stands_in(answer, sample)
+        for answer in answers
+    ]
+    return fmean(extracted) <= 0.5
+
+
+def _is_sentence(answer: str) -> bool:
+    words = max(len(member.split()) for member in _members(answer))
+    return words > MAX_LABEL_WORDS or (words > 2 and answer[-1] in ".!?؟।") or answer.endswith(tuple("。！？"))
+
+
+def _is_structured(answer: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(answer), dict | list)
+    return CALL in answer
+
+
+def _stands_in(answer: str, prompts: Iterable[str]) -> bool:
+    """Whether nearly all of the prompts hold the answer, or each member of its set, as whole words."""
+    patterns = [re.compile(rf"(?<![a-z0-9]){re.escape(member)}(?![a-z0-9])") for member in _members(answer.casefold())]
+    return fmean(all(pattern.search(prompt.casefold()) for pattern in patterns) for prompt in prompts) >= NEARLY_ALL
+
+
+def _members(label: str) -> list[str]:
+    """The members of a set such as "billing, repair". A comma between digits belongs to a number."""
+    return [" ".join(member.split()) for member in re.split(r"[;|]|(?<!\d),|,(?!\d)", label)]
+
+
+def label_key(label: str) -> str:
+    """What all spellings of a label share. Case, spacing, the ".0" of a whole number and a set's order mean nothing."""
+    return "|".join(sorted(re.sub(r"^(-?\d+)\.0+$", r"\1", member) for member in _members(label.casefold())))
+
+
+def spellings(answers: Iterable[str]) -> dict[str, str]:
+    """The commonest spelling of each label, by its key. A tie does not depend on the order of the rows."""
+    counts = Counter(answers)
+    return {label_key(answer): answer for answer in sorted(counts, key=lambda answer: (counts[answer], answer))}
+
+
+def new_labels(chats: list[Chat], known: Iterable[str]) -> Counter[str]:
+    """How often the chats give each label that is not yet known, under its commonest spelling."""
+    answers = [turn["content"] for chat in chats for turn in chat if turn["role"] == "assistant"]
+    spelling, known_keys = spellings(answers), set(map(label_key, known))
+    return Counter(spelling[key] for key in map(label_key, answers) if key not in known_keys)
