@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("--model", metavar="M", help="a run (default: the newest), checkpoint, bundle, Transformers folder or hub id")
     add("--input", metavar="FILE", required=True, help="a table: CSV, Excel, JSON, JSON Lines or Parquet")
-    add("--out", metavar="FILE", required=True, help="its name ends in .csv, .jsonl or .parquet")
+    add("--out", metavar="FILE", required=True, help="its name ends in .csv, .xlsx, .jsonl or .parquet")
     add("--prompt-column", metavar="C", action="append", help="the user's turn (default: as in training)")
     add("--system", metavar="TEXT", help="a system turn for rows that have none (default: as in training)")
     add("--encoding", metavar="NAME", help="of the input, where the detected one is wrong")

@@ -16,18 +16,24 @@ COMPARISON = Path("comparison.html")
 def report(args: argparse.Namespace) -> None:
     if args.out and Path(args.out).suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out names the page's file, so it must end in .html (found {args.out}).")
-    from niels_gpt.reporting.page import write_report
-    from niels_gpt.runs.folder import Run
+    from niels_gpt.common.outputs import write_output
+    from niels_gpt.common.storage import atomic_write
+    from niels_gpt.reporting.page import render_report
+    from niels_gpt.runs.folder import Run, StageFolder
 
-    runs = [Run(user_path(path)) for path in args.runs] or [Run.newest()]
+    paths = [user_path(path) for path in args.runs]
+    runs = [Run(stage.path if (stage := StageFolder.named_by(path)) else path) for path in paths] or [Run.newest()]
     out = user_path(args.out) if args.out else runs[0].report if len(runs) == 1 else COMPARISON
-    write_report(runs, out, private_samples=args.samples)
+    page = render_report(runs, private_samples=args.samples)
+    is_the_runs_own = out.resolve() == runs[0].report.resolve()
+    with atomic_write(out) if is_the_runs_own else write_output(out) as file:
+        file.write(page)
     print(printable(str(out)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("niels-gpt report", description=__doc__, allow_abbrev=False)
-    parser.add_argument("runs", metavar="RUN", nargs="*", help="run directories (default: the newest run in runs/)")
+    parser.add_argument("runs", metavar="RUN", nargs="*", help="folders of runs or stages (default: the newest run)")
     parser.add_argument("--out", metavar="FILE", help=f"default: RUN/report.html, or {COMPARISON} for several runs")
     parser.add_argument("--samples", action="store_true", help="also show the samples of a model that read --notes")
     return run_command(parser, report, argv)

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import psutil
 from filelock import FileLock, Timeout
 
 from niels_gpt.common.console import log
@@ -20,7 +22,9 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # macOS gives its RENAME_SWAP the same va
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{path.name}.partial")
+    """Yield a file that takes the place of `path` once it is whole. Each process writes a file of its own."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    _remove_abandoned_partials(path)
     try:
         with partial.open("wb") as file:
             yield file
@@ -29,12 +33,21 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
         sync(path.parent)
     except OSError as error:
-        if error.errno and not error.filename:  # as on a full disk
+        if error.errno and error.filename in (None, str(partial)):  # A full disk names no file.
             error.filename = str(path)
         raise
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _remove_abandoned_partials(path: Path) -> None:
+    """Delete what killed processes had begun to write for `path`, which can be as large as a checkpoint."""
+    pattern = re.compile(rf"\.{re.escape(path.name)}(?:\.(\d{{1,9}}))?\.partial")
+    with suppress(OSError):
+        for file in path.parent.iterdir():
+            if (match := pattern.fullmatch(file.name)) and not (match[1] and psutil.pid_exists(int(match[1]))):
+                file.unlink()
 
 
 def sync(path: Path) -> None:
@@ -101,6 +114,8 @@ def locked(folder: Path, name: str, *, wait: bool) -> Iterator[None]:
             raise FolderInUseError(folder) from None
         log(f"Waiting for another command that is working in {folder}")
         lock.acquire()
+    with suppress(OSError):
+        os.utime(lock.lock_file)  # Its date tells when a command last began to work here.
     try:
         yield
     finally:

@@ -85,6 +85,10 @@ class Cache:
     def mask(self, document: int) -> np.ndarray:
         return self._slice(document, ".mask")
 
+    def close(self) -> None:
+        """Unmap the shards, since Windows cannot delete a file that is mapped. Reading maps them again."""
+        self._mapped.cache_clear()
+
     def _slice(self, document: int, suffix: str) -> np.ndarray:
         shard = int(np.searchsorted(self._first_documents, document, side="right")) - 1
         start, stop = self._starts[document : document + 2] - self._starts[self._first_documents[shard]]

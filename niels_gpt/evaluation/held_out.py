@@ -1,7 +1,7 @@
 """The text and the chats to score: a user's files or a run's validation data, cut as training cuts them."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -43,9 +43,12 @@ def default_window(saved: SavedModel) -> int:
 
 
 def from_files(
-    saved: SavedModel, model: Path, content: Content, source: SourceSettings, scratch: Path
+    saved: SavedModel, model: Path, content: Content, source: SourceSettings, scratch: Path, cleanup: ExitStack
 ) -> Iterator[tuple[str, ScoredData]]:
-    """What the model never saw and what it trained on, each under its key. The caches go into `scratch`."""
+    """What the model never saw and what it trained on, each under its key.
+
+    The caches go into `scratch`, and `cleanup` closes them.
+    """
     stages: list[StageData] = []
     dropped, seq_len, doubt = Dropped(), _trained_window(saved, content), None
     try:
@@ -80,6 +83,7 @@ def from_files(
         entries = dict(zip((content, content + TRAINED_ON), parts, strict=True))
         for key, corpus.entries in entries.items():
             cache = ensure_cache(scratch, key, corpus, encoder, DataSettings().shard_tokens)
+            cleanup.callback(cache.close)
             dropped += Dropped(cache.dropped)
             caches |= {key: cache} if cache.index["text_tokens"].any() else {}
     if not caches:
@@ -115,6 +119,8 @@ def from_run(saved: SavedModel, model: Path) -> dict[str, ScoredData]:
     try:
         for data, limit in data_of_stages(saved, model, follow_init=False):
             content = STAGES[data.stage].content
+            if content in found or content + TRAINED_ON in found:  # Further chats went on from this stage.
+                continue
             scored = ScoredData(content, data.val, data.val_weights, data.seq_len, limit and -(-limit // len(data.val)))
             if content == "chat":
                 scored.questions = dict(enumerate(cached_questions(data.val, saved.tokenizer)))

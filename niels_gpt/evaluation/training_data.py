@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from niels_gpt.common.paths import user_path
+from niels_gpt.common.paths import as_strings, user_path
 from niels_gpt.config.files import RECORD_KEY
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.config.stages import STAGES, Content
@@ -14,7 +14,9 @@ from niels_gpt.data.cache_building import ensure_cache
 from niels_gpt.data.corpus import Corpus, chat_bytes, content_hash
 from niels_gpt.data.encoding import Encoder
 from niels_gpt.data.preparation import Preparation
-from niels_gpt.data.readers.prompts import has_columns
+from niels_gpt.data.readers import fields
+from niels_gpt.data.readers.fields import plain_name
+from niels_gpt.data.readers.prompts import check_extra_columns, extra_columns, prompt_columns, table_rows
 from niels_gpt.data.sources import read_source
 from niels_gpt.data.sources.records import Dropped, Record, TableColumns
 from niels_gpt.data.split import SPLITTERS, occurs_in
@@ -25,8 +27,10 @@ from niels_gpt.runtime.errors import UserError, read_bytes, read_json_object
 
 
 def stage_folder(model: Path, stage: str) -> StageFolder:
-    """`model` is a run or a checkpoint in one. For anything else, the folder holds no settings."""
-    return StageFolder(model.absolute().parent) if model.is_file() else Run(model).stage(stage)
+    """`model` is a run, or a stage or a checkpoint in one. For anything else, the folder holds no settings."""
+    if model.is_file():
+        return StageFolder(model.absolute().parent)
+    return StageFolder.named_by(model) or Run(model).stage(stage)
 
 
 def data_of_stages(
@@ -52,6 +56,11 @@ def data_of_stages(
                 yield preparation.opened(saved.tokenizer, record["caches"]), limit
         except (KeyError, TypeError, AttributeError):
             raise UserError(f"{file} is damaged.") from None
+        if continued := getattr(settings.stage(name), "continues", None):
+            # If the earlier stage was deleted, this one stands in for it, since it holds the earlier chats too.
+            earlier = run.stage(continued)
+            model, is_init = earlier.path if earlier.resolved_settings.exists() else folder.path, False
+            continue
         is_init = bool(settings.init and not record.get("pretraining"))
         if is_init and not follow_init:
             return
@@ -65,7 +74,7 @@ def read_as_in_training(
 ) -> Iterator[Record]:
     """A path in one of the stages' sources is read with its settings, but for those that are `given`.
 
-    Any other table is read by the `columns` that the model remembers, if it has them.
+    Any other table is read by the `columns` that the model remembers.
     """
     known = [
         (name, source, Path(root)) for data in stages for name, source in data.listed.items() for root in source.path
@@ -75,10 +84,26 @@ def read_as_in_training(
             (name, source) for name, source, root in known if user_path(path).resolve().is_relative_to(root.resolve())
         )
         name, source = next(inside, (content, SourceSettings()))
-        if content == "chat" and columns and not source.path and has_columns(path, given.encoding, columns):
-            source = source.model_copy(update=columns)
+        if content == "chat" and columns and not source.path:
+            source = _with_remembered_columns(path, given, columns)
         changes = given.model_dump(exclude_defaults=True) | {"path": [path], "max_tokens": None}
         yield from read_source(name, source.model_copy(update=changes), content, Path(), dropped)
+
+
+def _with_remembered_columns(path: str, given: SourceSettings, columns: TableColumns) -> SourceSettings:
+    """Return the settings that read a table as `predict` would. One without the model's prompt columns is refused."""
+    sample, _ = fields.sampled(table_rows(path, given.encoding, Dropped(), columns["prompt_columns"]), Dropped())
+    if not sample:  # None of several files has those columns.
+        sample, _ = fields.sampled(table_rows(path, given.encoding, Dropped()), Dropped())
+    if not sample or any(fields.holds_turns(fields.with_plain_names(*row)) for row in sample):
+        return SourceSettings()  # These are whole chats.
+    spelled = fields.column_names(sample)
+    chosen = prompt_columns(path, spelled, given.prompt_columns, columns["prompt_columns"])
+    if not given.prompt_columns:
+        check_extra_columns(path, extra_columns(spelled, chosen), columns["prompt_columns"])
+    has_answers = set(map(plain_name, as_strings(columns["answer_column"]))) <= set(map(plain_name, spelled))
+    answers = columns["answer_column"] if has_answers else None
+    return SourceSettings().model_copy(update={"prompt_columns": list(chosen.prompts), "answer_column": answers})
 
 
 def separate(corpus: Corpus, stages: list[StageData], system: str | None) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ from niels_gpt.formats.hf.importing import import_transformers
 from niels_gpt.formats.model_folder import HUB_ID, ModelFolder
 from niels_gpt.formats.reproduction import with_reproductions
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
-from niels_gpt.runs.folder import RUNS, Run
+from niels_gpt.runs.folder import RUNS, Run, checkpoint_of
 from niels_gpt.runs.lineage import objection
 from niels_gpt.runs.provenance import TASK_FILE, checked_provenance
 from niels_gpt.runtime.errors import UserError, library_reading, read_json_object
@@ -20,25 +20,28 @@ from niels_gpt.runtime.errors import UserError, library_reading, read_json_objec
 _KINDS = "a run directory, a checkpoint, a bundle, a Transformers or PEFT folder or a hub id (owner/name)"
 
 
-def open_model(name: str, *, for_export: bool = False, enable_thinking: bool | None = None) -> SavedModel:
-    """`name` is a run directory, a checkpoint, a bundle, a Transformers or PEFT folder or a hub id.
+def open_model(
+    name: str, *, strict: bool = False, for_export: bool = False, enable_thinking: bool | None = None
+) -> SavedModel:
+    """`name` is the folder of a run or a stage, a checkpoint, a bundle, a Transformers or PEFT folder or a hub id.
 
-    `for_export` adds to the stages of a checkpoint how to train them again, for the model card, and refuses a run
-    whose final checkpoint is stale, or worse than its start. `enable_thinking` goes to a chat template.
+    `strict` refuses a run whose result is stale, unfinished or worse than its start, which is otherwise only logged.
+    `for_export` adds to the stages of a checkpoint how to train them again, for the model card.
+    `enable_thinking` goes to a chat template.
     """
     path = user_path(name)
-    if is_run := (run := Run(path)).exists():
-        path = run.final_checkpoint()
+    if chosen := checkpoint_of(path):
+        path = chosen
         log(f"Using {path}")
     if path.is_file():
         if path.suffix in (".safetensors", ".json", ".gguf"):
             raise UserError(f"{name} is a {path.suffix} file. Give {_KINDS}.")
         _keeps_its_format(enable_thinking, name)
         saved = saved_model(checkpoint := read_checkpoint(path), path)
-        if is_run and (problem := objection(run, path, checkpoint)):
-            if for_export:
-                raise UserError(f"{problem}, or take it as it is with --model {path}")
-            log(f"{problem}.")
+        if chosen and (problem := objection(Run(path.parent.parent), path, checkpoint)):
+            if strict:
+                raise UserError(f"{problem}\nTo use this checkpoint as it is, give --model {path}")
+            log(problem)
         return replace(saved, stages=with_reproductions(saved.stages, checkpoint)) if for_export else saved
     folder = find_folder(name)
     origin = folder.hub_id or path

@@ -1,6 +1,7 @@
 """What `evaluate` does: it measures a model, and leaves the scores in its run for the report."""
 
 import math
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from niels_gpt.common.console import log
 from niels_gpt.common.memory import tune_allocator
+from niels_gpt.common.outputs import reserve_output
 from niels_gpt.common.paths import user_path
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.config.stages import Content
@@ -53,10 +55,11 @@ def evaluate(
         raise UserError(f"Unknown quantization {quantize!r}. Use one of: {', '.join(QUANTIZATIONS)}.")
     tasks, place = parse_tasks(task), device_of(device, quantize)
     name = model or str(Run.newest().path)
-    saved = open_model(name)
+    saved = open_model(name, strict=True)
     saved.model.to(place)
     tune_allocator(place)
-    results, files = measure(saved, name, sources, tasks, limit, quantize, predictions)
+    with reserve_output(predictions) if predictions else nullcontext():
+        results, files = measure(saved, name, sources, tasks, limit, quantize, predictions)
     keep_in_run(saved, user_path(name), Scores.model_validate(results), files, sampled=limit is not None)
     return results
 
@@ -78,11 +81,13 @@ def measure(
     if quantize:  # after the hash, which ties the scores to the export that they describe
         quantize_model(saved.model, quantize)
         results["quantize"] = quantize
-    with TemporaryDirectory(prefix="niels-gpt-") as scratch:
+    with ExitStack() as cleanup:
+        # A temporary folder that cannot be deleted must not cost the results.
+        scratch = cleanup.enter_context(TemporaryDirectory(prefix="niels-gpt-", ignore_cleanup_errors=True))
         model = user_path(name)
         data = {} if sources or tasks else from_run(saved, model)
         for content, source in sources.items():
-            data |= from_files(saved, model, content, source, Path(scratch))
+            data |= from_files(saved, model, content, source, Path(scratch), cleanup)
         # Every input is read before anything is scored, so that a mistake shows early.
         items = {task: read_task(task, path, limit) for task, path in tasks.items()}
 

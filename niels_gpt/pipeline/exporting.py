@@ -8,24 +8,27 @@ import torch
 
 from niels_gpt.common.console import log
 from niels_gpt.common.paths import user_path
-from niels_gpt.config.stages import STAGES
 from niels_gpt.evaluation.held_out import TRAINED_ON, from_run
 from niels_gpt.evaluation.scoring import loss_metrics
+from niels_gpt.evaluation.training_data import stage_folder
 from niels_gpt.formats.bundle.exporting import export_bundle
-from niels_gpt.formats.gguf.exporting import export_gguf
-from niels_gpt.formats.gguf.weights import FILE_TYPES, rounded
 from niels_gpt.formats.hf.adapter_export import export_adapter
 from niels_gpt.formats.hf.exporting import TORCH_DTYPES, export_transformers
 from niels_gpt.formats.loading import open_model
 from niels_gpt.formats.model_card import PRIVATE_WARNING
 from niels_gpt.formats.weights import tensor_map
 from niels_gpt.runs.checkpoint import SavedModel
-from niels_gpt.runs.folder import Run
+from niels_gpt.runs.folder import Run, StageFolder, checkpoint_of
 from niels_gpt.runs.provenance import holds_private_data, weights_sha256
 from niels_gpt.runs.scores import Scores, kept_files, read_scores
 from niels_gpt.runtime.errors import UserError
 
-DTYPES = {"bundle": ["f32"], "transformers": list(TORCH_DTYPES), "gguf": list(FILE_TYPES), "peft": ["f32"]}
+DTYPES = {
+    "bundle": ["f32"],
+    "transformers": list(TORCH_DTYPES),
+    "gguf": ["f32", "f16", "bf16", "q8_0", "q4_0"],
+    "peft": ["f32"],
+}
 ROUNDING_TOKENS = 8192  # both losses are of the same tokens, so a few show their difference
 
 
@@ -49,27 +52,30 @@ def export(
     if max_new_tokens is not None and format != "bundle":
         raise UserError("--max-new-tokens is for bundles. The other formats have no cap.")
 
-    run = Run(user_path(given)) if (given := model or run_dir) else Run.newest()
-    if run_dir and not run.exists():
+    name = model or run_dir or str(Run.newest().path)
+    path = user_path(name)
+    if run_dir and not checkpoint_of(path):
         raise UserError(f"{run_dir} is not a run directory. Give the one that `fit` used, or use --model.")
     measured = None if scores is None else read_scores(user_path(scores))
-    saved = open_model(model or str(run.path), for_export=True)
-    check_scores(measured, saved, run)
+    saved = open_model(name, strict=True, for_export=True)
+    check_scores(measured, saved, path)
     if holds_private_data(saved.provenance):
         log(PRIVATE_WARNING)
     folder = user_path(out or ("bundle" if format == "bundle" else f"bundle-{format}"))
-    origin = _origin(run)
+    origin = _origin(path)
     if format == "bundle":
         saved.model.config = replace(saved.model.config, max_new_tokens=max_new_tokens)
         export_bundle(saved, folder, measured, origin)
     elif format == "transformers":
         export_transformers(saved, folder, measured, origin, dtype)
     elif format == "peft":
-        export_adapter(saved, run.final_checkpoint() if run.exists() else run.path, folder, measured, origin)
+        export_adapter(saved, checkpoint_of(path) or path, folder, measured, origin)
     else:
+        from niels_gpt.formats.gguf.exporting import export_gguf  # Only this format needs the `gguf` library.
+
         export_gguf(saved, folder, dtype, measured, origin)
     if dtype != "f32":
-        log(_rounding_cost(saved, run.path, format, dtype))
+        log(_rounding_cost(saved, path, format, dtype))
     return folder
 
 
@@ -84,6 +90,8 @@ def _rounding_cost(saved: SavedModel, path: Path, format: str, dtype: str) -> st
     before = loss_metrics(saved, data)
     weights = saved.model.state_dict()
     if format == "gguf":
+        from niels_gpt.formats.gguf.weights import rounded
+
         for name, weight in weights.items():
             weight.copy_(rounded(weight, dtype, name == "lm_head.weight"))
     else:  # that file holds Granite's and Gemma's weights without their multipliers
@@ -97,20 +105,18 @@ def _rounding_cost(saved: SavedModel, path: Path, format: str, dtype: str) -> st
     )
 
 
-def _origin(given: Run) -> Run | None:
-    """The run that was given, or whose own checkpoint was. Its untouched exports may be replaced."""
-    path = given.path.resolve()
-    above = Run(path.parent.parent)
-    own = [file for name in STAGES for file in (above.stage(name).best, above.stage(name).last)]
-    run = above if path in own else given
+def _origin(path: Path) -> Run | None:
+    """Return the run that `path` is, or whose stage or checkpoint it is. Its untouched exports may be replaced."""
+    stage = StageFolder.named_by(path.resolve())
+    run = stage.run if stage else Run(path)
     return run if run.settings_file.exists() else None
 
 
-def check_scores(scores: Scores | None, saved: SavedModel, run: Run) -> None:
+def check_scores(scores: Scores | None, saved: SavedModel, path: Path) -> None:
     """Scores that a run keeps are only pointed out: an export depends on its checkpoint and its options alone."""
     if scores is None:
         for stage in saved.stages[-1:]:
-            if kept := kept_files(run.stage(stage["stage"])).get(stage["figures"]["steps"]):
+            if kept := kept_files(stage_folder(path, stage["stage"])).get(stage["figures"]["steps"]):
                 log(f"To put this checkpoint's task scores on its model card, add --scores {kept}")
     elif scores.weights_sha256 != weights_sha256(saved.model):
         raise UserError(

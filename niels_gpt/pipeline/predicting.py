@@ -9,18 +9,26 @@ from typing import Any
 
 from niels_gpt.common.console import log, progress
 from niels_gpt.common.memory import tune_allocator
+from niels_gpt.common.outputs import reserve_output
 from niels_gpt.config.settings import SourceSettings
-from niels_gpt.data.readers.columns import Columns
 from niels_gpt.data.readers.fields import Row, plain_name
-from niels_gpt.data.readers.prompts import asking, prompt_columns, table_rows
+from niels_gpt.data.readers.prompts import (
+    arrow_table,
+    asking,
+    check_extra_columns,
+    extra_columns,
+    prompt_columns,
+    table_rows,
+)
 from niels_gpt.data.sources.records import Dropped, describe, listed
-from niels_gpt.data.table_writing import check_table_name, write_table
+from niels_gpt.data.table_writing import check_rows_fit, check_table_name, write_extended_parquet, write_table
 from niels_gpt.evaluation.answering import PREDICTED, Answerer, Prediction
 from niels_gpt.evaluation.questions import question_of
 from niels_gpt.formats.loading import open_model
 from niels_gpt.formats.model_card import has_learned_to_answer
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.folder import Run
+from niels_gpt.runtime.chat_format import Message
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.options import device_of
 
@@ -35,24 +43,38 @@ def predict(model: str | None, source: SourceSettings, out: Path, cap: int | Non
     if not (spelled := _survey(read(dropped := Dropped()))[0]):  # a fault in the file shows before any work
         cure = "Give CSV, Excel, JSON or Parquet, with a header row."
         raise UserError(f"{source.path[0]} has no rows ({describe(dropped)}). {cure}")
-    saved = open_model(name := model or str(Run.newest().path))
+    saved = open_model(name := model or str(Run.newest().path), strict=True)
     if not has_learned_to_answer(saved):
         raise UserError(f"{name} was only pretrained, and cannot answer. Teach it with fit --stage sft --chat TABLE.")
     remembered = saved.task["columns"]["prompt_columns"] if "columns" in saved.task else []
     columns = prompt_columns(source.path[0], spelled, source.prompt_columns, remembered)
-    spelled, total = _survey(read(dropped := Dropped(), needed := [*columns.messages, *columns.prompts]))
+    needed = [*columns.messages, *columns.prompts]
+    spelled, total = _survey(read(dropped := Dropped(), needed))
+    extras = extra_columns(spelled, columns)
+    if not (source.prompt_columns or columns.messages):
+        check_extra_columns(source.path[0], extras, remembered)
+    check_rows_fit(out, (row.values for row in read(Dropped(), needed)))
     names = _output_names(spelled)
-    log(f"Answering {total:,} rows, from {listed(needed)}" + f". Left out: {describe(dropped)}" * bool(dropped))
+    left_out = f". Left out: {describe(dropped)}" if dropped else ""
+    log(f"Answering {total:,} rows, from {listed([*needed, *extras])}{left_out}")
     saved.model.to(place := device_of(device, None))
     tune_allocator(place)
     notes: Counter[str | None] = Counter()
 
     def rows() -> Iterator[dict[str, Any]]:
-        for values, prediction in _predictions(saved, read(Dropped(), needed), source, columns, cap, total):
+        asked = ((row.values, asking(row, columns, extras, source)) for row in read(Dropped(), needed))
+        for values, prediction in _predictions(saved, asked, cap, total):
             notes[prediction.note] += 1
             yield {names[name]: cell for name, cell in values.items()} | prediction.cells()
 
-    write_table(out, [*names.values(), *PREDICTED], rows())
+    with reserve_output(out):
+        typed = arrow_table(source.path[0], source.encoding, needed) if out.suffix.lower() == ".parquet" else None
+        if typed is None:
+            write_table(out, [*names.values(), *PREDICTED], rows())
+        else:
+            renamed = [names[name] for name in typed.column_names]
+            typed = typed if renamed == typed.column_names else typed.rename_columns(renamed)
+            write_extended_parquet(out, typed, list(PREDICTED), rows())
     return {"out": str(out), "rows": total, "notes": {note: count for note, count in notes.items() if note}}
 
 
@@ -72,12 +94,13 @@ def _output_names(spelled: list[str]) -> dict[str, str]:
 
 
 def _predictions(
-    saved: SavedModel, rows: Iterator[Row], source: SourceSettings, columns: Columns, cap: int | None, total: int
+    saved: SavedModel, asked: Iterator[tuple[dict[str, Any], list[Message] | str]], cap: int | None, total: int
 ) -> Iterator[tuple[dict[str, Any], Prediction]]:
+    """`asked` has each row's cells, with its chat or else the reason why it has none."""
     answer = Answerer(saved, cap=cap)
     with progress("answering") as update:
         for start in range(0, total, CHUNK_ROWS):
-            chunk = [(row.values, asking(row, columns, source)) for row in islice(rows, CHUNK_ROWS)]
+            chunk = list(islice(asked, CHUNK_ROWS))
             questions = [question_of(saved, chat) for _, chat in chunk if isinstance(chat, list)]
             answers = iter(answer(questions, update, start, total))
             for values, chat in chunk:

@@ -1,15 +1,16 @@
 """What one stage of one run has done so far, as its files tell. A key with a default may be absent from them."""
 
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
 from niels_gpt.config.settings import SourceSettings
-from niels_gpt.config.stages import STAGES, StageName
+from niels_gpt.config.stages import STAGES
 from niels_gpt.data.sources import is_notes
-from niels_gpt.runs.folder import Run
+from niels_gpt.runs.folder import Run, StageFolder
 from niels_gpt.runs.lineage import is_stale
 from niels_gpt.runs.scores import FileScore, Outcome, TaskScore, kept_files, read_scores
 from niels_gpt.runtime.errors import UserError, parse_json, read_bytes, read_json_object
@@ -132,13 +133,13 @@ class Label(NamedTuple):
 
 
 class History:
-    def __init__(self, run: Run, label: Label, stage: StageName, earlier: list["History"]) -> None:
-        folder = run.stage(stage)
+    def __init__(self, folder: StageFolder, label: Label) -> None:
+        stage = folder.stage
         self.run, self.stage = label, stage
         self.resolved = _read_file(folder.resolved_settings, Resolved)
         self.options = _read_file(folder.resolved_settings, Options, section=stage)
         self.record = self.resolved.record
-        self.stale = is_stale(run, stage)
+        self.stale = folder.path.name == stage and is_stale(folder.run, stage)
 
         # Before the logs, which are whole once there is a summary.
         self.summary = _read_file(folder.summary, Summary) if folder.summary.exists() else None
@@ -162,8 +163,7 @@ class History:
         short = self.options.short_context
         self.short_context = short if short and short < self.record.seq_len else None
 
-        notes = {name for name, source in self.options.sources.items() if is_notes(name, source)}
-        self.read_notes: bool = bool(notes & self.record.caches.keys()) or any(one.read_notes for one in earlier)
+        self.read_notes = _has_read_notes(folder, visited=set())
 
     def _read_files(self, paths: list[Path], model: type[Model]) -> Iterator[Model]:
         for path in filter(Path.exists, paths):
@@ -183,6 +183,22 @@ class History:
         return entries
 
 
+def _has_read_notes(folder: StageFolder, visited: set[Path]) -> bool:
+    """Tell whether the stage read notes, or an earlier stage of its run did, or a run that `--init` led from."""
+    if folder.path.resolve() in visited or not folder.resolved_settings.exists():
+        return False
+    visited.add(folder.path.resolve())
+    resolved = _read_file(folder.resolved_settings, Resolved)
+    sources = _read_file(folder.resolved_settings, Options, section=folder.stage).sources
+    if any(is_notes(name, source) and name in resolved.record.caches for name, source in sources.items()):
+        return True
+    earlier = [folder.run.stage(name) for name in takewhile(lambda name: name != folder.stage, STAGES)]
+    if resolved.init and (init := Path(resolved.init)).is_absolute():
+        stage = StageFolder.named_by(init)
+        earlier += [stage] if stage else [Run(init).stage(name) for name in STAGES]
+    return any(_has_read_notes(each, visited) for each in earlier)
+
+
 def _read_file(path: Path, model: type[Model], section: str | None = None) -> Model:
     values = read_json_object(path)
     try:
@@ -197,19 +213,24 @@ def _parse_metrics(values: Any) -> Measurement:
 
 
 def read_histories(runs: list[Run]) -> Iterator[History]:
-    """Of every stage that has begun. A run is named by its folder alone: those above it may name the user."""
+    """Yield the history of every stage that has begun. A single stage's folder may be given in place of a run.
+
+    A run is named by its folder alone, since those above it may name the user.
+    """
     by_place = {run.path.resolve(): run for run in runs}
     if len(by_place) > MAX_RUNS:
         raise UserError(f"A page can tell {MAX_RUNS} runs apart, and {len(by_place)} were given. Compare fewer.")
-    names = [place.name for place in by_place]
+    names = [f"{place.parent.name}/{place.name}" if StageFolder.named_by(place) else place.name for place in by_place]
     for number, (name, run) in enumerate(zip(names, by_place.values(), strict=True)):
-        if not run.exists():
+        only_stage = StageFolder.named_by(run.path)
+        if not (only_stage or run.exists()):
             raise UserError(f"{run.path} is not a run directory. Give the one that `fit` used, such as runs/NAME.")
         label = Label(name if names.count(name) == 1 else f"{name} ({number + 1})", colour=number)
-        histories: list[History] = []
-        for stage in STAGES:
-            if run.stage(stage).resolved_settings.exists():
-                histories.append(History(run, label, stage, earlier=histories))
-        if not histories:
-            raise UserError(f"{run.path} has not begun to train. Wait for it, or start it: fit --run-dir {run.path}")
-        yield from histories
+        folders = [only_stage] if only_stage else [run.stage(stage) for stage in STAGES]
+        begun = [folder for folder in folders if folder.resolved_settings.exists()]
+        if not begun:
+            cure = f"Wait for it, or start it: fit --run-dir {run.path}"
+            earlier = [folder.path for stage in STAGES for folder in run.moved_aside(stage)]
+            hint = f"\nThe earlier stage is still there: report {earlier[-1]}" if earlier else ""
+            raise UserError(f"{run.path} has not begun to train. {cure}{hint}")
+        yield from [History(folder, label) for folder in begun]

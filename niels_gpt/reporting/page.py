@@ -23,10 +23,17 @@ _TEMPLATES = Environment(
 _TEMPLATES.globals |= {"findings": findings, "plots": plots, "tables": tables, "scores": scores, "version": __version__}
 
 
-def write_report(runs: list[Run], out: Path, private_samples: bool = False) -> None:
-    """The same logs give the same bytes. Pages get sent around, so samples that may recite notes must be asked for."""
+def render_report(runs: list[Run], private_samples: bool = False) -> bytes:
+    """Return the page about some runs or stages.
+
+    The same logs give the same bytes. Pages get sent around, so samples that may recite notes must be asked for.
+    """
     page = _TEMPLATES.get_template("page.html").render(
         all_histories=list(read_histories(runs)), all_stages=STAGES.values(), private_samples=private_samples
     )
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_bytes(out, printable(page).encode())
+    return printable(page).encode()
+
+
+def write_report(runs: list[Run], out: Path) -> None:
+    """Write a page that belongs to a run, and is replaced whenever the run changes."""
+    write_bytes(out, render_report(runs))

@@ -1,12 +1,14 @@
 """Which weights a stage starts from, and whether its result still stands for the run."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from niels_gpt.config.demo import learns_the_primer
 from niels_gpt.config.files import RECORD_KEY
 from niels_gpt.config.stages import STAGES, StageName
-from niels_gpt.runs.folder import Run
+from niels_gpt.runs.folder import Run, StageFolder
 from niels_gpt.runtime.checksums import sha256_file
 from niels_gpt.runtime.errors import UserError, read_json_object
 
@@ -51,19 +53,78 @@ def is_stale(run: Run, stage: StageName) -> bool:
 
 
 def objection(run: Run, path: Path, checkpoint: dict[str, Any]) -> str | None:
-    """Why `checkpoint`, the run's final one at `path`, should not be taken for the run's result. With the cure."""
-    stage = path.parent.name
-    if is_stale(run, stage):
-        return (
-            f"{path} is stale: the {STAGES[str(STAGES[stage].starts_from)].title} has changed since it began. "
-            f"Bring it up to date with `niels-gpt fit --stage {stage} --run-dir {run.path}`"
-        )
-    *earlier, last = checkpoint["provenance"]["stages"]
+    """Say why `checkpoint`, which stands for its stage at `path`, should not be taken for the run's result.
+
+    The text names the cure and has no full stop. It names any earlier model that can be used instead.
+    """
+    folder = StageFolder(path.parent)
+    stage, is_current = folder.stage, folder.path.name == folder.stage
+    fit = f"niels-gpt fit --stage {stage} --run-dir {run.path}"
+    if is_current and is_stale(run, stage):
+        parent = STAGES[str(STAGES[stage].starts_from)].title
+        return f"{path} is stale: the {parent} has changed since it began. Bring it up to date with `{fit}`"
+    if (step := _unfinished_step(folder, path, checkpoint)) is not None:
+        problem = f"{folder.path} is unfinished: it has only reached step {step:,}"
+        if not is_current:
+            return problem
+        return f"{problem}. If it has stopped, resume it with `{fit}`.{run.earlier_model_hint(stage)}".removesuffix(".")
+    return _harm_done(folder, path, checkpoint)
+
+
+def _unfinished_step(folder: StageFolder, path: Path, checkpoint: dict[str, Any]) -> int | None:
+    """Return the step of the stage's last checkpoint, unless the stage has finished."""
+    if folder.summary.exists():
+        return None
+    if folder.started and path != folder.last:  # A user's own Trainer may finish a stage and write no summary.
+        checkpoint = _read(folder.last)
+    state = checkpoint["tally"]
+    return None if state["summary"] or state.get("progress") == 1 else checkpoint["global_step"]
+
+
+def _harm_done(folder: StageFolder, path: Path, checkpoint: dict[str, Any]) -> str | None:
+    """Describe the earliest stage that only did harm, among this one and those of the run that it began from."""
+    start = _starting_stage(folder, checkpoint)
+    *earlier_stages, last = checkpoint["provenance"]["stages"]
+    if start and (checkpoint["provenance"]["base"] or len(earlier_stages) > 1):  # Random weights cannot be harmed.
+        earlier = _read(start.best)
+        is_its_start = len(earlier["provenance"]["stages"]) == len(earlier_stages)
+        if is_its_start and (problem := _harm_done(start, start.best, earlier)):
+            return f"{path} began from a stage that only did harm. {problem}"
     before, after = checkpoint["tally"].get("initial_val_loss"), last["figures"].get("val_loss")
-    worse = (earlier or checkpoint["provenance"]["base"]) and before and after and after >= before
-    if worse and not (STAGES[stage].content == "chat" and learns_the_primer(checkpoint["settings"])):
-        return (
-            f"The start was better: the validation loss of {path} is {after:.3f}, and it was {before:.3f} before "
-            f"this training. Train again with --stage {stage} --restart and a lower {stage}.lr or more data"
-        )
-    return None
+    began_trained = earlier_stages or checkpoint["provenance"]["base"]
+    if not (began_trained and before and after and after >= before):
+        return None
+    if STAGES[folder.stage].content == "chat" and learns_the_primer(checkpoint["settings"]):
+        return None
+    if _kept_its_accuracy(folder, last["figures"]["steps"]):
+        return None
+    problem = (
+        f"The start was better: the validation loss of {path} is {after:.3f}, and it was {before:.3f} before "
+        f"this training. Train again with --stage {folder.stage} --restart and a lower {folder.stage}.lr or more data"
+    )
+    return f"{problem}. The earlier model is still there: --model {start.best}" if start else problem
+
+
+def _starting_stage(folder: StageFolder, checkpoint: dict[str, Any]) -> StageFolder | None:
+    """Return the stage of the same run whose best checkpoint this one began from, if that is still there."""
+    run, settings = folder.run, checkpoint["settings"]
+    name = settings.get(folder.stage, {}).get("continues")
+    if not name and settings[RECORD_KEY]["pretraining"]:
+        name = _parent(run, folder.stage)
+    return run.stage(name) if name and run.stage(name).best.exists() else None
+
+
+def _kept_its_accuracy(folder: StageFolder, step: int) -> bool:
+    """Tell whether exact match is as high at `step` as at the start. Where it is measured, it outranks the loss."""
+    accuracy = {}
+    with suppress(OSError, ValueError, KeyError, TypeError), folder.metrics.open("rb") as log:
+        for metrics in map(json.loads, log):
+            if "val_exact_match" in metrics:
+                accuracy[metrics["step"]] = float(metrics["val_exact_match"])
+    return 0 in accuracy and accuracy.get(step, 0) > 0 and accuracy[step] >= accuracy[0]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    from niels_gpt.runs.checkpoint import read_checkpoint  # It imports torch, which a report does not need.
+
+    return read_checkpoint(path, "Name another checkpoint with --model.")

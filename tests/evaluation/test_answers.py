@@ -190,7 +190,7 @@ def test_predict_keeps_a_blank_last_row_and_leaves_out_a_cover_sheet(fitted, tmp
     [
         ("my card\nis lost\n", "out.csv", "has no column 'text'. Its columns are 'my card'"),
         ("text\n", "out.csv", "has no rows"),
-        ("text\nhi\n", "out.xlsx", "ends in .csv, .jsonl, .parquet"),
+        ("text\nhi\n", "out.xls", "ends in .csv, .jsonl, .parquet"),
         ("text\nhi\n", "in.csv", "would change the input"),
     ],
 )

@@ -172,7 +172,8 @@ def test_the_newest_run_is_the_default_and_the_table_shows_the_figures(chat_run,
     shutil.rmtree(tmp_path / "runs/moved/data/cache")
     assert "has no validation data" in command("evaluate", code=2).err
     (tmp_path / "runs/moved/sft/resolved_settings.json").write_text("{}")
-    assert "resolved_settings.json is damaged" in command("evaluate", code=2).err
+    error = command("evaluate", "--model", "runs/moved/sft/best.ckpt", code=2).err
+    assert "resolved_settings.json is damaged" in error
 
 
 @pytest.mark.parametrize("texts", [documents(30), documents(3, words=900)], ids=["documents", "blocks"])

@@ -88,7 +88,7 @@ def test_sft_is_stale_exactly_when_its_starting_weights_have_changed(run, chat_f
     error = export(run, tmp_path / "stale", code=2)
     assert "fit --stage sft" in error
     assert f"--model {run / 'sft/best.ckpt'}" in error
-    assert "is stale" in command("evaluate", "--model", run, "--limit", 1).err
+    assert "is stale" in command("evaluate", "--model", run, "--limit", 1, code=2).err
     assert "starts anew" in command("fit", "--run-dir", run).err
     export(run, tmp_path / "fresh")
 

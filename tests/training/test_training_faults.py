@@ -232,7 +232,7 @@ def test_a_failed_write_stops_the_run_and_keeps_the_last_checkpoint(fit, tmp_pat
     name, faulty = {
         "a checkpoint does not fit": ("last.ckpt", lambda: full_disk(50_000)),
         "a line does not fit": ("metrics.jsonl", lambda: full_disk((folder / "metrics.jsonl").stat().st_size + 20)),
-        "the folder is read-only": (".previous.ckpt.partial", lambda: read_only(folder)),
+        "the folder is read-only": ("previous.ckpt", lambda: read_only(folder)),
     }[fault]
     with ExitStack() as cleanup:
         at_step(monkeypatch, 4, lambda module: cleanup.enter_context(faulty()))

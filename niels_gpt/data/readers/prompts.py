@@ -1,16 +1,19 @@
 """A table whose rows are to be answered: each row as it was written, and what it asks."""
 
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from niels_gpt.common.paths import as_strings
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers import fields
+from niels_gpt.data.readers.arrow_rows import MARK as ARROW_MARK
 from niels_gpt.data.readers.chats import row_chat
 from niels_gpt.data.readers.columns import Columns, known_columns
 from niels_gpt.data.readers.fields import Row, is_blank, parsed_cell, plain_name, with_plain_names
+from niels_gpt.data.readers.input_file import InputFile
 from niels_gpt.data.readers.rows import data_files, read_rows
 from niels_gpt.data.readers.tool_calls import TOOLS
 from niels_gpt.data.readers.turns import role_of
@@ -18,21 +21,50 @@ from niels_gpt.data.sources.records import Dropped, TableColumns, listed
 from niels_gpt.runtime.chat_format import Message
 from niels_gpt.runtime.errors import UserError
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 _UNKNOWN = {"role": "assistant", "content": "?"}  # the readers of chats want an answer
 _ANSWER = "\0"  # the column that holds it
 
 
-def table_rows(path: str, encoding: str | None, dropped: Dropped, needed: Sequence[str] = ()) -> Iterator[Row]:
-    """With the names as they are spelled. Blank rows stay, except for the empty lines that end a file.
-
-    Of several sheets or files, one that has none of the `needed` columns is left out.
-    """
+def _tables(
+    path: str, encoding: str | None, dropped: Dropped, needed: Sequence[str]
+) -> Iterator[tuple[InputFile, Iterator[Row]]]:
+    """Yield each table with its rows. Of several sheets or files, one without any `needed` column is left out."""
     for file in data_files([path], dropped, encoding):
         sample, rows = fields.sampled(read_rows(replace(file, verbatim=True), dropped) or (), Dropped())
         names = {*map(plain_name, fields.column_names(sample))}
         if not sample or (needed and names and not file.named and names.isdisjoint(map(plain_name, needed))):
             dropped.leave_out(file.name, "tables without the prompt's column" if sample else "files without a table")
-            continue
+        else:
+            yield file, rows
+
+
+def arrow_table(path: str, encoding: str | None, needed: Sequence[str]) -> "pa.Table | None":
+    """Return the rows of `table_rows` with their types, if they all come from Parquet or Arrow files that agree."""
+    import pyarrow as pa
+    from pyarrow import ipc, parquet
+
+    tables = []
+    for file, _ in _tables(path, encoding, Dropped(), needed):
+        if not ARROW_MARK.match(file.head):
+            return None
+        with file.open_seekable() as stream:
+            if file.head.startswith(b"PAR1"):
+                tables.append(parquet.ParquetFile(stream).read(use_threads=False))
+            else:
+                reader = ipc.open_file(stream) if file.head.startswith(b"ARROW1") else ipc.open_stream(stream)
+                tables.append(reader.read_all())
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException:
+        return None
+
+
+def table_rows(path: str, encoding: str | None, dropped: Dropped, needed: Sequence[str] = ()) -> Iterator[Row]:
+    """With the names as they are spelled. Blank rows stay, except for the empty lines that end a file."""
+    for file, rows in _tables(path, encoding, dropped, needed):
         held: list[Row] = []
         for values, origin in rows:
             if not isinstance(values, dict):
@@ -49,26 +81,53 @@ def has_columns(path: str, encoding: str | None, columns: TableColumns) -> bool:
 
 
 def prompt_columns(path: str, spelled: Sequence[str], asked: Sequence[str], remembered: Sequence[str]) -> Columns:
-    """Those that were asked for, else those that the model trained on, else those with a usual name."""
+    """Return the columns that were asked for, else those that the model remembers.
+
+    Usual names count only for a model that remembers none. A column of whole chats suits every model.
+    """
     names = [plain_name(name) for name in spelled]
     as_trained = {plain_name(name): name for name in remembered}  # several columns put their names into the prompt
     wanted = [as_trained.get(plain_name(name), name) for name in asked or remembered]
     missing = [name for name in wanted if plain_name(name) not in names]
     if wanted and not missing:
         return Columns((), wanted, [_ANSWER], asked=True)
-    if not asked and (known := known_columns([*names, fields.ANSWER[0]])) and (known.messages or not wanted[1:]):
-        return known._replace(answers=[_ANSWER])
-    if not wanted and (texts := [name for name in names if name in fields.TEXT]) and not texts[1:]:
+    usual = known_columns([*names, fields.ANSWER[0]])
+    if usual and usual.messages and not asked:
+        return Columns(usual.messages, [] if wanted else usual.prompts, [_ANSWER])
+    if usual and not wanted:
+        others = set(names) - {"user", "assistant", *fields.SYSTEM}
+        if list(usual.prompts) != ["user"] or not others:  # Beside other columns, `user` may be who asked.
+            return usual._replace(answers=[_ANSWER])
+    elif not wanted and len(texts := [name for name in names if name in fields.TEXT]) == 1:
         return Columns((), texts, [_ANSWER], asked=True)
     fault = f"{path} has no column {missing[0]!r}" if missing else f"It cannot be told which column of {path} to answer"
     cure = "Name the user's turn with --prompt-column. A table needs a header row."
     raise UserError(f"{fault}. Its columns are {listed(spelled)}. {cure}")
 
 
-def asking(row: Row, columns: Columns, source: SourceSettings) -> list[Message] | str:
+def extra_columns(spelled: Sequence[str], columns: Columns) -> dict[str, str]:
+    """Return the columns that training would add to the prompt by their usual names, each with its kind."""
+    kinds = dict.fromkeys(fields.SYSTEM, "system")
+    if not columns.asked:
+        kinds |= dict.fromkeys(fields.CONTEXT, "context") | {"history": "history"}
+    prompts = set(map(plain_name, columns.prompts))
+    return {name: kinds[plain_name(name)] for name in spelled if plain_name(name) in kinds.keys() - prompts}
+
+
+def check_extra_columns(path: str, extras: dict[str, str], remembered: Sequence[str]) -> None:
+    """Refuse a column that would change the prompts of a model that may never have read such a column."""
+    if extras and remembered:
+        flags = " ".join(f"--prompt-column {shlex.quote(name)}" for name in remembered)
+        raise UserError(
+            f"{path} has a column {next(iter(extras))!r}, and it cannot be told whether the model trained on one. "
+            f"To use it as the system turn, give {flags}. To leave it out, rename it."
+        )
+
+
+def asking(row: Row, columns: Columns, extras: Iterable[str], source: SourceSettings) -> list[Message] | str:
     """The row's chat up to its last user turn, put together as for training, or else why it has none."""
     values: dict[str, Any] = with_plain_names(*row)
-    used = {*map(plain_name, columns.prompts), *columns.messages, *fields.CONTEXT, *fields.SYSTEM, "history", *TOOLS}
+    used = {*map(plain_name, (*columns.prompts, *extras)), *columns.messages, *TOOLS}
     values, dropped = {name: cell for name, cell in values.items() if name in used}, Dropped()
     for name in columns.messages:
         if isinstance(turns := parsed_cell(values.get(name)), list) and turns and isinstance(turns[-1], dict):
