@@ -24,37 +24,40 @@ MIN_VAL_TOKENS = 1000  # a source with fewer held out counts for less, whatever 
 
 
 class CacheRecord(BaseModel):
+    """Identifies the cache of a source, or of one part of a stream."""
+
     folder: str = Field(pattern=r"^[\w-]{1,100}$")
     meta_sha256: str
     fingerprint: str
-    max_tokens: int | None  # the limit that the source was read to
+    max_tokens: int | None  # The limit at which reading stopped; None if it reached the end.
 
 
 class Extension(CacheRecord):
-    """What was read beyond the source's earlier caches, once training had begun. All of it trains."""
+    """A later part of a stream. All of it is training data."""
 
     step: int
     first_draw: NonNegativeInt
 
 
 class SourceRecord(CacheRecord):
-    """What a resume needs to find a source's data in the same order."""
+    """The first part of a source, and all that a resume needs to draw its data in the same order."""
 
     dropped: dict[str, int]  # while reading; a cache counts what was dropped while encoding
+    weight: float | None = Field(None, gt=0, le=1)  # It stays as it began, so that validation losses compare.
     share: float | None = Field(None, gt=0, le=1)
     split_version: int = Field(1, ge=1, le=SPLIT_VERSION)
     budget: float | None = 0  # the tokens that the stage was last read for; None is all
-    drawn: NonNegativeInt = 0  # when the stage last read on
+    drawn: NonNegativeInt = 0  # The draws from this source when a plan was last raised.
     extensions: list[Extension] = []
-    planned_tokens: PositiveInt | None = None  # the limit that a long stream is read to while its first parts train
+    planned_tokens: PositiveInt | None = None  # The limit that a stream's parts are to reach.
 
     def planned_growth(self, part: CacheRecord) -> float:
         """How many times as large the source will be as it was after reading `part`."""
         return max(1, (self.planned_tokens or 0) / (part.max_tokens or math.inf))
 
     @property
-    def last_part(self) -> CacheRecord:
-        return self.extensions[-1] if self.extensions else self
+    def parts(self) -> list[CacheRecord]:
+        return [self, *self.extensions]
 
 
 def parsed_record(record: dict[str, Any]) -> dict[str, SourceRecord]:
@@ -100,13 +103,14 @@ class StageData:
             raise UserError("All of the training data is also validation data. Give different files for the two.")
         self.held_out = bool(self.val)
         self.val = self.val or train
-        self.weights = self._weights(
+        weights = self._weights(
             {name: len(part) * sources[name].planned_growth(sources[name]) for name, part in train.items()}
         )
+        self.weights = {name: sources[name].weight or weight for name, weight in weights.items()}
         self.val_weights = self._val_weights(MIN_VAL_TOKENS if version > 1 else 0)
         self.train = self._extended(train, list(indexes.values()))
 
-        growth = {name: source.planned_growth(source.last_part) for name, source in sources.items()}
+        growth = {name: source.planned_growth(source.parts[-1]) for name, source in sources.items()}
         self.sizes = sizes = {name: len(part) * growth[name] for name, part in self.train.items()}
         # The one that will run out first comes first.
         self.unread = sorted((name for name in self.train if growth[name] > 1), key=lambda name: -growth[name])
@@ -119,7 +123,8 @@ class StageData:
         # Lowering a small source's share from the start spreads it over the run, instead of spending it early.
         amounts = allot(min(self.planned_draws, sum(self.limits.values())), self.weights, self.limits)
         self.shares = {name: sources[name].share or share for name, share in resolve_weights(amounts, sizes).items()}
-        self.mixer = self.mixer_within(self.limits)
+        drawn = [sources[name].drawn for name in self.train]
+        self.mixer = Mixer(list(self.shares.values()), list(self.limits.values()), drawn)
 
     def _examples(self, record: CacheRecord, documents: np.ndarray) -> Examples:
         return EXAMPLES[STAGES[self.stage].content](self.caches[record.folder], documents, self.seq_len, self._seed)
@@ -150,16 +155,9 @@ class StageData:
     def _steps_within(self, steps: int | None, draws: float | None) -> int | None:
         return min(filter(None, (steps, math.ceil((draws or 0) / self.settings.batch_size))), default=None)
 
-    def mixer_within(self, limits: dict[str, int]) -> Mixer:
-        drawn = [self.sources[name].drawn for name in self.train]
-        return Mixer(list(self.shares.values()), [limits[name] for name in self.train], drawn)
-
-    def next_to_read(self, step: int | None) -> str | None:
-        """A source that the step needs more of than has been read. Without a step, any that is not yet read."""
-        if step is None or not self.unread:
-            return next(iter(self.unread), None)
-        needed = dict(zip(self.train, self.mixer.counts((step + 1) * self.settings.batch_size), strict=True))
-        return next((name for name in self.unread if needed[name] > self.train[name].first_repeat), None)
+    def draws_before(self, step: int) -> dict[str, int]:
+        """Return how many sequences each source gives to the steps before this one."""
+        return dict(zip(self.train, self.mixer.counts(step * self.settings.batch_size), strict=True))
 
     def examples_of_step(self, step: int) -> list[Example]:
         """A pure function of the seed and the step, counted from 0."""
@@ -202,5 +200,6 @@ class StageData:
         return [{"credit": credit_of(*source), "private": is_private(*source)} for source in used]
 
     def record(self) -> dict[str, Any]:
-        """Each source's `SourceRecord`, in plain values."""
-        return {name: source.model_dump() | {"share": self.shares.get(name)} for name, source in self.sources.items()}
+        """Return each source's `SourceRecord`, in plain values."""
+        mix = {name: {"weight": self.weights[name], "share": self.shares[name]} for name in self.train}
+        return {name: source.model_dump() | mix.get(name, {}) for name, source in self.sources.items()}

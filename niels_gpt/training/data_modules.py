@@ -23,8 +23,8 @@ from niels_gpt.config.stages import STAGES
 from niels_gpt.data.examples import Example
 from niels_gpt.data.packing import pack
 from niels_gpt.data.preparation import Preparation
-from niels_gpt.data.reading_ahead import read_for_step, reading_ahead
 from niels_gpt.data.stage_data import StageData
+from niels_gpt.data.streams import read_for_step, reading_ahead
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runs.resuming import changes_since_start
 from niels_gpt.runtime.errors import UserError

@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers import before_step, command, documents, read_json, tiny, weights, write_documents
 
-from niels_gpt.data import reading, reading_ahead
+from niels_gpt.data import reading, streams
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.training import data_modules
 
@@ -28,7 +28,7 @@ def stories(tmp_path_factory):
 
 @pytest.fixture
 def run(monkeypatch, stories, text_folder):
-    monkeypatch.setattr(reading, "FIRST_PART_TOKENS", 5000)
+    monkeypatch.setattr(streams, "FIRST_PART_TOKENS", 5000)
     changes = {"pretrain.sources.stdlib": "null", "model.n_layers": 1, "tokenizer.sample_bytes": 20_000}
     changes |= {"pretrain.sources.tinystories.path": stories, "pretrain.sources.tinystories.weight": 0.9}
     changes |= {"pretrain.sources.own.path": text_folder, "pretrain.sources.own.weight": 0.1}
@@ -58,7 +58,7 @@ def test_the_rest_is_read_while_training_and_the_weights_are_the_same_whoever_re
         before_step(patch, wait_for_the_reader)
         assert "are spent" not in run("fit", ahead).err
     assert found[:2] == [1, 4]
-    assert not [child for child in psutil.Process().children() if "reading_ahead" in str(child.cmdline())]
+    assert not [child for child in psutil.Process().children() if "data.streams" in str(child.cmdline())]
     mix = read_json(ahead / "pretrain/summary.json")["mix"]["tinystories"]
     assert mix["share"] == pytest.approx(0.9, abs=0.01)
     assert mix["repeats"] <= 1
@@ -89,13 +89,13 @@ def test_the_rest_is_read_while_training_and_the_weights_are_the_same_whoever_re
 @pytest.fixture
 def readings(monkeypatch):
     """Each further part's source, and the thread that took it in. No other process reads."""
-    noted, next_part = [], reading_ahead._next_part
+    noted, with_next_part = [], streams._with_next_part
 
-    def noting(preparation, tokenizer, name, entry):
+    def noting(reader, tokenizer, data, name, *more):
         noted.append((name, threading.current_thread()))
-        return next_part(preparation, tokenizer, name, entry)
+        return with_next_part(reader, tokenizer, data, name, *more)
 
-    monkeypatch.setattr(reading_ahead, "_next_part", noting)
+    monkeypatch.setattr(streams, "_with_next_part", noting)
     monkeypatch.setattr(data_modules, "reading_ahead", lambda *_: nullcontext())
     return noted
 

@@ -125,3 +125,11 @@ def test_a_larger_budget_reads_far_enough_in_long_documents(tmp_path):
     for steps in (1, 44):
         fit(tmp_path / "run", books, "--steps", steps, changes={"tokenizer.vocab_size": 300})
     assert read_json(tmp_path / "run/pretrain/summary.json")["mix"]["tinystories"]["repeats"] <= 1
+
+
+def test_a_new_stage_reads_on_if_its_first_part_falls_short(tmp_path):
+    """Nearly all of what the budget first reads are copies, which are dropped."""
+    rows = [json.dumps({"text": text}) + "\n" for text in documents(20) * 15 + documents(200, seed=1)]
+    (tmp_path / "rows.jsonl").write_text("".join(rows))
+    fit(tmp_path / "run", tmp_path / "rows.jsonl", "--steps", 8)
+    assert read_json(tmp_path / "run/pretrain/summary.json")["mix"]["tinystories"]["repeats"] <= 1

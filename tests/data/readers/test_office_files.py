@@ -65,6 +65,8 @@ def test_sheets_with_other_columns_are_left_out_and_named(prepare):
 def test_a_workbook_in_which_either_sheet_could_be_the_data_is_refused(prepare):
     data = workbook(first=[["complaint", "desk"], *TICKETS[1:]], people=CONTACTS)
     assert "either could be the data" in prepare(data, "chat", code=2)
+    shown = prepare(data, "chat", "--prompt-column", "Complaint", "--answer-column", "desk")
+    assert answers(shown) == dict(TICKETS[1:])
 
 
 def test_merged_cells_fill_down_and_formula_errors_are_blank(prepare):
