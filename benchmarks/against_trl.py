@@ -9,7 +9,6 @@ It needs the test dependencies, and Linux for the memory. Keep the machine idle.
 """
 
 import argparse
-import json
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -18,18 +17,14 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from common import BASE, fit, write_lines
+from common import BASE, even_sample, fit, read_json, read_lines, user_turn, write_lines
 from lightning.pytorch import Callback
 
 from niels_gpt import api
-from niels_gpt.config.settings import SourceSettings
-from niels_gpt.data.examples import even_picks
-from niels_gpt.data.sources import read_source
-from niels_gpt.data.sources.records import Dropped
 
 RATES = {False: (1e-4, 3e-4, 1e-3), True: (3e-4, 1e-3, 3e-3)}  # without and with LoRA
 SEARCH_SECONDS, SEARCH_ROWS, TEST_ROWS = 40, 32, 500
-SFT_STEPS, DPO_STEPS, TIMED_PAIRS, PER_STEP = 4, 100, 64, 8
+TIMED_CHATS, DPO_STEPS, TIMED_PAIRS, PER_STEP = 32, 100, 64, 8
 
 
 def apart(function: str, *args: Any) -> Any:
@@ -42,45 +37,58 @@ def _call(function: str, *args: Any) -> Any:
     return resolve_name(function)(*args)
 
 
-def read(path: Path, content: Any = "chat", **columns: Any) -> list[Any]:
-    source = SourceSettings(path=[str(path)], **columns)
-    return [record.content for record in read_source("rows", source, content, Path(), Dropped())]
+def used_bf16(stage: Path) -> bool:
+    """TRL computes in the precision that `fit` has chosen for this CPU."""
+    return read_json(stage / "resolved_settings.json")["record"]["precision"] == "bf16"
 
 
-def search(train: list[Any], val: list[Any]) -> dict[tuple[bool, float], Any]:
+def assistant_turn(text: str) -> list[dict[str, str]]:
+    return [{"role": "assistant", "content": text}]
+
+
+def instruction(row: dict[str, str]) -> list[dict[str, str]]:
+    """Return the user's turn of a row in the layout of Dolly or Alpaca."""
+    return user_turn("\n\n".join(filter(None, [row["instruction"], row.get("context") or row.get("input")])))
+
+
+def search(bf16: bool, train: list[Any], val: list[Any]) -> dict[tuple[bool, float], Any]:
     from trl_peer import sft_for
 
-    return {(lora, lr): sft_for(SEARCH_SECONDS, train, val, lora, lr, None) for lora in RATES for lr in RATES[lora]}
+    return {
+        (lora, lr): sft_for(bf16, SEARCH_SECONDS, train, val, lora, lr, None) for lora in RATES for lr in RATES[lora]
+    }
 
 
 def sql(work: Path, train_file: Path, test_file: Path) -> None:
-    columns = {"prompt_columns": ["columns", "question"], "answer_column": "sql"}
-    chats, tests = read(train_file, **columns), read(test_file, **columns)
-    tests = [tests[at] for at in even_picks(len(tests), TEST_ROWS)]
-    test = write_lines(work / "test.jsonl", [{"messages": chat} for chat in tests])
+    def question(row: dict[str, str]) -> list[dict[str, str]]:
+        return user_turn(f"columns: {row['columns']}\nquestion: {row['question']}")  # `fit` joins the columns so.
+
+    tests = even_sample(read_lines(test_file), TEST_ROWS)
+    test = write_lines(work / "test.jsonl", [{"messages": question(row)} for row in tests])
     # An empty system turn spares TRL the template's default one in every row.
     system = {"role": "system", "content": ""}
-    rows = [{"prompt": [system, asked], "completion": [answer]} for asked, answer in chats]
-    val, train = (
-        rows[:: len(rows) // SEARCH_ROWS],
-        [row for at, row in enumerate(rows) if at % (len(rows) // SEARCH_ROWS)],
-    )
+    rows = [
+        {"prompt": [system, *question(row)], "completion": assistant_turn(row["sql"])} for row in read_lines(train_file)
+    ]
+    every = len(rows) // SEARCH_ROWS
+    val, train = rows[::every], [row for at, row in enumerate(rows) if at % every]
 
     def exact_match(model: Path) -> str:
         api.predict(model=model, input=test, out=work / "said.jsonl", max_new_tokens=64)
-        said = [json.loads(line)["prediction"] for line in (work / "said.jsonl").read_text().splitlines()]
-        return f"{sum(text == chat[-1]['content'] for text, chat in zip(said, tests, strict=True)) / len(tests):.1%}"
+        said = [row["prediction"] for row in read_lines(work / "said.jsonl")]
+        return f"{sum(text == row['sql'] for text, row in zip(said, tests, strict=True)) / len(tests):.1%}"
 
     flags = "--prompt-column", "columns", "--prompt-column", "question", "--answer-column", "sql"
     seconds, summary = fit(
         work / "ours", "--config", "task", "--chat", train_file, *flags, "--time", "4m", "--set", "device=cpu"
     )
-    seen = summary["epochs"] * len(chats)
+    seen = summary["epochs"] * len(rows)
     print(f"ours: {exact_match(work / 'ours')} of {len(tests)}, after {seen:.0f} rows and {seconds:.0f} s", flush=True)
-    tried = apart("against_trl:search", train, val)
+    bf16 = used_bf16(work / "ours/sft")
+    tried = apart("against_trl:search", bf16, train, val)
     lora, lr = min(tried, key=lambda setting: tried[setting]["val_loss"])
     print(f"TRL, by LoRA and rate, after {SEARCH_SECONDS} s each: {tried}", flush=True)
-    seen = apart("trl_peer:sft_for", 600, train, val, lora, lr, work / "trl")["rows"]
+    seen = apart("trl_peer:sft_for", bf16, 600, train, val, lora, lr, work / "trl")["rows"]
     template = work / "trl/chat_template.jinja"  # it is asked as it was trained
     template.write_text(
         template.read_text().replace("You are a helpful AI assistant named SmolLM, trained by Hugging Face", "")
@@ -89,10 +97,7 @@ def sql(work: Path, train_file: Path, test_file: Path) -> None:
 
 
 class Stopwatch(Callback):
-    """The seconds in steps and in DPO's reference pass, and the chats of the user's data that they trained on."""
-
-    def __init__(self) -> None:
-        self.rows: list[dict[str, list[int]]] = []
+    """This times what comes before the first validation, which for DPO is the scoring of the reference."""
 
     def on_fit_start(self, *_: Any) -> None:
         self.started = time.perf_counter()
@@ -100,55 +105,49 @@ class Stopwatch(Callback):
     def on_sanity_check_start(self, *_: Any) -> None:
         self.before_steps = time.perf_counter() - self.started
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        chats = module.datamodule.data.examples_between(0, trainer.global_step * PER_STEP)
-        self.rows = [{"input_ids": ids.tolist(), "completion_mask": on.astype(int).tolist()} for ids, on in chats]
 
-
-def ours(stage: str, steps: int, run: Path, flags: dict[str, Any]) -> tuple[Stopwatch, dict[str, Any], float]:
-    overrides = {"device": "cpu", f"{stage}.eval_tokens": 1024, f"{stage}.eval_every": 1000}
+def ours(stage: str, steps: int, run: Path, flags: dict[str, Any]) -> tuple[float, float, float]:
+    """Return the seconds in steps, the seconds before them, and the peak memory in GB."""
+    settings = {"batch_size": PER_STEP, "eval_tokens": 1024, "eval_every": 1000}
+    overrides = {"device": "cpu"} | {f"{stage}.{key}": value for key, value in settings.items()}
+    watch = Stopwatch()
     summary = api.fit(
-        "finetune",
-        stage=stage,
-        run_dir=run,
-        steps=steps,
-        callbacks=[watch := Stopwatch()],
-        overrides=overrides,
-        **flags,
-    )[stage]
-    kept = Stopwatch()
-    kept.rows, kept.before_steps = watch.rows, watch.before_steps
-    return kept, summary, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        "finetune", stage=stage, run_dir=run, steps=steps, callbacks=[watch], overrides=overrides, **flags
+    )
+    return summary[stage]["train_seconds"], watch.before_steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def sft(work: Path, chats: Path) -> None:
-    watch, summary, _ = apart("against_trl:ours", "sft", SFT_STEPS, work / "ours", {"chat": chats})
-    tokens = sum(sum(row["completion_mask"]) for row in watch.rows)
-    print(f"ours: {(speed := tokens / summary['train_seconds']):.1f} supervised tokens a second, besides replay")
+def sft(work: Path, dolly: Path) -> None:
+    """Both sides train for one epoch on the same chats."""
+    held_out, *sample = even_sample(read_lines(dolly), 1 + TIMED_CHATS)
+    rows = [{"prompt": instruction(row), "completion": assistant_turn(row["response"])} for row in sample]
+    files = {"chat": write_lines(work / "train.jsonl", rows), "val_chat": write_lines(work / "val.jsonl", [held_out])}
+    seconds, _, _ = apart("against_trl:ours", "sft", TIMED_CHATS // PER_STEP, work / "ours", files)
     for at_once in (1, 2):
-        theirs = tokens / apart("trl_peer:sft_seconds", watch.rows, at_once, PER_STEP)
-        print(
-            f"TRL on the same chats, {at_once} at once: {theirs:.1f}. Ours is {speed / theirs:.2f} times that",
-            flush=True,
-        )
+        theirs, tokens = apart("trl_peer:sft_seconds", used_bf16(work / "ours/sft"), rows, at_once, PER_STEP)
+        speeds = f"ours {tokens / seconds:.1f} besides its replay, TRL {tokens / theirs:.1f} with {at_once} at once"
+        print(f"Supervised tokens a second: {speeds}. Ours is {theirs / seconds:.2f} times that", flush=True)
 
 
 def dpo(work: Path, train_file: Path, test_file: Path) -> None:
-    watch, summary, memory = apart("against_trl:ours", "dpo", DPO_STEPS, work / "ours", {"preferences": train_file})
-    speed = DPO_STEPS * PER_STEP / (summary["train_seconds"] + watch.before_steps)
+    in_steps, before, memory = apart("against_trl:ours", "dpo", DPO_STEPS, work / "ours", {"preferences": train_file})
+    speed = DPO_STEPS * PER_STEP / (in_steps + before)
     print(f"ours: {speed:.2f} pairs a second, {memory:.2f} GB", flush=True)
-    chats = sorted(read(train_file, "preferences"), key=lambda chat: len(str(chat)))
     pairs = [
-        {"prompt": prompt, "rejected": [last.pop("rejected")], "chosen": [last]}
-        for *prompt, last in (chats[at] for at in even_picks(len(chats), TIMED_PAIRS))
+        {
+            "prompt": instruction(row),
+            "chosen": assistant_turn(row["chosen"]),
+            "rejected": assistant_turn(row["rejected"]),
+        }
+        for row in read_json(train_file)
     ]
+    pairs = even_sample(sorted(pairs, key=lambda pair: len(str(pair))), TIMED_PAIRS)
     for at_once in (1, 4, 8):
-        theirs = apart("trl_peer:dpo_speed", pairs, at_once, PER_STEP)
+        theirs = apart("trl_peer:dpo_speed", used_bf16(work / "ours/dpo"), pairs, at_once, PER_STEP)
         faster, leaner = speed / theirs["pairs_per_second"], memory / theirs["gigabytes"]
         ratios = f"{faster:.2f} times its speed in {leaner:.2f} of its memory"
         print(f"TRL, {at_once} at once: {theirs}. Ours is {ratios}", flush=True)
-    tests = read(test_file, "preferences")
-    prompts = write_lines(work / "prompts.jsonl", [{"prompt": chat[-2]["content"]} for chat in tests[::5]])
+    prompts = write_lines(work / "prompts.jsonl", [{"messages": instruction(row)} for row in read_json(test_file)[::5]])
     for model in (BASE, work / "ours"):
         print(model, api.evaluate(model=model, preferences=test_file)["preferences"], flush=True)
         print("in 200 tokens:", api.predict(model=model, input=prompts, out=work / "said.jsonl", max_new_tokens=200))

@@ -6,8 +6,8 @@ It needs the test dependencies and `.ci/install llama.cpp`. Keep the machine idl
 """
 
 import argparse
-import json
-import sys
+import csv
+import io
 import time
 from pathlib import Path
 from statistics import fmean
@@ -15,21 +15,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import BASE, fit, llama_server
+from common import BASE, Bundle, even_sample, fit, llama_server, read_lines, read_text, user_turn
 from sklearn.linear_model import LogisticRegression
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from niels_gpt import api
-from niels_gpt.data.readers.chats import read_chats
-from niels_gpt.data.sources.records import Dropped
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH, TIMED_ROWS, BINS = 64, 192, 10
 
 
 def read(path: Path) -> tuple[list[str], list[str]]:
-    chats: Any = [record.content for record in read_chats([str(path)], Dropped())]
-    return [chat[0]["content"] for chat in chats], [chat[1]["content"] for chat in chats]
+    """Return the texts and the labels, which are the two columns of a CSV file with a header."""
+    _, *rows = csv.reader(io.StringIO(read_text(path)))
+    return [text.strip() for text, _ in rows], [label for _, label in rows]
 
 
 def by_length(texts: list[str]) -> list[np.ndarray]:
@@ -76,36 +75,33 @@ def main() -> None:
     parser.add_argument("train", type=Path)
     parser.add_argument("test", type=Path)
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--time", default="5m")
     parser.add_argument("--compare-every", type=int, default=1, help="ask the runtimes only one row in so many")
     args = parser.parse_args()
     (texts, labels), run = read(args.test), args.work / "run"
-    seconds, summary = fit(run, "--config", "task", "--chat", args.train, "--time", "5m")
-    print(f"fit: {seconds:.0f} s by the wall, {summary['epochs']:.1f} passes")
+    seconds, summary = fit(run, "--config", "task", "--chat", args.train, "--time", args.time)
+    print(f"fit: {seconds:.0f} s by the wall, {summary['epochs']:.1f} epochs")
 
     started = time.perf_counter()
     api.predict(model=run, input=args.test, out=args.work / "predicted.jsonl")
     ours = len(texts) / (time.perf_counter() - started)
-    rows = [json.loads(line) for line in (args.work / "predicted.jsonl").read_text().splitlines()]
+    rows = read_lines(args.work / "predicted.jsonl")
     said = [row["prediction"] for row in rows]
     right = np.array(said) == np.array(labels)
     error = calibration_error(np.array([row["confidence"] for row in rows]), right)
     print(f"ours: {right.mean():.1%} of {len(right):,} rows, calibration error {error:.1%}", flush=True)
     cap = round(fmean(map(len, AutoTokenizer.from_pretrained(BASE)(labels)["input_ids"]))) + 1
-    theirs = TIMED_ROWS / transformers_answers(BASE, texts[:: len(texts) // TIMED_ROWS][:TIMED_ROWS], cap)[1]
+    sample = even_sample(texts, TIMED_ROWS)
+    theirs = len(sample) / transformers_answers(BASE, sample, cap)[1]
     print(f"rows a second: predict {ours:.0f} with its loading, generate {theirs:.1f}: {ours / theirs:.1f} times")
 
     for kind in ("bundle", "transformers", "gguf"):
         api.export(run_dir=run, format=kind, out=args.work / kind)
-    sys.path.insert(0, str(args.work / "bundle"))
-    from inference import generate_batch, load_bundle
-
     some, said = texts[:: args.compare_every], said[:: args.compare_every]
-    chats = [[{"role": "user", "content": text}] for text in some]
-    model, tokenizer = load_bundle(args.work / "bundle")
-    answers = {"the bundle": [one["output_text_for_scoring"] for one in generate_batch(model, tokenizer, chats, 4)]}
+    answers = {"the bundle": [one["output_text_for_scoring"] for one in Bundle(args.work / "bundle").answer(some, 4)]}
     answers["Transformers"] = transformers_answers(args.work / "transformers", some, 4)[0]
     with llama_server(args.work / "gguf", "--threads", str(torch.get_num_threads())) as server:
-        replies = (server.post("/v1/chat/completions", messages=chat, max_tokens=4) for chat in chats)
+        replies = (server.post("/v1/chat/completions", messages=user_turn(text), max_tokens=4) for text in some)
         answers["llama-server"] = [reply["choices"][0]["message"]["content"] for reply in replies]
     for name, texts_of in answers.items():
         same = sum(map(str.__eq__, texts_of, said))

@@ -7,19 +7,18 @@ DATA holds tasks/banking77/train.csv.gz, tasks/wikisql/train.jsonl.gz and langua
 
 import argparse
 import csv
-import gzip
 import json
 from collections import Counter
 from pathlib import Path
 
-from common import write_lines
+from common import read_json, read_text, write_lines
 
 from niels_gpt import api
 
 
 def tables(data: Path) -> dict[str, list[tuple[str, str]]]:
     def lines(name: str) -> list[str]:
-        return gzip.decompress((data / name).read_bytes()).decode().splitlines(keepends=True)
+        return read_text(data / name).splitlines(keepends=True)
 
     bank = [(row["text"], row["category"]) for row in csv.DictReader(lines("tasks/banking77/train.csv.gz"))]
     intents = list(dict.fromkeys(label for _, label in bank))
@@ -44,7 +43,7 @@ def main() -> None:
     for number, (name, rows) in enumerate(tables(args.data).items()):
         table = write_lines(args.work / f"{number}.jsonl", [{"text": text, "label": label} for text, label in rows])
         api.fit("task", stage="sft", chat=table, run_dir=(run := args.work / str(number)), time="1m")
-        score = json.loads((run / "sft/outcome.json").read_text())["answers"]
+        score = read_json(run / "sft/outcome.json")["answers"]
         ours, words = (one["exact_match"] for one in (score, score["baselines"]["word_model"]))
         print(f"| {name} | {len(rows):,} | {score['answers']} | {ours:.0%} | {words:.0%} |", flush=True)
 

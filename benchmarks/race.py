@@ -1,9 +1,9 @@
-"""The race: the bits per byte that we, nanochat, litgpt and Transformers reach on held-out books in the same time.
+"""The race: the bits per byte that we, nanochat and an earlier release reach on held-out books in the same time.
 
-    python benchmarks/race.py BOOKS [PART ...] --peers-python PYTHON --nanochat PATH
+    python benchmarks/race.py BOOKS [PART...] --nanochat PATH --release PATH --times 3m 10m
 
 BOOKS has the folders `train` and `heldout`. Results are kept in --work as they come, so any part can be run alone and
-none is run twice. All but `tokens`, `score` and `plot` need an idle machine. See docs/results.md.
+none is run twice. `search`, `nanochat`, `ours` and `release` need an idle machine. README.md has the method.
 """
 
 import argparse
@@ -12,220 +12,185 @@ import math
 import os
 import re
 import shutil
+import subprocess
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import yaml
+from common import THIS_CHECKOUT, Bundle, read_books, read_json, run_command, start_command
 from racing.drawing import draw, print_table
-from racing.processes import HERE, PEERS, our_command, sets, worker
 from racing.results import Results
-from racing.search import KNOBS, descend, scale_model, ways_to_run
-from racing.setting import NANOCHAT_START, Setting
-from racing.texts import peer_data, read_books, write_documents
+from racing.scoring import bits_per_byte
+from racing.search import KNOBS, descend, scale_model
+from racing.setting import Setting
+from racing.texts import for_scoring, peer_data
 
-from niels_gpt.config.flags import parse_override
-from niels_gpt.config.settings import parse_duration
-from niels_gpt.runtime.errors import read_json_object
+from niels_gpt import api
 
-PARTS = ("tokens", "search", *PEERS, "ours", "release", "estimate", "grid", "score", "plot")
-GRID = ("2x64", "2x192", "4x128", "3x192")  # around the 2x128 of `auto`
-PRECISIONS = ("fp32", "bf16")
+PARTS = ("search", "nanochat", "ours", "release", "score", "plot")
 SNAPSHOTS, TIMING_SECONDS = 10, 6
-CURVE_EVERY = 32  # points on the way are scored on one window in so many
-MAX_BITS_PER_BYTE = 100.0  # for a trial that diverged
+CURVE_EVERY = 32  # The points on the way are scored on one sequence in so many.
+MAX_BITS_PER_BYTE = 100.0  # A trial that has diverged gets this.
+
+Record = dict[str, Any]
+
+
+def cold_environment(empty_folder: str) -> dict[str, str]:
+    """A process with these variables runs on the CPU and finds nothing compiled, so that compiling counts."""
+    return {"CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_CACHE_DIR": empty_folder, "TMPDIR": empty_folder}
 
 
 class Race:
+    """Each public method is one of the parts."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.work, self.seconds = args, args.work.absolute(), max(args.times)
         self.results = Results(self.work / "results.json")
-        self.named = dict(map(parse_override, args.peer_set))
-
-    def tokens(self) -> None:
-        peer_data(self.args.books, self.work, Setting(**self.named).vocabulary)
+        self.peer_changes = {name: yaml.safe_load(value) for name, value in (one.split("=") for one in args.peer_set)}
 
     def search(self) -> None:
-        """Transformers starts from litgpt's best, since they train the same model."""
-        best = Setting(**self.named)
-        for peer in self.args.peers:
-            best = self._search(peer, Setting(**NANOCHAT_START | self.named) if peer == "nanochat" else best)
-            self.results.put("best", peer, asdict(best))
+        def trial(setting: Setting) -> float:
+            data = peer_data(self.args.books, self.work, setting.vocabulary)
+            run = self._ask_nanochat("train", setting, "search", tokens=data.search_train, seconds=self.args.trial)
+            files = [run["snapshots"][-1]["file"]]
+            found = self._ask_nanochat("score", setting, "search", files=files, documents=data.tuning)
+            return found["bits_per_byte"] if math.isfinite(found["bits_per_byte"]) else MAX_BITS_PER_BYTE
 
-    def litgpt(self) -> None:
-        self._race("litgpt")
+        def loss(setting: Setting) -> float:
+            small = scale_model(setting, self.args.trial / self.seconds)
+            return self.results.once("trials", key_of(self.args.trial, small), trial, small)
 
-    def transformers(self) -> None:
-        self._race("transformers")
+        def tokens_in_time(setting: Setting) -> float:
+            tokens, seconds = peer_data(self.args.books, self.work, setting.vocabulary).search_train, TIMING_SECONDS
+            job = "train", setting, "search"
+            run = self.results.once(
+                "speeds", key_of(seconds, setting), self._ask_nanochat, *job, tokens=tokens, seconds=seconds
+            )
+            return run["tokens_per_second"] * (self.seconds - run["seconds_to_first_step"])
+
+        best = Setting(**self.peer_changes)
+        if "precision" not in self.peer_changes:
+            best = max(best, replace(best, precision="bf16"), key=tokens_in_time)
+        best = descend(best, self.args.knobs, loss, self.args.turns)
+        if "compile" not in self.peer_changes:
+            best = max(best, replace(best, compile=True), key=tokens_in_time)
+        self.results.put("best", "nanochat", asdict(best))
 
     def nanochat(self) -> None:
-        self._race("nanochat")
+        setting = Setting(**self.results.section("best").get("nanochat", {}) | self.peer_changes)
+        key, tokens = key_of(self.seconds, setting), peer_data(self.args.books, self.work, setting.vocabulary).train
+
+        def train() -> Record:
+            job = {"tokens": tokens, "seconds": self.seconds, "snapshots": SNAPSHOTS, "started": time.time()}
+            run = self._ask_nanochat("train", setting, key, **job)
+            return run | {"trainer": "nanochat", "budget": self.seconds, "setting": asdict(setting)}
+
+        self.results.once("runs", key, train)
 
     def ours(self) -> None:
         for seconds in self.args.times:
-            self._our_run("ours", seconds)
+            self._race_checkout("ours", THIS_CHECKOUT, seconds)
 
     def release(self) -> None:
-        self._our_run("release", self.seconds)
-
-    def grid(self) -> None:
-        for seconds in self.args.times:
-            for size in self.args.grid:
-                self._our_run("grid", seconds, size)
-
-    def estimate(self) -> None:
-        """`sweep` is asked about the very settings of our longest run."""
-        key, run = self._our_run("ours", self.seconds)
-        self.results.once("estimates", key, self._estimate, key, run)
+        self._race_checkout("release", self.args.release, self.seconds)
 
     def score(self) -> None:
         for key, run in self.results.section("runs").items():
-            self.results.once("scores", key, self._score, key, run)
+            if "curve" not in run:
+                found = self._score_nanochat(key, run) if run["trainer"] == "nanochat" else self._score_ours(key, run)
+                scale = found["bits_per_byte"] / found["sampled"][-1]  # The curve then ends in the whole text's score.
+                curve = [
+                    [point["seconds"], loss * scale]
+                    for point, loss in zip(run["snapshots"], found["sampled"], strict=True)
+                ]
+                self.results.put("runs", key, run | found | {"curve": curve})
 
     def plot(self) -> None:
-        print_table(self.results)
-        draw(self.results, self.args.plot or self.work / "race.png")
+        runs = {key: run for key, run in self.results.section("runs").items() if "curve" in run}
+        print_table(runs)
+        draw(list(runs.values()), self.args.plot or self.work / "race.png")
 
     def _folder(self, key: str) -> Path:
         return self.work / re.sub(r"[^\w.]+", "-", key)
 
-    def _run(self, key: str, train: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        if key not in self.results.section("runs"):
-            self.results.forget(key, "scores", "estimates")  # of a run that is being repeated
-        return self.results.once("runs", key, train)
+    def _ask_nanochat(self, function: str, setting: Setting, key: str, **arguments: Any) -> Record:
+        """Call a function of `racing/nanochat_trainer.py` in a new process."""
+        (folder := self._folder(key)).mkdir(parents=True, exist_ok=True)
+        job = json.dumps({"setting": asdict(setting), "folder": folder, **arguments}, default=str)
+        path = os.pathsep.join([str(Path(__file__).resolve().parent), str(self.args.nanochat.absolute())])
+        with TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+            environment = os.environ | cold_environment(empty) | {"PYTHONPATH": path}
+            line = [sys.executable, "-m", "racing.nanochat_trainer", function, job]
+            return json.loads(subprocess.check_output(line, env=environment).splitlines()[-1])
 
-    def _our_run(self, trainer: str, seconds: float, size: str = "") -> tuple[str, dict[str, Any]]:
-        config = "" if self.args.config == "auto" else self.args.config
-        key = " ".join(filter(None, [trainer, f"{seconds:g}s", size, config, *self.args.set]))
-        return key, self._run(key, lambda: self._fit(trainer, key, seconds, _size_settings(size) if size else {}))
+    def _race_checkout(self, trainer: str, checkout: Path, seconds: float) -> None:
+        key = " ".join([trainer, f"{seconds:g}s", *self.args.set])
+        self.results.once("runs", key, lambda: {"trainer": trainer} | self._fit(checkout, seconds, self._folder(key)))
 
-    def _search(self, peer: str, start: Setting) -> Setting:
-        args, seconds = self.args, self.args.trial
-        with worker(peer, args.peers_python, self.work / "search", cold=True) as ask:
+    def _fit(self, checkout: Path, seconds: float, folder: Path) -> Record:
+        """Run `prepare` and then `fit`, and keep each best.ckpt with the time at which it appeared."""
+        shutil.rmtree(folder, ignore_errors=True)  # A run that was cut short would resume.
+        flags = ["--config=auto", "--stage=pretrain", f"--time={seconds}s", f"--text={self.args.books / 'train'}"]
+        flags += [f"--run-dir={folder / 'run'}", *(f"--set={override}" for override in ["device=cpu", *self.args.set])]
+        run_command("prepare", *flags, checkout=checkout)
+        stage, snapshots = folder / "run/pretrain", list[Record]()
 
-            def trial(setting: Setting) -> dict[str, Any]:
-                data = peer_data(args.books, self.work, setting.vocabulary)
-                trained = ask("train", setting, tokens=data.search_train, seconds=seconds)
-                loss = ask("score", setting, weights=trained.pop("snapshots")[-1]["file"], documents=data.tuning)
-                finite = math.isfinite(loss["bits_per_byte"])
-                return trained | {"bits_per_byte": loss["bits_per_byte"] if finite else MAX_BITS_PER_BYTE}
-
-            def loss(setting: Setting) -> float:
-                small = scale_model(setting, seconds / self.seconds)
-                return self.results.once("trials", _key(peer, seconds, small), trial, small)["bits_per_byte"]
-
-            def tokens_in_time(setting: Setting) -> float:
-                tokens = peer_data(args.books, self.work, setting.vocabulary).search_train
-                job = {"tokens": tokens, "seconds": (timed := min(seconds, TIMING_SECONDS))}
-                speed = self.results.once("speeds", _key(peer, timed, setting), ask, "train", setting, **job)
-                return speed["tokens_per_second"] * (self.seconds - speed["seconds_to_first_step"])
-
-            ways = [replace(way, precision=kind) for way in ways_to_run(peer, start, (False,)) for kind in PRECISIONS]
-            knobs = [knob for knob in args.knobs if (peer, knob) != ("nanochat", "tied")]
-            best = descend(max(ways, key=tokens_in_time), knobs, loss, args.turns)
-            return max(ways_to_run(peer, best, (False, True)), key=tokens_in_time)
-
-    def _race(self, peer: str) -> None:
-        start = NANOCHAT_START if peer == "nanochat" else {}
-        setting = Setting(**self.results.section("best").get(peer, start) | self.named)
-        data, key = peer_data(self.args.books, self.work, setting.vocabulary), _key(peer, self.seconds, setting)
-
-        def run() -> dict[str, Any]:
-            job = {"tokens": data.train, "seconds": self.seconds, "snapshots": SNAPSHOTS, "started": time.time()}
-            with worker(peer, self.args.peers_python, self._folder(key), cold=True) as ask:
-                return {
-                    "trainer": peer,
-                    "budget": self.seconds,
-                    "setting": asdict(setting),
-                    **ask("train", setting, **job),
-                }
-
-        self._run(key, run)
-
-    def _fit(self, trainer: str, key: str, seconds: float, changes: dict[str, Any]) -> dict[str, Any]:
-        folder = self._folder(key)
-        shutil.rmtree(folder, ignore_errors=True)  # a run that was cut short would resume
-        stage, settings = (
-            folder / "run/pretrain",
-            {"device": "cpu"} | dict(map(parse_override, self.args.set)) | changes,
-        )
-        flags = [f"--config={self.args.config}", f"--time={seconds}s", "--stage=pretrain", *sets(settings)]
-        flags += [f"--text={self.args.books / 'train'}", f"--run-dir={folder / 'run'}"]
-        checkout = self.args.release if trainer == "release" else HERE
-        our_command("prepare", *flags, log=folder / "prepare.log", checkout=checkout)
-        snapshots: list[dict[str, Any]] = []
-
-        def keep_new_checkpoint(elapsed: float) -> None:
+        def keep_new_checkpoint() -> None:
             with suppress(FileNotFoundError):
                 if not snapshots or not (stage / "best.ckpt").samefile(snapshots[-1]["file"]):
                     os.link(stage / "best.ckpt", kept := folder / f"weights-{len(snapshots)}.ckpt")
-                    snapshots.append({"seconds": elapsed, "file": str(kept)})
+                    snapshots.append({"seconds": time.monotonic() - started, "file": str(kept)})
 
-        started = time.monotonic()
-        our_command("fit", *flags, log=folder / "fit.log", meanwhile=keep_new_checkpoint, checkout=checkout)
-        keep_new_checkpoint(took := time.monotonic() - started)
-        summary, resolved = (read_json_object(stage / f"{name}.json") for name in ("summary", "resolved_settings"))
-        figures = {name: summary[name] for name in ("steps", "tokens", "tokens_per_second")}
-        plan = {name: resolved["record"][name] for name in ("model", "recipe", "precision", "compiled")}
-        return {"trainer": trainer, "budget": seconds, "seconds": took, **figures, **plan, "snapshots": snapshots}
+        with TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+            started = time.monotonic()
+            process = start_command("fit", *flags, checkout=checkout, env=cold_environment(empty), stdout=sys.stderr)
+            while process.poll() is None:
+                keep_new_checkpoint()
+                time.sleep(0.2)
+            took = time.monotonic() - started
+        if process.returncode:
+            sys.exit("fit failed")
+        keep_new_checkpoint()
+        record = read_json(stage / "resolved_settings.json")["record"]
+        figures = {"seconds": took, "tokens": read_json(stage / "summary.json")["tokens"], "context": record["seq_len"]}
+        return {"budget": seconds, **figures, "model": record["model"], "snapshots": snapshots}
 
-    def _estimate(self, key: str, run: dict[str, Any]) -> dict[str, Any]:
+    def _score_nanochat(self, key: str, run: Record) -> Record:
+        setting, files = Setting(**run["setting"]), [point["file"] for point in run["snapshots"]]
+        documents = peer_data(self.args.books, self.work, setting.vocabulary).held_out
+        return self._ask_nanochat("score", setting, key, files=files, documents=documents, every=CURVE_EVERY)
+
+    def _score_ours(self, key: str, run: Record) -> Record:
         folder = self._folder(key)
-        config = folder / "run/pretrain/resolved_settings.json"
-        settings = read_json_object(config)
-        fixed = {
-            "precision": run["precision"],
-            "compile": run["compiled"],
-            "pretrain.micro_batch_size": settings["record"]["micro_batch_size"],
-            "pretrain.activation_checkpointing": settings["pretrain"]["activation_checkpointing"],
-        }
-        flags = [f"--config={config}", f"--time={run['budget']}s", f"--run-dir={folder / 'sweep'}", *sets(fixed)]
-        measure = f"--measure={min(5, run['budget'] / 20)}s"
-        best = json.loads(our_command("sweep", *flags, measure, "--json", log=folder / "sweep.log"))["candidates"][0]
+        text, sampled = for_scoring(read_books(self.args.books / "heldout"), folder / "run"), []
+        for point in run["snapshots"]:
+            model = Bundle(api.export(model=point["file"], out=folder / "bundle")).model
+            sampled.append(bits_per_byte(model, text, run["context"], CURVE_EVERY))
+        parameters = sum(weight.numel() for weight in model.parameters())
         return {
-            "estimated_tokens": best["estimated_tokens"],
-            "tokens": run["tokens"],
-            "step_tokens_per_second": best["tokens_per_second"],
-            "fit_tokens_per_second": run["tokens"] / run["seconds"],
-        }
-
-    def _score(self, key: str, run: dict[str, Any]) -> dict[str, Any]:
-        """The last weights on all the held-out text. Those before on a sample, scaled so that the last would agree."""
-        folder, setting, peer = self._folder(key), Setting(**run.get("setting", {})), run["trainer"] in PEERS
-        if peer:
-            documents = peer_data(self.args.books, self.work, setting.vocabulary).held_out
-        else:
-            books = read_books(self.args.books / "heldout")
-            documents = write_documents(folder / "heldout.json", books, folder / "run/data/tokenizer")
-        points = run["snapshots"][-1:] if run["trainer"] == "grid" else run["snapshots"]
-        with worker(run["trainer"] if peer else "our", self.args.peers_python, folder) as ask:
-            final = ask("score", setting, weights=points[-1]["file"], documents=documents)
-            sampled = [
-                ask("score", setting, weights=point["file"], documents=documents, every=CURVE_EVERY)["bits_per_byte"]
-                for point in points
-            ]
-        scale = final["bits_per_byte"] / sampled[-1]
-        return final | {
-            "curve": [[point["seconds"], loss * scale] for point, loss in zip(points, sampled, strict=True)]
+            "bits_per_byte": bits_per_byte(model, text, run["context"]),
+            "sampled": sampled,
+            "parameters": parameters,
         }
 
 
-def _key(peer: str, seconds: float, setting: Setting) -> str:
-    always, usual = ("depth", "width", "batch", "lr"), asdict(Setting())
-    words = [f"{name}={value}" for name, value in asdict(setting).items() if name in always or value != usual[name]]
-    return " ".join([peer, f"{seconds:g}s", *words])
+def key_of(seconds: float, setting: Setting) -> str:
+    """Name a run of nanochat by what differs from its starting setting."""
+    usual = asdict(Setting())
+    changes = [f"{name}={value}" for name, value in asdict(setting).items() if value != usual[name]]
+    return " ".join(["nanochat", f"{seconds:g}s", *changes])
 
 
-def _size_settings(size: str) -> dict[str, Any]:
-    if "=" in size:
-        return dict(map(parse_override, size.split(",")))
-    depth, width = map(int, size.split("x"))
-    heads = max(1, width // (32 if width % 64 else 64))
-    shape = {"n_layers": depth, "d_model": width, "n_heads": heads, "d_ff": round(width * 8 / 3 / 32) * 32}
-    return {f"model.{key}": value for key, value in shape.items()}
+def duration(text: str) -> float:
+    """Parse a time such as 25s, 10m or 1h into seconds."""
+    if text[-1:] not in (units := {"s": 1, "m": 60, "h": 3600}):
+        raise ValueError(text)
+    return float(text[:-1]) * units[text[-1]]
 
 
 def main() -> None:
@@ -233,31 +198,25 @@ def main() -> None:
     add = parser.add_argument
     add("books", type=Path)
     add("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (default: all, in this order)")
-    add("--peers-python", default=sys.executable, help="a Python that has litgpt and Transformers")
     add("--nanochat", type=Path, help="a copy of karpathy/nanochat; without it, that peer is left out")
     add("--release", type=Path, help="a checkout of an earlier niels-gpt, which races like a peer")
-    add("--work", type=Path, default=Path("runs/race"), help="for results.json, weights and logs")
-    add("--times", type=parse_duration, nargs="+", default=[120, 600], help="ours; the peers get the longest")
-    add("--trial", type=parse_duration, default=25, help="the length of each trial of the search (default: 25s)")
-    add("--knobs", nargs="+", choices=KNOBS, default=list(KNOBS))
-    add("--turns", type=int, default=2, help="how far the search may turn each knob")
-    add("--peers", nargs="+", choices=PEERS, default=PEERS, help="those to search and, by default, to race")
+    add("--work", type=Path, default=Path("runs/race"), help="for results.json and the weights")
+    add("--times", type=duration, nargs="+", default=[180, 600], help="ours; the peers get the longest")
+    add("--trial", type=duration, default=25, help="the length of each trial of the search (default: 25s)")
+    add("--knobs", nargs="+", choices=KNOBS, default=list(KNOBS), help="the settings that the search varies")
+    add("--turns", type=int, default=2, help="how far the search may move each of them")
     add("--peer-set", metavar="NAME=VALUE", action="append", default=[], help="a field of racing/setting.py")
-    add("--config", default="auto", help="ours")
-    add("--set", metavar="KEY=VALUE", action="append", default=[], help="for all our runs")
-    add("--grid", nargs="+", default=GRID, help="each DEPTHxWIDTH or KEY=VALUE,KEY=VALUE")
+    add("--set", metavar="KEY=VALUE", action="append", default=[], help="for all runs of niels-gpt")
     add("--plot", type=Path, help="default: race.png in --work")
     args = parser.parse_intermixed_args()
-    if unknown := set(args.parts) - set(PARTS):
-        parser.error(f"unknown part {min(unknown)}: choose from {', '.join(PARTS)}")
-    if args.nanochat:
-        os.environ["PYTHONPATH"] = os.pathsep.join([str(args.nanochat.absolute()), os.getenv("PYTHONPATH", ".")])
-    absent = {part for part in ("nanochat", "release") if not getattr(args, part)}
-    for part in absent.intersection(args.parts):
-        parser.error(f"the part {part} needs --{part} PATH")
-    args.peers = [peer for peer in PEERS if peer in args.peers and peer not in absent]
-    race, left_out = Race(args), absent | (set(PEERS) - set(args.peers))
-    for part in args.parts or [part for part in PARTS if part not in left_out]:
+    needs = {"search": "nanochat", "nanochat": "nanochat", "release": "release"}
+    possible = [part for part in PARTS if part not in needs or getattr(args, needs[part])]
+    for part in set(args.parts) - set(possible):
+        parser.error(
+            f"{part} needs --{needs[part]} PATH" if part in needs else f"{part} is not one of {', '.join(PARTS)}"
+        )
+    race = Race(args)
+    for part in args.parts or possible:
         getattr(race, part)()
 
 

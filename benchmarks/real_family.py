@@ -1,9 +1,9 @@
-"""A published model through every door, each time beside Transformers.
+"""A published model in each export format, each time beside Transformers.
 
     python benchmarks/real_family.py CHATS [--model ibm-granite/granite-4.0-350m] [--checks NAME...] [--steps 20]
 
-The checks: the peak memory of an import (Linux), the greedy answers of a bundle and of llama.cpp, and a short LoRA run
-on CHATS that PEFT then loads. It needs the test dependencies, `.ci/install llama.cpp`, and 6 GB of memory.
+The checks: the greedy answers of a bundle and of llama.cpp, and a short LoRA run on CHATS that PEFT then loads.
+It needs the test dependencies, `.ci/install llama.cpp`, and 6 GB of memory.
 """
 
 import argparse
@@ -15,34 +15,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from common import Bundle, llama_server, user_turn
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from niels_gpt import api
-from niels_gpt.formats.loading import open_model
 
 QUESTIONS = ["What is the capital of France?", "Why is the sky blue?", "Write a Python function that adds 12 to x."]
-CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
+CHATS = [user_turn(question) for question in QUESTIONS]
 CAP = 40
-PEAK = """
-import sys
-{}
-peak = lambda: int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]) * 1024
-before, model = peak(), load(sys.argv[1])
-size = sum(weight.nbytes for weight in model.parameters())
-print(f"{{(peak() - before) / 1e6:,.0f}} MB for {{size / 1e6:,.0f}} MB of weights: {{(peak() - before) / size:.2f}}")
-"""
-LOADERS = {
-    "niels-gpt": "from niels_gpt.formats.loading import open_model\nload = lambda name: open_model(name).model",
-    "Transformers": "from transformers import AutoModelForCausalLM as Auto, AutoTokenizer\n"
-    "load = lambda name: (AutoTokenizer.from_pretrained(name), Auto.from_pretrained(name, dtype='float32'))[1]",
-}
-
-
-def memory(args: argparse.Namespace, scratch: Path) -> None:
-    for name, loader in LOADERS.items():
-        command = [sys.executable, "-c", PEAK.format(loader), args.model]
-        print(f"Peak of an import, {name}:", subprocess.check_output(command, text=True), end="")
 
 
 def their_answers(name: str) -> list[tuple[list[int], list[int]]]:
@@ -62,11 +43,8 @@ def bundle(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def gguf(args: argparse.Namespace, scratch: Path) -> None:
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-    from llama_cpp import F32_ATTENTION, serving
-
     expected = their_answers(args.model)
-    with serving(api.export(model=args.model, out=scratch / "gguf", format="gguf"), *F32_ATTENTION) as server:
+    with llama_server(api.export(model=args.model, out=scratch / "gguf", format="gguf")) as server:
         for messages, (prompt, answer) in zip(CHATS, expected, strict=True):
             ids, text, _ = server.greedy(prompt, CAP, banned=[])
             assert (server.prompt_ids(messages), ids) == (prompt, answer)
@@ -84,7 +62,7 @@ def lora(args: argparse.Namespace, scratch: Path) -> None:
     print(f"LoRA, held-out loss: {summary['initial_val_loss']:.3f} -> {summary['val_loss']:.3f}")
     adapter, ids = api.export(run_dir=run, out=scratch / "peft", format="peft"), torch.arange(300, 4000, 37)[None]
     with torch.no_grad():
-        ours, base = open_model(str(run)).model(ids), _theirs(args.model)
+        ours, base = Bundle(api.export(run_dir=run, out=scratch / "bundle")).model(ids), _theirs(args.model)
         moved = (base(ids).logits - ours).abs().max()
         gap = (PeftModel.from_pretrained(base, adapter)(ids).logits - ours).abs().max()
     print(f"Largest difference from our logits: {gap:.1e} in PEFT, and {moved:.1f} without the adapter")
@@ -96,7 +74,7 @@ def _theirs(name: str) -> Any:
 
 
 def main() -> None:
-    checks = {check.__name__: check for check in (memory, bundle, gguf, lora)}
+    checks = {check.__name__: check for check in (bundle, gguf, lora)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("chats", type=Path)
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")

@@ -6,24 +6,20 @@ The open model is slow on a CPU, so all three are also scored on the middle of e
 """
 
 import argparse
-import json
 import lzma
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from racing.texts import read_books
+from common import middle, read_books, read_lines
 
-from niels_gpt.runs.folder import Run
+from niels_gpt import api
 
 EXCERPT_CHARACTERS = 16_000
 
 
 def write_excerpts(books: Iterable[str], folder: Path) -> list[str]:
-    excerpts = [book[(len(book) - EXCERPT_CHARACTERS) // 2 :][:EXCERPT_CHARACTERS] for book in books]
+    excerpts = [middle(book, EXCERPT_CHARACTERS) for book in books]
     for number, excerpt in enumerate(excerpts):
         (folder / f"{number}.txt").write_bytes(excerpt.encode())
     return excerpts
@@ -35,18 +31,17 @@ def xz_bits_per_byte(texts: Iterable[str]) -> float:
     return 8 * len(lzma.compress(data, preset=9 | lzma.PRESET_EXTREME)) / len(data)
 
 
-def model_bits_per_byte(model: object, text: Path) -> float:
-    command = [sys.executable, "-m", "niels_gpt.evaluate", f"--model={model}", f"--text={text}", "--json"]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["text"]["bits_per_byte"]
+def model_bits_per_byte(model: str | Path, text: Path) -> float:
+    return api.evaluate(model=model, text=text)["text"]["bits_per_byte"]
 
 
-def draw(run: Run, path: Path) -> None:
+def draw(run: Path, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.6), layout="constrained")
-    stages = {"Pretraining": run.stage("pretrain"), "Fine-tuning on chats": run.stage("sft")}
+    stages = {"Pretraining": run / "pretrain", "Fine-tuning on chats": run / "sft"}
     for axes, (title, stage) in zip(figure.subplots(1, 2, width_ratios=(2.2, 1)), stages.items(), strict=True):
-        lines: list[dict[str, Any]] = [json.loads(line) for line in stage.metrics.read_text().splitlines()]
+        lines = read_lines(stage / "metrics.jsonl")
         for key, label, style in (
             ("train_loss", "training, single steps", {"color": "#a9c4e4", "linewidth": 0.8}),
             ("val_loss", "validation", {"color": "#0b62c4", "marker": "o", "markersize": 4}),
@@ -68,11 +63,11 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", default=["HuggingFaceTB/SmolLM2-135M"], help="the open ones")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    run, books = Run(args.run), read_books(args.books)
+    run, books = args.run, read_books(args.books)
     if args.plot:
         draw(run, args.plot)
     with tempfile.TemporaryDirectory() as name:
-        excerpts, ours = write_excerpts(books, folder := Path(name)), run.stage("pretrain").best
+        excerpts, ours = write_excerpts(books, folder := Path(name)), run / "pretrain/best.ckpt"
         print("| | Whole books | Excerpts |\n| --- | --- | --- |")
         print(f"| xz -9e | {xz_bits_per_byte(books):.3f} | {xz_bits_per_byte(excerpts):.3f} |")
         print(f"| This run | {model_bits_per_byte(ours, args.books):.3f} | {model_bits_per_byte(ours, folder):.3f} |")

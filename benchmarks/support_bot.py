@@ -7,12 +7,10 @@ The product, its facts and all the questions are model-written. An answer is rig
 
 import argparse
 from pathlib import Path
-from typing import Any
 
-from common import BASE, fit, write_lines
+from common import BASE, Bundle, fit, write_lines
 
-from niels_gpt.formats.loading import open_model
-from niels_gpt.runtime.generation import generate_batch
+from niels_gpt import api
 
 # An answer, its key words, four wordings to train on, and a fifth to ask.
 FACTS = [line.split("|") for line in Path(__file__).with_name("support_bot.txt").read_text("utf-8").splitlines()]
@@ -35,12 +33,9 @@ def rows(facts: list[list[str]]) -> list[dict[str, str]]:
     return [{"question": asked, "answer": answer} for answer, _, *wordings, _ in facts for asked in wordings]
 
 
-def report(model: Any, **groups: dict[str, str]) -> None:
-    saved, asked = open_model(str(model)), [text for group in groups.values() for text in group]
-    # Freely, as in a chat. `predict` would hold the model to the FAQ's answers.
-    results = generate_batch(
-        saved.model, saved.tokenizer.runtime, [[{"role": "user", "content": q}] for q in asked], 32
-    )
+def report(model: str | Path, work: Path, **groups: dict[str, str]) -> None:
+    asked = [text for group in groups.values() for text in group]
+    results = Bundle(api.export(model=model, out=work / "bundle")).answer(asked, 32)
     said = {text: result["output_text_for_scoring"] for text, result in zip(asked, results, strict=True)}
     for name, group in groups.items():
         wrong = {
@@ -55,15 +50,15 @@ def main() -> None:
     work = parser.parse_args().work
     old, new = ({fact[-1]: fact[1] for fact in facts} for facts in (FACTS[:FIRST], FACTS[FIRST:]))
     print("before")
-    report(BASE, general=GENERAL)
+    report(BASE, work, general=GENERAL)
     seconds, _ = fit(
         work / "run", "--config", "finetune", "--chat", write_lines(work / "faq.jsonl", rows(FACTS[:FIRST]))
     )
     print(f"after {seconds:.0f} s")
-    report(work / "run", facts=old, general=GENERAL)
+    report(work / "run", work, facts=old, general=GENERAL)
     seconds, _ = fit(work / "run", "--chat", write_lines(work / "more.jsonl", rows(FACTS[FIRST:])))
     print(f"after 20 further rows and {seconds:.0f} s")
-    report(work / "run", old=old, new=new, general=GENERAL)
+    report(work / "run", work, old=old, new=new, general=GENERAL)
 
 
 if __name__ == "__main__":

@@ -13,14 +13,10 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from niels_gpt.training.precision import choose_precision
-
-BF16 = choose_precision("cpu", "auto").precision == "bf16"
-# Its defaults are for a GPU. Without recomputation, and without BF16 on a CPU that lacks it, it is much faster.
+# Its defaults are for a GPU. Without recomputation, it is much faster.
 AT_ITS_BEST: dict[str, Any] = {
     "output_dir": str(Path(gettempdir(), "trl")),
     "use_cpu": True,
-    "bf16": BF16,
     "gradient_checkpointing": False,
     "optim": "adamw_torch_fused",
     "save_strategy": "no",
@@ -31,8 +27,8 @@ AT_ITS_BEST: dict[str, Any] = {
 }
 
 
-def _model(frozen: bool = False) -> Any:
-    return AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.bfloat16 if frozen and BF16 else torch.float32)
+def _model(dtype: torch.dtype = torch.float32) -> Any:
+    return AutoModelForCausalLM.from_pretrained(BASE, dtype=dtype)
 
 
 class _ByTheClock(TrainerCallback):
@@ -54,12 +50,15 @@ class _ByTheClock(TrainerCallback):
 
 
 def sft_for(
-    seconds: float, train: list[Any], val: list[Any], lora: bool, lr: float, out: Path | None
+    bf16: bool, seconds: float, train: list[Any], val: list[Any], lora: bool, lr: float, out: Path | None
 ) -> dict[str, float]:
-    config = SFTConfig(**AT_ITS_BEST, per_device_train_batch_size=4, train_sampling_strategy="group_by_length")
+    config = SFTConfig(
+        **AT_ITS_BEST, bf16=bf16, per_device_train_batch_size=4, train_sampling_strategy="group_by_length"
+    )
     adapters = LoraConfig(r=32, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
     data: Any = {"train_dataset": Dataset.from_list(train), "eval_dataset": Dataset.from_list(val)}
-    trainer: Any = SFTTrainer(_model(lora), config, **data, peft_config=adapters, callbacks=[_ByTheClock(seconds, lr)])
+    model = _model(torch.bfloat16 if lora and bf16 else torch.float32)
+    trainer: Any = SFTTrainer(model, config, **data, peft_config=adapters, callbacks=[_ByTheClock(seconds, lr)])
     trainer.train()
     result = {"rows": 4 * trainer.state.global_step, "val_loss": trainer.evaluate()["eval_loss"]}
     if out:
@@ -68,19 +67,19 @@ def sft_for(
     return result
 
 
-def sft_seconds(rows: list[Any], at_once: int, per_step: int) -> float:
-    """Of one pass over rows that are tokenized already."""
+def sft_seconds(bf16: bool, rows: list[Any], at_once: int, per_step: int) -> tuple[float, int]:
+    """Return the seconds of one epoch, and its supervised tokens."""
     sizes: Any = {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": per_step // at_once}
-    config = SFTConfig(
-        **AT_ITS_BEST, **sizes, max_length=None, completion_only_loss=True, train_sampling_strategy="group_by_length"
-    )
-    return SFTTrainer(_model(), config, train_dataset=Dataset.from_list(rows)).train().metrics["train_runtime"]
+    config = SFTConfig(**AT_ITS_BEST, bf16=bf16, **sizes, max_length=None, train_sampling_strategy="group_by_length")
+    trainer: Any = SFTTrainer(_model(), config, train_dataset=Dataset.from_list(rows))
+    tokens = sum(int((trainer.data_collator([row])["labels"] != -100).sum()) for row in trainer.train_dataset)
+    return trainer.train().metrics["train_runtime"], tokens
 
 
-def dpo_speed(pairs: list[Any], at_once: int, per_step: int) -> dict[str, float]:
+def dpo_speed(bf16: bool, pairs: list[Any], at_once: int, per_step: int) -> dict[str, float]:
     """With the reference's log-probabilities computed first, which is its leanest way."""
     sizes: Any = {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": per_step // at_once}
-    config = DPOConfig(**AT_ITS_BEST, **sizes, precompute_ref_log_probs=True)
+    config = DPOConfig(**AT_ITS_BEST, bf16=bf16, **sizes, precompute_ref_log_probs=True)
     scoring, seconds = DPOTrainer._precompute_ref_logps, []
 
     def timed(*args: Any, **kwargs: Any) -> Any:

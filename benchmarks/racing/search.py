@@ -1,4 +1,4 @@
-"""A peer's best setting: one knob at a time, for as long as turning it helps."""
+"""nanochat's best setting: one knob at a time, for as long as turning it helps."""
 
 import math
 from collections.abc import Callable
@@ -12,11 +12,10 @@ Turn = Callable[[Setting], Setting]
 
 
 def resized(setting: Setting, factor: float) -> Setting:
-    """Heads and feed-forward follow the width, and the rate falls with its square root."""
+    """The heads follow the width, and the learning rate falls with its square root."""
     width = max(16, 16 * round(setting.width * factor / 16))
-    ratio = width / setting.width
-    feed_forward, lr = round(setting.feed_forward * ratio), float(f"{setting.lr / ratio**0.5:.2g}")
-    return replace(setting, width=width, heads=4 if width >= 96 else 2, feed_forward=feed_forward, lr=lr)
+    lr = float(f"{setting.lr / (width / setting.width) ** 0.5:.2g}")
+    return replace(setting, width=width, heads=4 if width >= 96 else 2, lr=lr)
 
 
 def scale_model(setting: Setting, share_of_time: float) -> Setting:
@@ -30,12 +29,6 @@ def scale_model(setting: Setting, share_of_time: float) -> Setting:
     factor = share_of_time**0.25
     vocabulary = max(512, 2 ** round(math.log2(setting.vocabulary * factor)))
     return replace(resized(setting, factor), batch=max(1, round(setting.batch * factor)), vocabulary=vocabulary)
-
-
-def ways_to_run(peer: str, setting: Setting, compiling: tuple[bool, ...]) -> list[Setting]:
-    """These differ in speed alone."""
-    kernels = ("sdpa", "eager") if peer == "transformers" else ("sdpa",)
-    return [replace(setting, compile=on, attention=kernel) for on in compiling for kernel in kernels]
 
 
 KNOBS: dict[str, list[Turn]] = {
@@ -52,7 +45,6 @@ KNOBS: dict[str, list[Turn]] = {
         lambda s: replace(s, weight_decay=s.weight_decay / 4),
         lambda s: replace(s, weight_decay=s.weight_decay * 4),
     ],
-    "tied": [lambda s: replace(s, tied=not s.tied)],
     "context": [
         lambda s: replace(s, context=s.context // 2, batch=s.batch * 2),
         lambda s: replace(s, context=s.context * 2, batch=max(1, s.batch // 2)),

@@ -1,56 +1,49 @@
 """The books as tokens, made before any clock starts."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from common import middle, read_books, run_command
+from tokenizers import Tokenizer
 
-from niels_gpt.common.storage import write_json
-from niels_gpt.data.readers.texts import read_texts
-from niels_gpt.data.sources.records import Dropped
-from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.runtime.chat_format import BOS, EOS
-from racing.processes import our_command, sets
-
+BOS, EOS = 2, 3  # Every tokenizer that niels-gpt trains has these ids.
 TUNING_BOOK_EVERY, TUNING_CHARACTERS = 20, 20_000
 
 
 @dataclass(frozen=True)
 class PeerData:
     train: Path
-    search_train: Path  # without the books that `tuning` comes from
+    search_train: Path  # It lacks the books that `tuning` comes from.
     tuning: Path
     held_out: Path
 
 
-def read_books(folder: Path) -> list[str]:
-    return [str(record.content) for record in read_texts([str(folder)], Dropped())]
+def encode(texts: list[str], run: Path) -> list[list[int]]:
+    """Return each text's ids, after a BOS, by the tokenizer of a run."""
+    tokenizer = Tokenizer.from_file(str(run / "data/tokenizer/tokenizer.json"))
+    return [[BOS, *tokenizer.encode(text, add_special_tokens=False).ids] for text in texts]
 
 
-def write_documents(path: Path, texts: list[str], tokenizer_folder: Path) -> Path:
-    """For the evaluator."""
-    tokenizer = TextTokenizer.load(tokenizer_folder)
-    assert tokenizer
-    ids = [[BOS, *tokenizer.encode(text)] for text in texts]
-    write_json(path, {"bytes": sum(len(text.encode()) for text in texts), "ids": ids})
-    return path
+def for_scoring(texts: list[str], run: Path) -> dict[str, Any]:
+    return {"ids": encode(texts, run), "bytes": sum(len(text.encode()) for text in texts)}
 
 
 def peer_data(books: Path, work: Path, vocabulary: int) -> PeerData:
-    """The peers share a tokenizer of the kind that we train."""
-    folder = work / f"tokens-{vocabulary}"
-    data = PeerData(*(folder / name for name in ("train.npy", "search.npy", "tuning.json", "heldout.json")))
+    """nanochat gets a tokenizer of the kind that we train."""
+    run = work / f"tokens-{vocabulary}"
+    data = PeerData(*(run / name for name in ("train.npy", "search.npy", "tuning.json", "heldout.json")))
     if data.held_out.exists():
         return data
-    flags = "--stage=pretrain", "--steps=1", f"--run-dir={folder}", f"--text={books / 'train'}"
-    our_command("prepare", *flags, *sets({"tokenizer.vocab_size": vocabulary}), log=folder / "prepare.log")
-    tokenizer, texts = TextTokenizer.load(folder / "data/tokenizer"), read_books(books / "train")
-    assert tokenizer
-    encoded = tokenizer.encode_batch([text.encode() for text in texts])
-    documents = [np.concatenate(([BOS], ids, [EOS])).astype(np.int32) for ids in encoded]
+    flags = "--stage=pretrain", "--steps=1", f"--run-dir={run}", f"--text={books / 'train'}"
+    run_command("prepare", *flags, f"--set=tokenizer.vocab_size={vocabulary}")
+    texts = read_books(books / "train")
+    documents = [np.array([*ids, EOS], np.int32) for ids in encode(texts, run)]
     np.save(data.train, np.concatenate(documents))
     np.save(data.search_train, np.concatenate([ids for at, ids in enumerate(documents) if at % TUNING_BOOK_EVERY]))
-    middles = [text[len(text) // 2 :][:TUNING_CHARACTERS] for text in texts[::TUNING_BOOK_EVERY]]
-    write_documents(data.tuning, middles, folder / "data/tokenizer")
-    write_documents(data.held_out, read_books(books / "heldout"), folder / "data/tokenizer")
+    passages = [middle(text, TUNING_CHARACTERS) for text in texts[::TUNING_BOOK_EVERY]]
+    data.tuning.write_text(json.dumps(for_scoring(passages, run)))
+    data.held_out.write_text(json.dumps(for_scoring(read_books(books / "heldout"), run)))
     return data

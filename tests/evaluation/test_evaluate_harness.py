@@ -1,39 +1,50 @@
 """A real model on a few real items of every task, against lm-evaluation-harness. The benchmark takes more."""
 
 import pytest
+import torch
 from conftest import missing
 from huggingface_hub import hf_hub_download
 
+from niels_gpt.evaluation.accuracy import scored_choices, task_metrics
+from niels_gpt.evaluation.tasks import read_task
 from niels_gpt.formats.loading import open_model
 
 pytestmark = [pytest.mark.download, pytest.mark.real_data]
 
 
 @pytest.fixture(scope="module")
-def parity(shared_data):
+def benchmark(shared_data):
     try:
-        import evaluation_parity  # here, since the harness takes seconds to import
+        import against_harness  # here, since the harness takes seconds to import
     except ModuleNotFoundError as error:
         missing(f"{error.name}, which `make install` brings")
-    return evaluation_parity
+    return against_harness
 
 
 @pytest.fixture(scope="module")
-def models(parity):
+def models(benchmark):
     try:
-        hf_hub_download(parity.MODEL, "config.json")
+        hf_hub_download(benchmark.MODEL, "config.json")
     except Exception:
-        missing(f"{parity.MODEL} from the Hugging Face hub")
-    return open_model(parity.MODEL), parity.their_model(parity.MODEL)
+        missing(f"{benchmark.MODEL} from the Hugging Face hub")
+    return open_model(benchmark.MODEL), benchmark.their_model(benchmark.MODEL, batch_size=4)
 
 
 @pytest.mark.parametrize(
     ("name", "count"), [("blimp", 6), ("lambada", 2), ("hellaswag", 2), ("piqa", 3), ("arc_easy", 3)]
 )
-def test_scores_and_likelihoods_are_the_harnesss(parity, models, shared_data, tmp_path, name, count):
-    file = parity.write_sample(shared_data / "evals" / name, count, tmp_path / "items.jsonl")
-    found = parity.compare(*models, name, file)
-    assert found.items == count
-    assert found.largest_gap < 1e-3
-    assert len(found.right) == (1 if name in ("blimp", "lambada") else 2)
-    assert all(ours == theirs for ours, theirs in found.right.values())  # of so few, not even one may differ
+@torch.no_grad()
+def test_scores_and_likelihoods_are_the_harnesss(benchmark, models, shared_data, tmp_path, name, count):
+    """No command shows the log-likelihood of a single choice, so this asks the evaluator itself."""
+    saved, harness = models
+    file = benchmark.write_sample(shared_data / "evals" / name, count, tmp_path / "items.jsonl")
+    scored = scored_choices(saved, name, read_task(name, str(file), None))
+    theirs = benchmark.their_results(harness, name, file)
+    assert len(scored) == count
+    expected = [value for sample in theirs["samples"][name] for value, _ in sample["filtered_resps"]]
+    assert [choice.log_probability for _, choices in scored for choice in choices] == pytest.approx(expected, abs=1e-3)
+
+    ours, their_scores = task_metrics(scored, saved.model.config.vocab_size), theirs["results"][name]
+    shared = {key: their_scores[its] for key, its in benchmark.METRICS.items() if its in their_scores}
+    assert len(shared) == (1 if name in ("blimp", "lambada") else 2)
+    assert {key: ours[key] for key in shared} == pytest.approx(shared)

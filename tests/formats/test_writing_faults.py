@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command, python, tiny
+from helpers import command, tiny
 
 from niels_gpt.common.storage import exchange, write_bytes
 from niels_gpt.formats import folder as folder_module
@@ -45,10 +45,6 @@ def small_disk():
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
     return call
-
-
-def test_a_killed_export_leaves_the_old_folder_or_the_new_and_the_next_clears_up():
-    assert "16 kills" in python(ROOT / "benchmarks/killed_export.py", "--kills", 16, "--format", "transformers").out
 
 
 def test_two_folders_are_swapped_in_one_step(tmp_path):

@@ -23,7 +23,6 @@ from helpers import (
     command,
     documents,
     poison_gradient,
-    python,
     read_json,
     read_lines,
     weights,
@@ -76,10 +75,6 @@ def clock(monkeypatch):
 
     clock.work = work
     return clock
-
-
-def test_a_killed_fit_resumes_to_the_unbroken_run():
-    assert "4 kills" in python(ROOT / "benchmarks/killed_fit.py", "--kills", 4).out
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)

@@ -114,6 +114,7 @@ ARCHIVES = {
 DOCUMENTS = {write.__name__: write("One café.", "Two & three.") for write in (page, word, epub, pdf)}
 DOCUMENTS["workbook"] = workbook(a=[["text"], ["One"]], b=[["id", "body"], [1, "Two"]])
 _NODE = {"parent": None, "message": {"author": {"role": "user"}, "content": {"parts": ["a"]}}}
+_ANSWER_NODE = {"parent": "a", "message": {"author": {"role": "assistant"}, "content": {"parts": ["b"]}}}
 CHATS = {
     "openai.jsonl": _lines(*_CHATS, {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}]}),
     "sharegpt.json": _json([{"system": "s", "conversations": [{"from": x, "value": x} for x in ("human", "gpt")]}]),
@@ -121,7 +122,7 @@ CHATS = {
     "rows.jsonl": _lines(*({"id": 1} | message for message in MESSAGES)),
     "oasst.jsonl": _lines(_PROMPT, _REPLY, _REPLY | {"message_id": "c", "rank": 1}),
     "tree.jsonl": _lines({"message_tree_id": "a", "prompt": _PROMPT | {"replies": [_REPLY]}}),
-    "chatgpt.json": _json([{"current_node": "b", "mapping": {"a": _NODE, "b": _NODE | {"parent": "a"}}}]),
+    "chatgpt.json": _json([{"current_node": "b", "mapping": {"a": _NODE, "b": _ANSWER_NODE}}]),
     "claude.json": _json([{"chat_messages": [{"sender": role, "text": "a"} for role in ("human", "assistant")]}]),
     "gemini.jsonl": _lines({"contents": [{"role": role, "parts": [{"text": "a"}]} for role in ("user", "model")]}),
     "squad.jsonl": _lines({"question": "a", "context": "b", "answers": {"text": ["c", "d"]}}),
@@ -130,6 +131,12 @@ CHATS = {
     "pandas.csv": f'messages\n"{MESSAGES[:3]}"\n'.encode(),
     "primer.txt": b"system: Be brief.\nuser: Hi\n  more\nassistant: Hello\n<dialogue>\nUser: a\nassistant: b\n",
     "a.parquet": _tables(_CHATS)["a.parquet"],
+}
+PREFERENCES = {
+    "plain.jsonl": _lines({"prompt": "a", "chosen": "b", "rejected": "c"}),
+    "turns.jsonl": _lines(
+        {"prompt": MESSAGES[:2], "chosen": MESSAGES[2:3], "rejected": [MESSAGES[2] | {"content": "No"}]}
+    ),
 }
 NOTES = {
     "page.md": _NOTE.encode(),
@@ -164,16 +171,13 @@ _LOSSES = {"loss": 2.0, "perplexity": 7.4, "bits_per_byte": 1.1, "tokens": 90, "
 _ACCURACY = {"accuracy": 0.7, "accuracy_stderr": 0.1, "accuracy_norm": 0.6, "accuracy_by_length": 0.5}
 SCORES = _json(
     {
-        "weights_sha256": "0" * 64,
+        "weights_sha256": "0" * 64,  # the fuzzer fills in that of its model
         "quantize": "int8",
         "text": _LOSSES,
         "chat": _LOSSES | {"answers": 3, "stopped": 1.0, "empty": 0.0, "repetitive": 0.0},
         "tasks": {"own": {"source": "own.csv", "items": 20, "chance": 0.5, **_ACCURACY}},
     }
 )
-_MACHINE = {"device": "cpu", "device_name": "a", "threads": 1, "torch_version": "2", "precisions": ["fp32"]}
-_MACHINE |= {"free_memory_bytes": 9, "start_seconds": 1.0, "peak_flops": 1e9, "disk_bytes_per_second": 1e8}
-SWEEP = _json({"format_version": 1, "machines": {"a": _MACHINE}, "trials": {"b": {"status": "oom", "seconds": 1.0}}})
 _CONFIG = b"""extends: quickstart
 seed: 3  # a comment
 model: {n_layers: 2, rope_theta: 1e4, rope_scaling: null}
