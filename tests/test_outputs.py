@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 from filelock import FileLock
 from helpers import command, python, read_lines, tiny
-from openpyxl import load_workbook
+from openpyxl import Workbook, load_workbook
 from pyarrow import parquet
 
 from niels_gpt import api
@@ -107,6 +107,18 @@ def test_another_column_never_stands_in_for_the_one_that_the_model_trained_on(mo
     assert "has no column 'text'" in error and "--prompt-column" in error
     command(name, *flags, "--prompt-column", "description")
     assert read_lines(tmp_path / "out.jsonl")[0]["prediction"]
+
+
+def test_the_models_columns_choose_the_sheet(model, tmp_path):
+    book = Workbook()
+    for row in [("question", "answer"), *tickets(range(5))]:
+        book.active.append(row)
+    sheet = book.create_sheet("New")
+    for row in [("id", "text"), (1, "my parcel")]:
+        sheet.append(row)
+    book.save(tmp_path / "new.xlsx")
+    predict(model, tmp_path / "new.xlsx", tmp_path / "out.jsonl")
+    assert [row["text"] for row in read_lines(tmp_path / "out.jsonl")] == ["my parcel"]
 
 
 def test_a_users_name_is_not_taken_for_a_prompt(chat_run, tmp_path):

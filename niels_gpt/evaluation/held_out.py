@@ -117,7 +117,7 @@ def from_run(saved: SavedModel, model: Path) -> dict[str, ScoredData]:
     """What the stages of the model's own run validated on."""
     found = {}
     try:
-        for data, limit in data_of_stages(saved, model, follow_init=False):
+        for data, limit in data_of_stages(saved, model, to_score=True):
             content = STAGES[data.stage].content
             if content in found or content + TRAINED_ON in found:  # Further chats went on from this stage.
                 continue
@@ -128,4 +128,6 @@ def from_run(saved: SavedModel, model: Path) -> dict[str, ScoredData]:
             found[content if data.held_out else content + TRAINED_ON] = scored
     except UserError as error:
         raise UserError(f"{model} has no validation data. Give --text, --chat or --task. {error}") from None
+    if not found:
+        raise UserError(f"The run around {model} has been trained anew since. Give --text, --chat or --task.")
     return dict(reversed(found.items()))

@@ -21,6 +21,7 @@ from niels_gpt.data.sources import read_source
 from niels_gpt.data.sources.records import Dropped, Record, TableColumns
 from niels_gpt.data.split import SPLITTERS, occurs_in
 from niels_gpt.data.stage_data import StageData, parsed_record
+from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, settings_of
 from niels_gpt.runs.folder import Run, StageFolder
 from niels_gpt.runtime.errors import UserError, read_bytes, read_json_object
@@ -34,9 +35,12 @@ def stage_folder(model: Path, stage: str) -> StageFolder:
 
 
 def data_of_stages(
-    saved: SavedModel, model: Path, content: Content | None = None, follow_init: bool = True
+    saved: SavedModel, model: Path, content: Content | None = None, to_score: bool = False
 ) -> Iterator[tuple[StageData, int | None]]:
-    """The data and `eval_tokens` of the model's stages, newest first. It raises where the trail is lost."""
+    """The data and `eval_tokens` of the model's stages, newest first. It raises where the trail is lost.
+
+    `to_score` keeps to the model's own run, and to the stages whose caches hold the token ids that the model reads.
+    """
     is_init = False
     for stage in reversed(saved.stages):
         folder = stage_folder(model, name := stage["stage"])
@@ -50,10 +54,12 @@ def data_of_stages(
             settings, seq_len, limit = validated(values, file), record["seq_len"], record["eval_tokens"]
             if not all(type(size) is int and size > 0 for size in (seq_len, 1 if limit is None else limit)):
                 raise TypeError
-            if content in (None, STAGES[name].content):
+            same_ids = record["tokenizer_sha256"] == saved.tokenizer.sha256  # New labels change the tokenizer.
+            if content in (None, STAGES[name].content) and (same_ids or not to_score):
+                tokenizer = saved.tokenizer if same_ids else _tokenizer_of(folder)
                 window = min(seq_len, saved.model.config.max_seq_len)
                 preparation = Preparation(name, settings, run.data_folder(settings), window, None)
-                yield preparation.opened(saved.tokenizer, record["caches"]), limit
+                yield preparation.opened(tokenizer, record["caches"]), limit
         except (KeyError, TypeError, AttributeError):
             raise UserError(f"{file} is damaged.") from None
         if continued := getattr(settings.stage(name), "continues", None):
@@ -62,11 +68,16 @@ def data_of_stages(
             model, is_init = earlier.path if earlier.resolved_settings.exists() else folder.path, False
             continue
         is_init = bool(settings.init and not record.get("pretraining"))
-        if is_init and not follow_init:
+        if is_init and to_score:
             return
         model = Path(str(settings.init)) if is_init else run.path
     if saved.base or not saved.stages:
         raise UserError("The model's first training is not on record.")
+
+
+def _tokenizer_of(folder: StageFolder) -> TextTokenizer:
+    path = folder.checkpoint()
+    return TextTokenizer.from_dict(read_checkpoint(path, "Put the run's own file back.").get("tokenizer"), path)
 
 
 def read_as_in_training(

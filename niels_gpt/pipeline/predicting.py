@@ -39,14 +39,15 @@ def predict(model: str | None, source: SourceSettings, out: Path, cap: int | Non
     check_table_name(out, "--out", source.path)
     if cap is not None and cap < 1:
         raise UserError("--max-new-tokens must be 1 or more.")
-    read = partial(table_rows, source.path[0], source.encoding)
-    if not (spelled := _survey(read(dropped := Dropped()))[0]):  # a fault in the file shows before any work
-        cure = "Give CSV, Excel, JSON or Parquet, with a header row."
-        raise UserError(f"{source.path[0]} has no rows ({describe(dropped)}). {cure}")
     saved = open_model(name := model or str(Run.newest().path), strict=True)
     if not has_learned_to_answer(saved):
         raise UserError(f"{name} was only pretrained, and cannot answer. Teach it with fit --stage sft --chat TABLE.")
     remembered = saved.task["columns"]["prompt_columns"] if "columns" in saved.task else []
+    read = partial(table_rows, source.path[0], source.encoding)
+    spelled, _ = _survey(read(Dropped(), source.prompt_columns or remembered))  # They choose among several sheets.
+    if not spelled and not (spelled := _survey(read(dropped := Dropped()))[0]):
+        cure = "Give CSV, Excel, JSON or Parquet, with a header row."
+        raise UserError(f"{source.path[0]} has no rows ({describe(dropped)}). {cure}")
     columns = prompt_columns(source.path[0], spelled, source.prompt_columns, remembered)
     needed = [*columns.messages, *columns.prompts]
     spelled, total = _survey(read(dropped := Dropped(), needed))

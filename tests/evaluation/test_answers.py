@@ -130,7 +130,7 @@ def test_calibration_cures_overconfidence():
 def test_runs_stand_side_by_side_on_what_both_were_scored_on(run, tmp_path):
     other, table = shutil.copytree(run, tmp_path / "other"), write_csv(tmp_path / "test.csv", tickets(40, 4))
     command("fit", "--run-dir", other, "--stage", "sft", "--restart", "--steps", 1)
-    shares = [api.evaluate(model=model, chat=table)["chat"]["exact_match"] for model in (run, other)]
+    shares = [api.evaluate(model=one / "sft/best.ckpt", chat=table)["chat"]["exact_match"] for one in (run, other)]
     command("report", other, run, "--out", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text("utf-8").partition("<section")[0]
     assert f"run leads.</b> It is right on {shares[0]:.1%}, against {shares[1]:.1%} for other." in page

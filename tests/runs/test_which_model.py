@@ -82,6 +82,18 @@ def test_a_good_stage_does_not_hide_an_earlier_one_that_only_did_harm(run, tmp_p
         assert "began from a stage that only did harm" in error and f"--model {run / 'sft.old-1/best.ckpt'}" in error
 
 
+def test_a_specialist_that_gained_a_label_still_knows_what_it_trained_on(chat_run, tmp_path):
+    for name, labels in (("first.csv", "ab"), ("second.csv", "bc")):
+        rows = (f"{name} {number} is {label},{label}\n" for number in range(15) for label in labels)
+        (tmp_path / name).write_text("text,label\n" + "".join(rows))
+    flags = "fit", "--run-dir", "run", "--stage", "sft", "--steps", 1
+    command(*flags, "--init", chat_run, "--chat", "first.csv", *tiny({"sft.label_layers": 1}))
+    command(*flags, "--chat", "second.csv")
+    assert api.evaluate(model="run/sft/best.ckpt")["chat"]["answers"] > 0
+    said = command("evaluate", "--model", "run/sft/best.ckpt", "--chat", "first.csv")
+    assert "chat_trained_on" in said.err and "cannot be told" not in said.err
+
+
 def test_further_chats_that_are_killed_before_a_checkpoint_point_to_the_earlier_stage(run):
     kill_at(1, run_dir=run, chat="more.jsonl", steps=600)
     for error in use(code=2):

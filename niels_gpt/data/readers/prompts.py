@@ -32,7 +32,7 @@ def _tables(
     path: str, encoding: str | None, dropped: Dropped, needed: Sequence[str]
 ) -> Iterator[tuple[InputFile, Iterator[Row]]]:
     """Yield each table with its rows. Of several sheets or files, one without any `needed` column is left out."""
-    for file in data_files([path], dropped, encoding):
+    for file in data_files([path], dropped, encoding, columns=needed):
         sample, rows = fields.sampled(read_rows(replace(file, verbatim=True), dropped) or (), Dropped())
         names = {*map(plain_name, fields.column_names(sample))}
         if not sample or (needed and names and not file.named and names.isdisjoint(map(plain_name, needed))):
