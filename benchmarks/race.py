@@ -169,7 +169,8 @@ class Race:
         folder = self._folder(key)
         text, sampled = for_scoring(read_books(self.args.books / "heldout"), folder / "run"), []
         for point in run["snapshots"]:
-            model = Bundle(api.export(model=point["file"], out=folder / "bundle")).model
+            with TemporaryDirectory() as scratch:
+                model = Bundle(api.export(model=point["file"], out=Path(scratch, "bundle"))).model
             sampled.append(bits_per_byte(model, text, run["context"], CURVE_EVERY))
         parameters = sum(weight.numel() for weight in model.parameters())
         return {

@@ -7,6 +7,7 @@ The product, its facts and all the questions are model-written. An answer is rig
 
 import argparse
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from common import BASE, Bundle, fit, write_lines
 
@@ -33,9 +34,10 @@ def rows(facts: list[list[str]]) -> list[dict[str, str]]:
     return [{"question": asked, "answer": answer} for answer, _, *wordings, _ in facts for asked in wordings]
 
 
-def report(model: str | Path, work: Path, **groups: dict[str, str]) -> None:
+def report(model: str | Path, **groups: dict[str, str]) -> None:
     asked = [text for group in groups.values() for text in group]
-    results = Bundle(api.export(model=model, out=work / "bundle")).answer(asked, 32)
+    with TemporaryDirectory() as scratch:
+        results = Bundle(api.export(model=model, out=Path(scratch, "bundle"))).answer(asked, 32)
     said = {text: result["output_text_for_scoring"] for text, result in zip(asked, results, strict=True)}
     for name, group in groups.items():
         wrong = {
@@ -50,15 +52,15 @@ def main() -> None:
     work = parser.parse_args().work
     old, new = ({fact[-1]: fact[1] for fact in facts} for facts in (FACTS[:FIRST], FACTS[FIRST:]))
     print("before")
-    report(BASE, work, general=GENERAL)
+    report(BASE, general=GENERAL)
     seconds, _ = fit(
         work / "run", "--config", "finetune", "--chat", write_lines(work / "faq.jsonl", rows(FACTS[:FIRST]))
     )
     print(f"after {seconds:.0f} s")
-    report(work / "run", work, facts=old, general=GENERAL)
+    report(work / "run", facts=old, general=GENERAL)
     seconds, _ = fit(work / "run", "--chat", write_lines(work / "more.jsonl", rows(FACTS[FIRST:])))
     print(f"after 20 further rows and {seconds:.0f} s")
-    report(work / "run", work, old=old, new=new, general=GENERAL)
+    report(work / "run", old=old, new=new, general=GENERAL)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ Turn = Callable[[Setting], Setting]
 
 def resized(setting: Setting, factor: float) -> Setting:
     """The heads follow the width, and the learning rate falls with its square root."""
-    width = max(16, 16 * round(setting.width * factor / 16))
+    width = max(32, 16 * round(setting.width * factor / 16))  # nanochat needs 24 channels.
     lr = float(f"{setting.lr / (width / setting.width) ** 0.5:.2g}")
     return replace(setting, width=width, heads=4 if width >= 96 else 2, lr=lr)
 
