@@ -18,8 +18,10 @@ from niels_gpt.runtime.errors import UserError
 COMPONENTS = 16
 ORDINARY_SHARE = 0.85  # of the held-out rows lie within one spread above their median
 MIN_SPREAD = 0.25  # a few held-out rows, or ones that are all alike, would make every other row seem strange
-HALF_CONFIDENCE_SPREADS = 3.0
-NOTED_BELOW = 0.7  # of familiarity, which is about two spreads
+# The highest confidence at so many spreads above the median. It falls slowly at first, since most of the
+# ordinary rows there are still answered rightly.
+SPREADS, FAMILIARITY = (1.0, 1.2, 2.5, 5.0, 8.0), (1.0, 0.9, 0.8, 0.4, 0.1)
+NOTED_BELOW = 0.84  # of familiarity, which is about two spreads
 
 
 def fit_novelty(train: tuple[Tensor, Tensor], held_out: tuple[Tensor, Tensor]) -> NoveltyModel:
@@ -35,9 +37,9 @@ def fit_novelty(train: tuple[Tensor, Tensor], held_out: tuple[Tensor, Tensor]) -
 
 
 def familiarity(hidden: Tensor, label_rows: Tensor, model: NoveltyModel) -> Tensor:
-    """(N), from 1 for an ordinary prompt towards 0. It is 0.9 at one spread. No confidence may be higher."""
-    spreads = (_novelty(hidden, label_rows, model["components"]) - model["median"]).clamp(min=0) / model["spread"]
-    return 1 / (1 + (spreads / HALF_CONFIDENCE_SPREADS) ** 2)
+    """(N), which is 1 for an ordinary prompt and less for a novel one. No confidence may be higher."""
+    spreads = (_novelty(hidden, label_rows, model["components"]) - model["median"]) / model["spread"]
+    return torch.from_numpy(np.interp(spreads.numpy(), SPREADS, FAMILIARITY))
 
 
 def _novelty(hidden: Tensor, label_rows: Tensor, stored: str) -> Tensor:
