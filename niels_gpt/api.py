@@ -5,26 +5,24 @@ A user's mistake raises `ValueError`. Heavy libraries are imported only when the
 """
 
 import os
-import time
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, TextIO, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from niels_gpt.common.paths import PathLike, Paths, as_strings, user_path
 from niels_gpt.config.flags import Flags
 from niels_gpt.config.settings import Settings, SourceSettings
+from niels_gpt.fit import fit as fit
+from niels_gpt.prepare import prepare as prepare
 from niels_gpt.runs.request import resolve
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback
-
     from niels_gpt.training.public import *  # noqa: F403
 
 
 def __getattr__(name: str) -> Any:
-    """The modules, data modules and callbacks. They import Lightning, which takes seconds."""
+    """The modules, data modules and callbacks are imported on first use, since Lightning takes seconds."""
     if name[:1].isupper() and name in (public := resolve_name("niels_gpt.training.public")).__all__:
         return getattr(public, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -34,42 +32,13 @@ def load_settings(config: PathLike | None = None, **flags: Unpack[Flags]) -> Set
     """The settings that `fit` would use. A plan of `auto` is stored in the run, so that the next call gets the same."""
     request = resolve(config, flags)
     if request.settings.auto:
-        from niels_gpt.autotune.choosing import is_open_to_auto, with_choices
+        from niels_gpt.autotune.planner import with_choices
 
-        if is_open_to_auto(request, request.stages[0]):
-            request = with_choices(request)
-            if not request.run.stage(request.stages[0]).started:
-                request.run.path.mkdir(parents=True, exist_ok=True)
-                request.store()
+        request = with_choices(request)
+        if not request.run.stage(request.stages[0]).started:
+            request.run.path.mkdir(parents=True, exist_ok=True)
+            request.store()
     return request.settings
-
-
-def fit(
-    config: PathLike | None = None,
-    *,
-    callbacks: "Sequence[Callback] | None" = None,
-    dry_run: bool = False,
-    stream: TextIO | None = None,
-    **flags: Unpack[Flags],
-) -> dict[str, Any]:
-    """Train, or resume, and return each stage's summary by its name. `stream` gets what the command prints."""
-    started = time.monotonic()
-    request = resolve(config, flags)  # before the slow imports, so that a mistake is answered at once
-    from niels_gpt.pipeline import fitting, preparing
-
-    if dry_run:
-        return preparing.dry_run(request, stream)
-    return fitting.fit(partial(resolve, config, flags), callbacks or [], started, stream)
-
-
-def prepare(
-    config: PathLike | None = None, *, show: int = 0, stream: TextIO | None = None, **flags: Unpack[Flags]
-) -> dict[str, Any]:
-    """Build the tokenizer and the caches, and return each stage's table of sources."""
-    request = resolve(config, flags)
-    from niels_gpt.pipeline.preparing import prepare
-
-    return prepare(request, show, stream)
 
 
 def export(

@@ -12,7 +12,7 @@ from niels_gpt.common.console import printable
 
 
 def doctor(args: argparse.Namespace) -> None:
-    from niels_gpt.pipeline.diagnosing import diagnose
+    from niels_gpt.autotune.diagnostics import diagnose
 
     found = diagnose()
     print(json.dumps(found, indent=2) if args.json else printable("\n".join(_lines(found))))

@@ -1,17 +1,114 @@
 """Train a model. A missing tokenizer and caches are built first, and the same command again resumes."""
 
 import sys
+import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TextIO, Unpack
 
-from niels_gpt import api
 from niels_gpt.common.cli import run_command
-from niels_gpt.config.flags import training_parser
+from niels_gpt.common.clock import clock, keeping_awake
+from niels_gpt.common.console import log
+from niels_gpt.common.paths import PathLike
+from niels_gpt.config.flags import Flags, training_parser
+from niels_gpt.config.stages import STAGES
+from niels_gpt.runs.lineage import is_stale
+from niels_gpt.runs.request import resolve
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+
+    from niels_gpt.autotune.planner import Planner
+    from niels_gpt.training.launcher import Launcher
+
+
+def fit(
+    config: PathLike | None = None,
+    *,
+    callbacks: "Sequence[Callback] | None" = None,
+    dry_run: bool = False,
+    stream: TextIO | None = None,
+    **flags: Unpack[Flags],
+) -> dict[str, Any]:
+    """Train, or resume, and return each stage's summary by its name. `stream` gets what the command prints."""
+    started = time.monotonic()
+    request = resolve(config, flags)
+
+    # These imports take seconds, so `--help` and a mistake in the flags are answered before them.
+    from niels_gpt.autotune.planner import Planner, show_plan
+    from niels_gpt.common.memory import explaining_lack_of_memory, release_host_memory
+    from niels_gpt.reporting.summary import print_conclusion, summarise_stage
+    from niels_gpt.training.launcher import Launcher
+    from niels_gpt.training.run_lock import working_on
+
+    if dry_run:
+        return show_plan(request, stream)
+    with Launcher.joined(callbacks or []) as launcher:
+        if launcher.rank:  # under torchrun or srun, rank 0 does all below and sends the others their jobs
+            return launcher.serve()
+        launcher.check(request.settings)
+        planner, summaries = Planner(request), {}
+        with working_on(request), keeping_awake(), clock.watching():
+            for stage in request.stages:
+                with explaining_lack_of_memory(stage):
+                    summaries[stage] = fit_stage(stage, planner, launcher, started)
+                started = clock.now()  # each stage has a budget of its own
+                release_host_memory()
+                summarise_stage(planner.request, stage, summaries[stage], stream)
+            if stream:
+                print_conclusion(request.run, request.stages[-1], stream)
+        launcher.announce(summaries)
+    return summaries
+
+
+def fit_stage(stage: str, planner: "Planner", launcher: "Launcher", started: float) -> dict[str, Any]:
+    """Bring one stage to the end of its budget, whose clock began at `started`, and return its summary."""
+    from niels_gpt.reporting.terminal import describe_job, warn_after_training
+    from niels_gpt.runs.resuming import checkpoint_to_resume, finished_summary, seconds_spent
+
+    request = planner.request = planner.request.for_stage(stage)
+    run, checkpoint = request.run, None
+    adds_chats = request.starts_anew(stage) and not request.restart
+
+    # Is there a checkpoint to resume, and anything left to do?
+    if adds_chats:
+        log("SFT has finished, so a new stage goes on from its model, on the earlier chats and the new ones.")
+    elif not request.restart and is_stale(run, stage):
+        log(f"{STAGES[stage].title} is stale, since the model that it began from has changed, so it starts anew.")
+    elif not request.restart:
+        checkpoint = checkpoint_to_resume(request.settings, stage)
+        if summary := finished_summary(request.settings, stage, checkpoint):
+            if stage == request.stages[-1]:  # else a later stage may yet refuse these settings
+                request.store()
+            return summary
+
+    # The tokenizer, the caches, the size of the model, and the module.
+    job = planner.plan(stage, checkpoint, started)
+    request, spent = planner.request, seconds_spent(checkpoint)
+
+    # Only now that nothing can be refused any more, an earlier attempt at the stage makes way.
+    if adds_chats:
+        request.store()  # first, so that a kill in between loses neither the model nor the chats
+        job.folder.move_aside(request.settings.sft.continues)
+    elif not checkpoint:
+        job.folder.move_aside()
+    request.store()
+    del checkpoint  # it maps a file that is about to be replaced
+
+    describe_job(job, request, spent + clock.now() - started)
+    try:
+        summary = launcher.train(job, started)
+    except BaseException:
+        if request.restart and run.stage(request.stages[0]).started:
+            log("To resume, leave out --restart, which would start anew once more.")
+        raise
+    warn_after_training(job, summary)
+    return summary
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = training_parser("fit", __doc__)
     parser.add_argument("--dry-run", action="store_true", help="print the plan and its settings, and stop")
-    return run_command(parser, lambda args: api.fit(**vars(args), stream=sys.stdout), argv)
+    return run_command(parser, lambda args: fit(**vars(args), stream=sys.stdout), argv)
 
 
 if __name__ == "__main__":

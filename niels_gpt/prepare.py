@@ -2,16 +2,54 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any, TextIO, Unpack
 
-from niels_gpt import api
 from niels_gpt.common.cli import run_command
-from niels_gpt.config.flags import training_parser
+from niels_gpt.common.console import log
+from niels_gpt.common.paths import PathLike
+from niels_gpt.config.flags import Flags, training_parser
+from niels_gpt.runs.request import resolve
+
+
+def prepare(
+    config: PathLike | None = None, *, show: int = 0, stream: TextIO | None = None, **flags: Unpack[Flags]
+) -> dict[str, Any]:
+    """Build the tokenizer and the caches, and return each stage's table of sources."""
+    request = resolve(config, flags)
+
+    # These imports take seconds, so `--help` and a mistake in the flags are answered before them.
+    from niels_gpt.autotune.planner import Planner
+    from niels_gpt.common.memory import explaining_lack_of_memory
+    from niels_gpt.data.display import print_examples, print_table, warn_of_limits
+    from niels_gpt.runs.checkpoint import read_checkpoint
+    from niels_gpt.runs.resuming import changes_since_start
+    from niels_gpt.training.run_lock import working_on
+
+    run, planner = request.run, Planner(request)
+    with working_on(request):
+        with explaining_lack_of_memory(request.stages[0]):
+            datamodules = planner.prepare_all()
+        for datamodule in datamodules:
+            datamodule.read_for(step=None)
+            if stream:
+                print_table(datamodule.data, stream)
+                print_examples(datamodule.data, datamodule.tokenizer, show, stream)
+                print(file=stream)
+            warn_of_limits(datamodule.data)
+            if request.restart:
+                run.stage(datamodule.stage).move_aside()
+        begun, settings = [stage for stage in request.stages if run.stage(stage).started], planner.request.settings
+        if any(changes_since_start(read_checkpoint(run.stage(stage).last), settings, stage) for stage in begun):
+            log("The run began with other settings, and keeps them. `fit --restart` with these flags starts anew.")
+        else:
+            planner.request.store()
+    return {datamodule.stage: datamodule.data.table for datamodule in datamodules}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = training_parser("prepare", __doc__)
     parser.add_argument("--show", metavar="N", type=int, default=0, help="print N examples of each source")
-    return run_command(parser, lambda args: api.prepare(**vars(args), stream=sys.stdout), argv)
+    return run_command(parser, lambda args: prepare(**vars(args), stream=sys.stdout), argv)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, chat, chats, command, documents, tiny, write_chats, write_documents
+from helpers import ROOT, TINY, chat, chats, command, documents, tiny, write_chats, write_documents
+
+from niels_gpt import api
 
 # The models here are too small to gain from a second thread, and a busy core would stall it.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -118,3 +120,31 @@ def trained_variants(tmp_path_factory):
 def bundle(chat_run):
     command("export", "--run-dir", chat_run, "--out", chat_run.parent / "bundle")
     return chat_run.parent / "bundle"
+
+
+@pytest.fixture
+def flags(tmp_path, text_folder, chat_file, chat_run):
+    def make(stage="pretrain", changes=None, run="run", steps=8):
+        if not (tmp_path / run).exists():
+            shutil.copytree(chat_run / "data/tokenizer", tmp_path / run / "data/tokenizer")
+        data = {"text": text_folder} if stage == "pretrain" else {"chat": chat_file, "init": chat_run}
+        overrides = TINY | {f"{stage}.batch_size": 5} | (changes or {})
+        return {"stage": stage, "run_dir": tmp_path / run, "steps": steps, "overrides": overrides, **data}
+
+    return make
+
+
+@pytest.fixture
+def train(flags, tmp_path):
+    import lightning as L  # it takes seconds, which the other tests need not wait for
+    from stock_trainer import CLASSES
+
+    def run(stage="pretrain", changes=None, module=None, ckpt_path=None, **options):
+        settings = api.load_settings(**flags(stage, changes))
+        module_class, data_class = (getattr(api, name) for name in CLASSES[stage])
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = L.Trainer(accelerator="cpu", default_root_dir=tmp_path, **quiet | options)
+        trainer.fit((module or module_class)(settings), datamodule=data_class(settings), ckpt_path=ckpt_path)
+        return trainer
+
+    return run

@@ -7,7 +7,7 @@ import sys
 from contextlib import redirect_stdout
 
 forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload(["torch._dynamo", "niels_gpt.pipeline.fitting", "pytest", "sacrebleu", "sklearn.svm"])
+forks.set_forkserver_preload(["torch._dynamo", "niels_gpt.autotune.planner", "pytest", "sacrebleu", "sklearn.svm"])
 
 
 def run_as_script(path, folder, *args):

@@ -135,7 +135,7 @@ def without_time_and_memory(path):
 
 def before_step(monkeypatch, action):
     """Call `action(module)` before the first micro-batch of each optimizer step."""
-    from niels_gpt.training.modules import StageModule  # Lightning takes seconds to import
+    from niels_gpt.training.module import StageModule  # Lightning takes seconds to import
 
     earlier = StageModule.on_train_batch_start
 
@@ -164,9 +164,8 @@ def request_of(*args):
 
 def plan_of(stage, *args):
     """What `fit` would train that stage on."""
-    from niels_gpt.training.planning import plan_stage, prepare_ahead
+    from niels_gpt.autotune.planner import Planner
 
-    settings = request_of(*args).settings
-    plan = plan_stage(settings, "pretrain")
-    datamodule = plan.datamodule if stage == "pretrain" else prepare_ahead(settings, stage, plan)
+    planner = Planner(request_of(*args, "--stage", "all" if stage == "sft" else stage))
+    (datamodule,) = (each for each in planner.prepare_all() if each.stage == stage)
     return SimpleNamespace(data=datamodule.data, start=datamodule)

@@ -3,12 +3,12 @@
 from typing import Any
 
 from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.training.speed import flops_per_token
+from niels_gpt.training.flops import flops_per_token
 
 WIDTH_PER_LAYER = 64  # nanochat's
-SMALL_DEPTH = 6  # up to here the head is a large part of the work, and runs are short enough for the short cuts
+SMALL_DEPTH = 6  # up to here the head is a large part of the work, and runs are short enough for the speed-ups
 DEPTHS = (*range(1, SMALL_DEPTH), *range(SMALL_DEPTH, 33, 2))
-SMALL_ROPE_THETA = 100_000.0  # leaves enough slow waves for the induction head to match tokens on
+SMALL_ROPE_THETA = 100_000.0  # leaves enough low RoPE frequencies for the induction head to match tokens on
 TILE = 128  # a GPU's attention and matrix products are at their best on multiples of this
 DRAWN_ROWS_PER_CHANNEL, OWN_ROWS_PER_CHANNEL = 2, 6  # the second is an estimate, since batches grow with the width
 
@@ -25,12 +25,11 @@ class Size:
         self.vocabulary = 32_000  # given enough text and time
         self.negatives = max(256, DRAWN_ROWS_PER_CHANNEL * self.width) if self.small else None
         self.block_parameters = self.layers * self.width * (4 * self.width + 3 * self.feed_forward)
-        self.parameters = self.block_parameters + 2 * self.width * self.vocabulary
+        self.config = ModelConfig.from_dict(self.model_settings() | {"vocab_size": self.vocabulary}, "The plan")
 
     def flops_per_token(self, head_rows: int | None = None) -> int:
-        config = ModelConfig.from_dict(self.model_settings() | {"vocab_size": self.vocabulary}, "The plan")
         sampled = self.negatives and self.negatives + OWN_ROWS_PER_CHANNEL * self.width
-        return flops_per_token(config, head_rows or sampled or self.vocabulary, self.context)
+        return flops_per_token(self.config, head_rows or sampled or self.vocabulary, self.context)
 
     def model_settings(self) -> dict[str, Any]:
         return {

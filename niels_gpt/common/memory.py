@@ -7,15 +7,14 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import psutil
 import torch
 
-from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.precision import set_mps_watermarks
 
-CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS = 2048, 16_384
 OUT_OF_MEMORY_WORDS = (
     "out of memory",
     "can't allocate memory",
@@ -23,10 +22,13 @@ OUT_OF_MEMORY_WORDS = (
     "bad_alloc",
     "Invalid buffer size",
 )
+CUDA_SPARE_BYTES = 2**28  # for what the driver and the libraries allocate beside torch
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
+@cache
 def tune_allocator(device: torch.device) -> None:
+    """Set up how memory is allocated, once for each device."""
     # glibc hands large tensors back to the system after each step, and pays for them again in page faults.
     if platform.libc_ver()[0] == "glibc":
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
@@ -36,6 +38,11 @@ def tune_allocator(device: torch.device) -> None:
         os.environ.setdefault(name, "128")  # read at the first product
     if device.type == "mps":
         torch.mps.set_per_process_memory_fraction(set_mps_watermarks())  # in case its allocator has started already
+    elif device.type == "cuda" and (sys.platform == "win32" or "microsoft" in platform.release().lower()):
+        # On Windows and in WSL, the driver spills to host memory instead of raising, and training then crawls.
+        free, total = torch.cuda.mem_get_info(device)
+        share = (free + torch.cuda.memory_reserved(device) - CUDA_SPARE_BYTES) / total
+        torch.cuda.set_per_process_memory_fraction(max(share, 0.0), device.index)
 
 
 def release_memory(device: torch.device) -> None:
@@ -46,7 +53,7 @@ def release_memory(device: torch.device) -> None:
 
 
 def release_host_memory() -> None:
-    """After a stage. A Trainer holds its model and optimizer in a cycle, and glibc keeps what is freed."""
+    """Free what a finished stage has left. A Trainer holds its model in a cycle, and glibc keeps freed memory."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
@@ -89,12 +96,3 @@ def explaining_lack_of_memory(stage: str) -> Iterator[None]:
             f"Out of memory. Close other programs and set {stage}.micro_batch_size=1. If that is not enough, start "
             f"anew with a lower {stage}.seq_len, a smaller model or, from trained weights, {stage}.lora_rank."
         ) from None
-
-
-def default_micro_batch_size(device: torch.device, seq_len: int, config: ModelConfig) -> int:
-    """Large enough to keep the device busy, and smaller for a deep, wide model, whose activations take more room."""
-    tokens = GPU_MICRO_BATCH_TOKENS if device.type == "cuda" else CPU_MICRO_BATCH_TOKENS
-    channels = config.n_layers * config.d_model
-    if device.type == "cpu" and channels <= 1024:  # each micro-batch fills the tables' gradients, which outweigh these
-        tokens *= 2
-    return max(1, tokens // max(1, channels // 8192) // seq_len)

@@ -1,4 +1,4 @@
-"""What a stage is. All else asks this table, so a new stage is a record here, a module and a reader."""
+"""The table of stages. A new stage is a record here, a section of the settings, and a file in `training/`."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -13,8 +13,6 @@ class StageSpec:
     name: StageName  # of its section of the settings, and of its folder
     title: str  # in a sentence
     content: Content  # what its sources hold. Its flags are --CONTENT and --val-CONTENT
-    module: str  # by name, since Lightning takes seconds to import
-    data_module: str
     budget: dict[str, Any]  # if the settings give none
     time_share: float  # of a --time that covers several stages
     budget_within_time: dict[str, Any] = field(default_factory=dict)  # what may then end it sooner
@@ -29,8 +27,6 @@ STAGES = {
             name="pretrain",
             title="pretraining",
             content="text",
-            module="niels_gpt.training.modules:PretrainModule",
-            data_module="niels_gpt.training.data_modules:PretrainDataModule",
             budget={"steps": 1000},
             time_share=0.9,
         ),
@@ -38,8 +34,6 @@ STAGES = {
             name="sft",
             title="SFT",
             content="chat",
-            module="niels_gpt.training.sft:SFTModule",
-            data_module="niels_gpt.training.data_modules:SFTDataModule",
             budget={"epochs": 3.0},
             time_share=0.1,
             budget_within_time={"epochs": 3.0},
@@ -49,8 +43,6 @@ STAGES = {
             name="dpo",
             title="DPO",
             content="preferences",
-            module="niels_gpt.training.dpo:DPOModule",
-            data_module="niels_gpt.training.dpo:DPODataModule",
             budget={"epochs": 1.0},
             time_share=0.1,
             budget_within_time={"epochs": 1.0},

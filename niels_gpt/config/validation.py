@@ -66,6 +66,8 @@ def check_together(settings: Settings, stages: list[StageName]) -> None:
             raise UserError("pretrain.lora_rank needs trained weights to adapt. Give --init, or leave it out.")
     if settings.sft.label_layers and settings.sft.lora_rank:
         raise UserError("A specialist for labels (sft.label_layers) trains whole layers. Leave out sft.lora_rank.")
+    if settings.sft.label_layers and "dpo" in stages:
+        raise UserError("A specialist for labels (sft.label_layers) cannot learn preferences. Leave out --preferences.")
     for name in stages:
         stage = settings.stage(name)
         if not settings.init:
@@ -74,8 +76,9 @@ def check_together(settings: Settings, stages: list[StageName]) -> None:
             raise UserError(f"{min(twice)} names a source in both {name}.sources and {name}.val_sources. Rename one.")
 
 
-def sequence_length(settings: Settings, stage: StageName) -> int:
-    context, wanted = settings.model.max_seq_len, settings.stage(stage).seq_len
+def sequence_length(settings: Settings, stage: StageName, context: int | None = None) -> int:
+    """The length of the stage's sequences. `context` is that of a starting model, which replaces the settings'."""
+    context, wanted = context or settings.model.max_seq_len, settings.stage(stage).seq_len
     if wanted and wanted > context:
         raise UserError(f"{stage}.seq_len ({wanted}) exceeds the model's context, model.max_seq_len ({context})")
     length, piece = wanted or min(context, 2048), getattr(settings.stage(stage), "short_context", None)

@@ -19,7 +19,7 @@ PRIVATE_WARNING = (
 CAVEATS: dict[Caveat, str] = {
     "clock": "had a budget in time. The command takes about as many steps, and gives a similar model.",
     "extended": "got a larger budget after it had finished. The command trains in one go, and gives another model.",
-    "unfinished": "had not finished, or ran on a Trainer of its own. The command spends the budget of its settings.",
+    "unfinished": "had not finished. The command spends the budget of its settings.",
     "inferred": "is given with the settings that the run held when the next stage began.",
 }
 

@@ -28,7 +28,7 @@ LEFT_OUT = {
 
 def with_reproductions(stages: list[Stage], checkpoint: dict[str, Any]) -> list[Stage]:
     """The stages of `checkpoint`, as far as its settings tell how they were trained."""
-    if not (stages and {"settings", "tally"} <= checkpoint.keys()):
+    if not (stages and {"settings", "tally"} <= checkpoint.keys()) or stages[-1].get("own_code"):
         return stages
     *earlier, last = stages
     values, state = dict(checkpoint["settings"]), checkpoint["tally"]
@@ -41,7 +41,7 @@ def with_reproductions(stages: list[Stage], checkpoint: dict[str, Any]) -> list[
     continued = values[last["stage"]].get("continues")
     if last["stage"] == "sft" and state.get("replayed") is None:
         values["sft"]["replay"] = 0.0
-    if record["pretraining"] and not continued and earlier and "reproduction" not in earlier[-1]:
+    if record["pretraining"] and not continued and earlier and not {"reproduction", "own_code"} & earlier[-1].keys():
         earlier[-1] = _with_settings(earlier[-1], values, "best", 1.0, ["inferred"])
     values[last["stage"]]["micro_batch_size"] = record["micro_batch_size"]
     if record["pretraining"] or continued:

@@ -27,6 +27,7 @@ class SavedModel:
     stages: list[Stage] = field(default_factory=list)
     untrained_ids: list[int] = field(default_factory=list)
     task: ChatTask = field(default_factory=ChatTask)
+    hashes: str | None = None  # of its file and its weights, if a later stage of the same run starts from it
 
     @property
     def provenance(self) -> Provenance:

@@ -12,4 +12,6 @@ def migrate(checkpoint: dict[str, Any]) -> None:
         checkpoint["callbacks"] |= {"RunCheckpoint": tally, "DivergenceGuard": tally.get("health")}
         if scaler := checkpoint.get("loss_scaler"):
             checkpoint["MixedPrecision"] = scaler
+    if checkpoint["settings"]["record"]["precision_reason"] == "as the Trainer was set up":  # from before `own_code`
+        checkpoint["provenance"]["stages"][-1]["own_code"] = True
     checkpoint["format_version"] = FORMAT_VERSION

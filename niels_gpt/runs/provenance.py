@@ -50,6 +50,7 @@ class Stage(TypedDict):
     figures: Metrics
     held_out: bool  # false if there was too little data, and validation used the training data
     sources: list[Credit]
+    own_code: NotRequired[bool]  # a Trainer or callbacks of the user's took part, so `fit` cannot repeat it
     reproduction: NotRequired[Reproduction]
 
 

@@ -2,7 +2,7 @@
 
 import os
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
@@ -67,6 +67,7 @@ class Request:
     restart: bool
     settings: Settings
     overridden: list[str]  # the keys of this command's `--set`
+    changed: set[str]  # those, and the keys to which its flags or its config give another value
     given: set[str]  # the keys that the user has named in any command on this run
     config: ConfigRecord
     auto: AutoRecord
@@ -77,6 +78,16 @@ class Request:
         if self.restart or not (earlier and folder.summary.exists()):
             return self.restart
         return read_json_object(folder.resolved_settings)[stage].get("continues") != earlier
+
+    def for_stage(self, stage: StageName) -> "Request":
+        """The request as it holds when `stage` has its turn. A stage that has started keeps its seed and its model."""
+        values, own = self.settings.model_dump(), self.run.stage(stage).resolved_settings
+        if stage != self.stages[0] and own.exists():
+            kept = flattened({key: value for key, value in read_config(str(own)).items() if key in KEPT_BY_A_STAGE})
+            values = overridden(values, {key: value for key, value in kept.items() if key not in self.changed})
+        if stage == "sft" and is_stale(self.run, stage):  # the earlier stages have trained on, so its model is outdated
+            values["sft"]["continues"] = None
+        return replace(self, settings=validated(values, self.run.path).in_run(self.run.path))
 
     def store(self) -> None:
         """Later commands on this run start from these settings."""
@@ -90,8 +101,8 @@ class Request:
             write_json(self.run.settings_file, values)
 
 
-def resolve(config: PathLike | None, flags: Flags, stage: StageName | None = None) -> Request:
-    """The settings for `stage`, by default the command's first. One that has started keeps its seed and its model."""
+def resolve(config: PathLike | None, flags: Flags) -> Request:
+    """The settings of a command, as they hold for its first stage."""
     check_flags(flags)
     name, restart, overrides = os.fspath(config or ""), bool(flags.get("restart")), overrides_of(flags)
     run = Run(user_path(flags.get("run_dir") or RUNS / Path(name or DEMO).stem))
@@ -99,7 +110,8 @@ def resolve(config: PathLike | None, flags: Flags, stage: StageName | None = Non
     started = [each for each in STAGES if run.stage(each).started]
     if restart:  # the first stage that restarts takes the later ones with it
         started = [each for each in started if list(STAGES).index(each) < list(STAGES).index(stages[0])]
-    stored = _stored(run, stage or stages[0])
+    stored = _stored(run, stages[0])
+    before = flattened(stored.settings)
     earlier_init = stored.settings.get("init")
     values, record = _configured(stored, name, stages)
     if restart and (any(map(flags.get, SOURCE_FLAGS)) or any(map(_names_a_source, flattened(overrides)))):
@@ -134,7 +146,9 @@ def resolve(config: PathLike | None, flags: Flags, stage: StageName | None = Non
     if adds and not any(source["path"] in named_paths for source in earlier_chats.values()):
         refuse_another_job(settings, [each for each in settings.sft.sources if each not in earlier_chats])
     auto = stored.auto if settings.auto else AutoRecord()
-    return Request(run, stages, restart, settings, list(flattened(overrides)), given, record, auto)
+    changed = {key for key, value in flattened(settings.model_dump()).items() if before.get(key) != value}
+    set_keys = list(flattened(overrides))
+    return Request(run, stages, restart, settings, set_keys, changed | {*set_keys}, given, record, auto)
 
 
 def _chats_are_unasked_for(settings: Settings, named: set[str]) -> bool:

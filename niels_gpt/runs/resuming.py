@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from niels_gpt.common.console import format_duration, log
-from niels_gpt.common.storage import locked, move_aside
+from niels_gpt.common.storage import locked, move_aside, write_json
 from niels_gpt.config.files import RECORD_KEY, Values
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES, StageName
@@ -65,6 +66,20 @@ def _last_whole_checkpoint(folder: StageFolder, cure: str) -> dict[str, Any] | N
     return checkpoint
 
 
+def seconds_spent(checkpoint: dict[str, Any] | None) -> float:
+    with suppress(LookupError, TypeError, ValueError):  # resuming says what is wrong with it
+        return float((checkpoint or {})["callbacks"]["Schedule"]["seconds"])
+    return 0.0
+
+
+def mark_finished(folder: StageFolder, summary: dict[str, Any]) -> None:
+    """Write the stage's summary. What it outdates goes first, so that a kill in between leaves none of that."""
+    for outdated in (Run(folder.path.parent).report, folder.outcome, folder.previous):
+        with suppress(OSError):
+            outdated.unlink()
+    write_json(folder.summary, summary)
+
+
 def finished_summary(settings: Settings, stage: StageName, checkpoint: dict[str, Any] | None) -> dict[str, Any] | None:
     """The summary of a stage that has nothing left to do, which is then logged."""
     folder = Run(settings.run_dir).stage(stage)
@@ -87,6 +102,8 @@ def finished_summary(settings: Settings, stage: StageName, checkpoint: dict[str,
             cure = f"Start from {folder.best} with --init and another --run-dir, or anew with {restart_flags(stage)}."
             raise UserError(f"Without {folder.last}, the {stage} stage cannot train on. {cure}")
         return None
+    if not folder.summary.exists():  # a kill came between the last checkpoint and this file
+        mark_finished(folder, summary)
     limit = f"{stage}.max_epochs" if "max_epochs" in used_up else "budget"
     took = f" and {format_duration(summary['seconds'])}" if "time" in used_up else ""
     log(f"{stage} has already finished, after {summary['steps']:,} steps{took}. A larger {limit} trains on.")

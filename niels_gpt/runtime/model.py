@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from .activation_checkpointing import checkpointed
 from .config import ModelConfig
 from .errors import UserError
 from .kv_cache import KVCache
@@ -26,7 +26,7 @@ def rope_frequencies(config: ModelConfig, theta: float | None = None) -> Tensor:
     frequencies = 1.0 / (theta or config.rope_theta) ** exponents
     if (scaling := config.rope_scaling) is None:
         return frequencies
-    # Llama 3 slows the waves that turn rarely within the original context, and blends those in between.
+    # Llama 3 lowers the frequencies that turn rarely within the original context, and blends those in between.
     turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
     low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
     return torch.lerp(frequencies / scaling["factor"], frequencies, ((turns - low) / (high - low)).clamp(0, 1))
@@ -45,7 +45,7 @@ def apply_rope(x: Tensor, rope: RoPE) -> Tensor:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
-    """Causal unless there is a mask. All are (B, H, T, D), but that K and V may have fewer heads."""
+    """Attention, which is causal without a mask. The tensors are (B, H, T, D); K and V may have fewer heads than Q."""
     if callable(mask):
         return mask(q, k, v)
     group = q.size(1) // k.size(1)
@@ -59,11 +59,8 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
         self.eps = eps
-        self.training_kernel: Callable[[Tensor, Tensor, float], Tensor] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training and self.training_kernel:
-            return self.training_kernel(x, self.weight, self.eps)
         return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
 
 
@@ -78,8 +75,6 @@ class Attention(nn.Module):
         self.proj = nn.Linear(config.qkv_sizes[0], config.d_model, bias=False)
         self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
-        self.training_kernel: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # for causal attention
-        self.training_rope: Callable[[Tensor, RoPE], Tensor] | None = None
 
     def forward(self, x: Tensor, rope: RoPE, mask: Mask, cache: KVCache | None) -> Tensor:
         B, T, _ = x.shape
@@ -87,20 +82,23 @@ class Attention(nn.Module):
         if self.qkv_bias is not None:
             qkv = (qkv + self.qkv_bias).type_as(qkv)
         q, k, v = qkv.view(B, T, -1, self.head_dim).split_with_sizes(self.heads, dim=2)
-        rotate = (self.training and self.training_rope) or apply_rope
-        q = rotate(self.q_norm(q), rope).type_as(v)
-        k = rotate(self.k_norm(k), rope).type_as(v)
+        q = self.rotate(self.q_norm(q), rope).type_as(v)
+        k = self.rotate(self.k_norm(k), rope).type_as(v)
         k, v = k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
         if cache is not None:
             k, v = cache.update(self.layer, k, v)
         if cache is not None and T == 1 and not callable(mask):
             # The heads of a group pose as the queries of one head, so that its keys are read once and never copied.
             y = F.scaled_dot_product_attention(q.view(B, self.heads[1], -1, self.head_dim), k, v, attn_mask=mask)
-        elif self.training and self.training_kernel and cache is None and mask is None:
-            y = self.training_kernel(q.transpose(1, 2), k, v).transpose(1, 2)
         else:
-            y = attend(q.transpose(1, 2), k, v, mask).transpose(1, 2)
+            y = self.attend(q.transpose(1, 2), k, v, mask).transpose(1, 2)
         return self.proj(y.reshape(B, T, -1))
+
+    def rotate(self, x: Tensor, rope: RoPE) -> Tensor:
+        return apply_rope(x, rope)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+        return attend(q, k, v, mask)
 
 
 class SwiGLU(nn.Module):
@@ -129,15 +127,15 @@ class Block(nn.Module):
 
 
 def _embedding(config: ModelConfig) -> nn.Embedding:
-    table = torch.empty(config.vocab_size, config.d_model)
+    weight = torch.empty(config.vocab_size, config.d_model)
     # On the meta device, drawing numbers would import torch's compiler, which takes as long as torch itself.
-    return nn.Embedding.from_pretrained(table if table.is_meta else table.normal_(), freeze=False)
+    return nn.Embedding.from_pretrained(weight if weight.is_meta else weight.normal_(), freeze=False)
 
 
 class GPT(nn.Module):
     frequencies: Tensor
     sliding_frequencies: Tensor
-    tok_emb: Any  # an nn.Embedding, or None when the head's table is used
+    tok_emb: Any  # an nn.Embedding, or None when it is tied to the head
 
     def __init__(self, config: ModelConfig) -> None:
         from .gemma import GemmaBlock  # it builds on this file
@@ -188,7 +186,7 @@ class GPT(nn.Module):
     def hidden_states(
         self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None, mask: Mask = None
     ) -> Tensor:
-        """What the head reads, (B, T, C). In packed rows, `positions` (B, T) restart at 0 with each sequence.
+        """The input of the head, (B, T, C). In packed rows, `positions` (B, T) restart at 0 with each sequence.
 
         A `mask` (B, 1, T, T) of the keys that each query may see replaces the causal one.
         """
@@ -205,7 +203,7 @@ class GPT(nn.Module):
         for layer, block in enumerate(self.blocks):
             rope, mask = sliding if layer in sliding_layers else full
             if self.activation_checkpointing and self.training:
-                x = checkpoint(block, x, rope, mask, cache, use_reentrant=False)
+                x = checkpointed(block, x, rope, mask, cache)
             else:
                 x = block(x, rope, mask, cache)
         if cache is not None:

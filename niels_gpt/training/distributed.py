@@ -1,6 +1,7 @@
 """Several ranks: finding out whether a launcher has started them, and letting them meet."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,11 +15,11 @@ from lightning.pytorch.plugins.environments import (
     SLURMEnvironment,
 )
 
+from niels_gpt.common.signals import Interrupted
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.precision import find_device, gpu_fault
-from niels_gpt.training.callbacks.signals import Interrupted
 
 # A rank that dies is noticed at once, by gloo or by its launcher. These are for one that freezes.
 STEP_TIMEOUT, PREPARATION_TIMEOUT = timedelta(minutes=20), timedelta(days=7)
@@ -40,7 +41,7 @@ class Place(NamedTuple):
 
 
 def launched_place() -> Place | None:
-    """This process's, if torchrun or srun has started several. Lightning's SLURMEnvironment refuses `srun -n N`."""
+    """This process's place, if torchrun or srun started several. Lightning's SLURMEnvironment refuses `srun -n N`."""
     get = os.environ.get
     if get("RANK") and get("WORLD_SIZE"):
         return _place("env://", get("RANK"), get("WORLD_SIZE"), get("LOCAL_RANK", "0"))
@@ -67,7 +68,14 @@ def world_size(settings: Settings) -> int:
     return place.size if (place := launched_place()) else settings.devices
 
 
+def parallel_devices(settings: Settings) -> int:
+    """How many times one device's speed a stage has. Ranks on a CPU share its cores."""
+    return 1 if find_device(settings.device).type == "cpu" else world_size(settings)
+
+
 def check_devices(settings: Settings) -> None:
+    if settings.devices > 1 and sys.platform == "win32" and not launched_place():
+        raise UserError(f"devices={settings.devices} does not work on Windows. Give --set devices=1, or train in WSL.")
     long = sum(settings.stage(stage).time or 0 for stage in STAGES) >= LONG_RUN.total_seconds()
     if long and settings.device == "auto" and (fault := gpu_fault()):
         raise UserError(f"{fault}\nTo spend this run's time on the CPU instead, give --set device=cpu.")
@@ -105,7 +113,7 @@ def process_group(place: Place) -> Iterator[None]:
 
 
 class Mailbox:
-    """From rank 0 to the others, which may have to wait while it prepares the data."""
+    """Carries messages from rank 0 to the others, which may have to wait while it prepares the data."""
 
     def __init__(self) -> None:
         self._group = dist.new_group(backend="gloo", timeout=PREPARATION_TIMEOUT)

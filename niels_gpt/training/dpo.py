@@ -3,31 +3,52 @@
 import hashlib
 import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from lightning.pytorch import Callback
 from torch import Tensor
 
 from niels_gpt.common.console import progress
 from niels_gpt.data.examples import Example, halves
 from niels_gpt.data.packing import BUCKET_WIDTH_STEP, IGNORE_INDEX, bucket
 from niels_gpt.evaluation.log_probs import token_losses
-from niels_gpt.evaluation.metrics import loss_sums
+from niels_gpt.runs.provenance import ChatTask
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training.batches import MicroBatch
-from niels_gpt.training.data_modules import StageDataModule
-from niels_gpt.training.sft import ChatModule
-from niels_gpt.training.start import seed_stop_row, starting_point
-from niels_gpt.training.unpadded import unpadded_rows
+from niels_gpt.training.batch import MicroBatch
+from niels_gpt.training.callbacks.schedule import Schedule
+from niels_gpt.training.chat import ChatModule, init_stop_token
+from niels_gpt.training.datamodule import StageDataModule
+from niels_gpt.training.model_setup import starting_model
+from niels_gpt.training.speedups.induction_head import HoldInductionHead
+from niels_gpt.training.varlen import varlen_rows
 
 SAME_MODEL = 0.02  # the most by which a reference's log-probability may move, as a share, when it is opened again
 
 Reference = dict[int, list[float]]  # the log-probabilities of both answers, by the pair's hash
+
+
+class Pair(NamedTuple):
+    key: int  # its hash
+    chosen_tokens: int
+    rejected_tokens: int
+
+
+@dataclass
+class PairBatch(MicroBatch):
+    """Its supervised positions are each pair's chosen answer and then its rejected one."""
+
+    pairs: list[Pair] = field(default_factory=list)
+
+    def sum_by_answer(self, values: Tensor) -> Tensor:
+        """Add up a value for each supervised token into (pairs, 2)."""
+        lengths = [length for pair in self.pairs for length in (pair.chosen_tokens, pair.rejected_tokens)]
+        return torch.stack([part.sum() for part in values.split(lengths)]).view(-1, 2)
 
 
 def _key(pair: Example) -> int:
@@ -35,97 +56,90 @@ def _key(pair: Example) -> int:
 
 
 class DPODataModule(StageDataModule):
-    """Preference pairs. A prompt is computed once, and both answers attend to it."""
+    """Collates preference pairs. A prompt is computed once, and both answers attend to it."""
 
-    stage, counts_examples = "dpo", True
+    stage, batch_class = "dpo", PairBatch
 
-    def laid_out(self, examples: list[Example], room: int, count: int) -> list[MicroBatch]:
-        chats, size = [half for pair in examples for half in halves(pair)], max(1, math.ceil(len(examples) / count))
+    def loss_count(self, examples: list[Example]) -> int:
+        return len(examples)
+
+    def collate(self, examples: list[Example], max_batches: int) -> list[MicroBatch]:
+        chats = [half for pair in examples for half in halves(pair)]
+        per_batch = max(1, math.ceil(len(examples) / max_batches))
         longest = max((len(pair.ids) for pair in examples), default=1)
-        if self.needs_padding:
-            size = max(size, room // longest)
-            batches = [_one_to_a_row(chats[at : at + 2 * size]) for at in range(0, len(chats), 2 * size)]
-            sizes = [len(batch.inputs) for batch in batches]
+        max_tokens = max(self.micro_batch_size * self.data.seq_len, per_batch * longest)
+        if self.pads:
+            size = 2 * (max_tokens // longest)
+            batches = [_one_to_a_row(chats[at : at + size]) for at in range(0, len(chats), size)]
+            counts = [len(batch.inputs) for batch in batches]
         else:
-            rows = list(unpadded_rows(chats, max(room, size * longest), together=2))
-            batches, sizes = [MicroBatch.of(*row) for row in rows], [len(row[-1].queries) // 2 for row in rows]
-        answers = iter([int(chat.supervised.sum()) for chat in chats])  # type: ignore[union-attr]
-        pairs = iter([(_key(pair), next(answers), next(answers)) for pair in examples])
-        return [replace(batch, pairs=[next(pairs) for _ in range(n)]) for batch, n in zip(batches, sizes, strict=True)]
+            rows = list(varlen_rows(chats, max_tokens, together=2))
+            batches, counts = [PairBatch.of(*row) for row in rows], [len(row[-1].queries) // 2 for row in rows]
+        lengths = iter([int(chat.supervised.sum()) for chat in chats])  # type: ignore[union-attr]
+        pairs = iter([Pair(_key(pair), next(lengths), next(lengths)) for pair in examples])
+        return [replace(batch, pairs=[next(pairs) for _ in range(n)]) for batch, n in zip(batches, counts, strict=True)]
 
 
-def _one_to_a_row(chats: list[Example]) -> MicroBatch:
-    rows = list(unpadded_rows(chats, 0, together=2))
+def _one_to_a_row(chats: list[Example]) -> PairBatch:
+    """A padded row for each pair, with a mask that keeps its two answers apart."""
+    rows = list(varlen_rows(chats, 0, together=2))
     width = BUCKET_WIDTH_STEP * bucket(math.ceil(max(row[0].numel() for row in rows) / BUCKET_WIDTH_STEP))
     inputs, targets, positions = (
         torch.cat([F.pad(row[at], (0, width - row[0].numel()), value=padding) for row in rows])  # type: ignore[arg-type]
         for at, padding in enumerate((0, IGNORE_INDEX, 0))
     )
     mask = torch.stack([row[3].as_mask(width) for row in rows])
-    return replace(MicroBatch.of(inputs, targets, positions, bucketed=True), mask=mask)
-
-
-def _by_answer(batch: MicroBatch, values: Tensor) -> Tensor:
-    """(pairs, 2): the sums of a value for each supervised token."""
-    return torch.stack([part.sum() for part in values.split([n for _, *both in batch.pairs for n in both])]).view(-1, 2)
+    return PairBatch.of(inputs, targets, positions, mask, bucketed=True)
 
 
 class DPOModule(ChatModule):
     """Makes each chosen answer likelier than its rejected one, beyond what it was under the starting model."""
 
     stage = "dpo"
-    further_metrics = ("val_loss", "val_accuracy", "val_reward_accuracy", "val_reward_margin", "val_chosen_log_prob")
+    extra_metrics = ("val_loss", "val_accuracy", "val_reward_accuracy", "val_reward_margin", "val_chosen_log_prob")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.reference = Reference()
 
-    @property
-    def rounds_exactly(self) -> bool:
-        return True  # the reference is scored as in validation, and the loss is a small difference from it
+    def default_callbacks(self) -> list[Callback]:
+        """No faster kernels and no BF16 residual: the loss is a small difference from a reference without them."""
+        return [Schedule(), HoldInductionHead()]
 
-    def compute_loss(self, batch: MicroBatch) -> Tensor:
-        """Summed over the pairs."""
+    def remembered_task(self) -> ChatTask:
+        earlier = self.provenance.get("task", {})
+        return {"columns": earlier["columns"]} if "columns" in earlier else {}
+
+    def compute_loss(self, batch: PairBatch) -> Tensor:  # type: ignore[override]
+        """The loss, summed over the pairs."""
         log_probs = self.token_log_probs(batch)
-        return self._losses(batch, _by_answer(batch, log_probs))[0].sum() if batch.pairs else log_probs.sum()
+        return self._losses(batch, batch.sum_by_answer(log_probs))[0].sum() if batch.pairs else log_probs.sum()
 
-    def _losses(self, batch: MicroBatch, log_probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Of each pair: the loss, the margin of the rewards, and both log-probabilities per token."""
+    def _losses(self, batch: PairBatch, log_probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each pair: the loss, the margin of the rewards, and both log-probabilities per token."""
         known = torch.tensor([[*self.reference[key], *lengths] for key, *lengths in batch.pairs])
-        reference, lengths = (
-            (known.pin_memory() if log_probs.is_cuda else known)
-            .to(self.device, non_blocking=log_probs.is_cuda)
-            .chunk(2, 1)
-        )
+        known = known.pin_memory() if log_probs.is_cuda else known
+        reference, lengths = known.to(self.device, non_blocking=log_probs.is_cuda).chunk(2, 1)
         chosen, rejected = (self.settings.dpo.beta * (log_probs - reference)).unbind(1)
-        per_token = log_probs / lengths
-        return (
-            -F.logsigmoid(chosen - rejected) - self.settings.dpo.sft_weight * per_token[:, 0],
-            chosen - rejected,
-            per_token,
-        )
+        margins, per_token = chosen - rejected, log_probs / lengths
+        return -F.logsigmoid(margins) - self.settings.dpo.sft_weight * per_token[:, 0], margins, per_token
 
-    def validation_sums(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
+    def score_batch(self, batch: PairBatch, hidden: Tensor) -> None:  # type: ignore[override]
+        """Perplexity and bits per byte are those of the chosen answers."""
         targets = self.targets(batch)
         token_loss = token_losses(hidden[: len(targets)], self.model.lm_head.weight, targets)
-        losses, margins, per_token = self._losses(batch, _by_answer(batch, -token_loss))
-        sides = [
-            side
-            for _, *lengths in batch.pairs
-            for side, n in zip((True, False), lengths, strict=True)
-            for _ in range(n)
-        ]
-        chosen = torch.tensor(sides).to(self.device)
-        further = (
-            torch.ones_like(losses),
-            losses,
-            per_token[:, 0] > per_token[:, 1],
-            margins > 0,
-            margins,
-            per_token[:, 0],
+        sides = [[True] * pair.chosen_tokens + [False] * pair.rejected_tokens for pair in batch.pairs]
+        is_chosen = torch.tensor(list(chain.from_iterable(sides))).to(self.device)
+        self.meter.add_losses(batch.source, token_loss * is_chosen, targets.where(is_chosen, IGNORE_INDEX))
+        losses, margins, per_token = self._losses(batch, batch.sum_by_answer(-token_loss))
+        self.meter.add_examples(
+            batch.source,
+            val_loss=losses,
+            val_accuracy=per_token[:, 0] > per_token[:, 1],
+            val_reward_accuracy=margins > 0,
+            val_reward_margin=margins,
+            val_chosen_log_prob=per_token[:, 0],
         )
-        of_chosen = loss_sums(token_loss * chosen, targets.where(chosen, IGNORE_INDEX), self.stop_id)
-        return torch.cat((of_chosen, torch.stack([values.sum().float() for values in further])))
 
     def on_fit_start(self) -> None:
         self._score_ahead()
@@ -143,12 +157,13 @@ class DPOModule(ChatModule):
         return [some for source in self.datamodule.data.val for some in self.datamodule.validation_groups(source)]
 
     def _score_ahead(self) -> None:
+        """Score the pairs that the budget is expected to reach, which is at most one epoch more."""
         data, step = self.datamodule.data, self.global_step
         last = max(data.planned_draws // self.options.batch_size, math.ceil(1.5 * (step + 1)))
-        once_round = math.ceil(
+        epoch_steps = math.ceil(
             max(len(part) / data.shares[name] for name, part in data.train.items()) / self.options.batch_size
         )
-        steps = range(step, min(last, data.max_steps or last, step + once_round + 1))
+        steps = range(step, min(last, data.max_steps or last, step + epoch_steps + 1))
         self._score(chain(self._validation_groups(), map(data.examples_of_step, steps)))
 
     @torch.no_grad()
@@ -172,13 +187,13 @@ class DPOModule(ChatModule):
         self.reference |= {key: value for part in parts for key, value in part.items()}
 
     def _log_probs(self, model: GPT, pairs: list[Example]) -> Reference:
-        data, training, scored = self.datamodule, model.training, Reference()
+        training, scored = model.training, Reference()
         model.eval()
-        for batch in data.laid_out(pairs, data.micro_batch_size * data.data.seq_len, len(pairs)):
-            batch = batch.to(self.device)
-            with self.uncompiled(), self.precision.autocast():
+        for collated in self.datamodule.collate(pairs, len(pairs)):
+            batch: Any = collated.to(self.device)
+            with self.eager(), self.precision.autocast():
                 losses = token_losses(batch.hidden_states(model), model.lm_head.weight, batch.targets)
-            both = _by_answer(batch, -losses[: batch.supervised]).tolist()
+            both = batch.sum_by_answer(-losses[: batch.supervised]).tolist()
             scored |= {key: values for (key, *_), values in zip(batch.pairs, both, strict=True)}
         model.train(training)
         return scored
@@ -187,9 +202,9 @@ class DPOModule(ChatModule):
         """Before the first step it is the model itself. Later it is opened again, for as long as the scoring takes."""
         if not (self.state.tokens or self.loaded_from):
             return self.model
-        start = starting_point(self.settings, self.stage)[0]
+        start = starting_model(self.settings, self.stage)
         assert start
-        seed_stop_row(start)
+        init_stop_token(start.model, start.tokenizer.chat_format, start.untrained_ids)
         model = start.model.to(self.device)
         known = [pair for pair in self._validation_groups()[0] if _key(pair) in self.reference][:2]
         for key, values in self._log_probs(model, known).items() if known else ():

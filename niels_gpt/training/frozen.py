@@ -1,7 +1,6 @@
-"""Weights that do not learn: held in BF16 where that loses nothing, and tables of which only a few rows learn."""
+"""Frozen weights: embeddings of which only a few rows learn, and storage in BF16 where that loses nothing."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +13,8 @@ from niels_gpt.runtime.model import GPT
 HUGE_VOCABULARY = 2**18
 
 
-class RowCorrection(nn.Module):
-    """Lets a few rows of a frozen table learn. Training applies it without `forward`, which copies the table."""
+class TrainedRows(nn.Module):
+    """A learned offset for a few rows of a frozen embedding. Training avoids `forward`, which copies the weight."""
 
     ids: Tensor
 
@@ -42,48 +41,49 @@ class RowCorrection(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def tables_dominate(model: GPT) -> bool:
+def embeddings_dominate(model: GPT) -> bool:
     """Whether a huge vocabulary takes most of the weights, as in Gemma 3 270M."""
     blocks, whole = (sum(map(torch.numel, part.parameters())) for part in (model.blocks, model))
     return model.config.vocab_size >= HUGE_VOCABULARY and 2 * blocks < whole
 
 
-def freeze_tables(model: GPT, trained_ids: list[int]) -> None:
-    """The embedding and the head, but for the rows of `trained_ids`."""
-    for table in filter(None, (model.tok_emb, model.lm_head)):
-        table.requires_grad_(False)
+def freeze_embeddings(model: GPT, trained_ids: list[int]) -> None:
+    """Freeze the embedding and the head, except for the rows of `trained_ids`."""
+    for layer in filter(None, (model.tok_emb, model.lm_head)):
+        layer.requires_grad_(False)
         if trained_ids:
-            parametrize.register_parametrization(table, "weight", RowCorrection(trained_ids, model.config.d_model))
+            parametrize.register_parametrization(layer, "weight", TrainedRows(trained_ids, model.config.d_model))
     if trained_ids:
-        vars(model)["embed"] = partial(_embed, model.tok_emb or model.lm_head)
+        model.__class__ = PartlyFrozenGPT
 
 
-def parts_of(table: Any) -> tuple[Tensor, RowCorrection | None]:
-    """A table's stored weight, and what is to be added to it."""
-    if parametrize.is_parametrized(table) and isinstance(
-        correction := table.parametrizations.weight[-1], RowCorrection
-    ):
-        return table.parametrizations.weight.original, correction
-    return table.weight, None
+def split_weight(layer: Any) -> tuple[Tensor, TrainedRows | None]:
+    """The stored weight of an embedding or a head, and the trained rows that are to be added to it, if any."""
+    if parametrize.is_parametrized(layer) and isinstance(trained := layer.parametrizations.weight[-1], TrainedRows):
+        return layer.parametrizations.weight.original, trained
+    return layer.weight, None
 
 
-def _embed(table: nn.Module, ids: Tensor) -> Tensor:
-    weight, correction = parts_of(table)
-    assert correction
-    places = torch.searchsorted(correction.ids, ids.contiguous()).clamp(max=len(correction.ids) - 1)
-    return F.embedding(ids, weight) + F.embedding(places, correction.rows) * (correction.ids[places] == ids)[..., None]
+class PartlyFrozenGPT(GPT):
+    """Adds the trained rows after the lookup, so that the whole embedding is never copied."""
+
+    def embed(self, ids: Tensor) -> Tensor:
+        weight, trained = split_weight(self.tok_emb or self.lm_head)
+        assert trained
+        places = torch.searchsorted(trained.ids, ids.contiguous()).clamp(max=len(trained.ids) - 1)
+        return F.embedding(ids, weight) + F.embedding(places, trained.rows) * (trained.ids[places] == ids)[..., None]
 
 
-def hold_frozen_weights(model: GPT, precision: str, coming: Mapping[str, Tensor] | None = None) -> None:
-    """In BF16 if the step computes in it and they came in it, and else in FP32. `coming` are about to be loaded."""
+def cast_frozen_weights(model: GPT, precision: str, coming: Mapping[str, Tensor] | None = None) -> None:
+    """Store them in BF16 if the step computes in it and they came in it. `coming` are weights about to be loaded."""
     for name, weight in model.named_parameters("model"):
         if weight.dim() == 2 and not weight.requires_grad:
             values = (coming or {}).get(name, weight)
             exact = precision == "bf16" and (values.dtype == torch.bfloat16 or values.equal(values.bfloat16().float()))
             weight.data = weight.data.to(torch.bfloat16 if exact else torch.float32)
-    if parts_of(model.lm_head)[0].dtype == torch.bfloat16 and not model.lm_head._forward_pre_hooks:
+    if split_weight(model.lm_head)[0].dtype == torch.bfloat16 and not model.lm_head._forward_pre_hooks:
         model.lm_head.register_forward_pre_hook(_as_its_weight)  # so that the model also runs without autocast
 
 
 def _as_its_weight(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return inputs[0].type_as(parts_of(head)[0])
+    return inputs[0].type_as(split_weight(head)[0])

@@ -1,24 +1,55 @@
-"""Cross-entropy straight from the hidden states, a few rows at a time, so that the logits never exist whole.
+"""Cross-entropy straight from the hidden states, a few rows at a time, so that the logits never exist whole."""
 
-In a small model the whole head costs more than all the blocks, so a step can score only its own tokens and a few
-drawn negatives, each of which stands for the rows like it that were left out. Validation always uses every row.
-"""
-
-from collections.abc import Sequence
 from functools import cache, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from niels_gpt.data.packing import IGNORE_INDEX
 from niels_gpt.evaluation.log_probs import row_chunks
-from niels_gpt.training.frozen import RowCorrection
+from niels_gpt.runtime.model import GPT
+from niels_gpt.training.batch import MicroBatch
+from niels_gpt.training.frozen import TrainedRows, split_weight
 
-FLATTENING = 0.75  # the power of a token's count in its probability, so that rare tokens get their turn
-COUNT_STEP = 64  # ever-changing shapes exhaust memory on MPS
+VOCABULARY_SLICE = 16_384
+
+
+def next_token_loss(model: GPT, batch: MicroBatch, compiled: bool = False) -> Tensor:
+    """The micro-batch's summed cross-entropy or, if it brings negatives, a sampled softmax's estimate of it."""
+    hidden = batch.hidden_states(model)
+    if batch.negatives:
+        return summed_loss(hidden, *batch.negatives.restrict(model.lm_head.weight, batch.targets))
+    head, trained_rows = split_weight(model.lm_head)
+    return summed_loss(hidden, head, batch.targets, compiled=compiled, trained_rows=trained_rows)
+
+
+def logits(hidden: Tensor, head: Tensor) -> Tensor:
+    """The logits (N, V) in FP32."""
+    parts = [F.linear(hidden.type_as(head), part) for part in head.split(_slice_size(head))]
+    return (torch.cat(parts, dim=-1) if parts[1:] else parts[0]).float()
+
+
+def token_log_probs(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """The targets' log-probabilities (N). Large logits are computed a part at a time, and again for the gradients."""
+
+    def log_probs(rows: slice) -> Tensor:
+        return -F.cross_entropy(logits(hidden[rows], head), targets[rows], reduction="none")
+
+    chunks = row_chunks(hidden, head) or [slice(0)]
+    if len(chunks) > 1 and hidden.requires_grad:
+        return torch.cat([checkpoint(log_probs, rows, use_reentrant=False) for rows in chunks])
+    return torch.cat([log_probs(rows) for rows in chunks])
+
+
+def _slice_size(head: Tensor) -> int:
+    """How many of the head's rows go into one product. The backward pass sums over them.
+
+    On M1 and M2, a product that sums over 32,767 or more elements is reported to add stray memory.
+    """
+    return len(head) if head.is_cpu or head.is_cuda else VOCABULARY_SLICE
 
 
 def summed_loss(
@@ -27,15 +58,15 @@ def summed_loss(
     targets: Tensor,
     offsets: Tensor | None = None,
     compiled: bool = False,
-    correction: RowCorrection | None = None,
+    trained_rows: TrainedRows | None = None,
 ) -> Tensor:
     """The loss of hidden states (..., C) under the head (V, C), summed over the targets that are not ignored.
 
-    `offsets` (V) are added to the logits, and a `correction` to the head, which then needs no gradient of its own.
+    `offsets` (V) are added to the logits, and `trained_rows` to the head, which then needs no gradient of its own.
     This is for training: a token's loss counts as at most 87.
     """
     hidden = hidden.flatten(0, -2)
-    extra, columns = (hidden @ correction.rows.T, correction.ids) if correction else (None, None)
+    extra, columns = (hidden @ trained_rows.rows.T, trained_rows.ids) if trained_rows else (None, None)
     return _SummedLoss.apply(hidden, head, extra, columns, targets.flatten(), offsets, compiled)
 
 
@@ -52,14 +83,8 @@ def _errors(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 @cache
 def _compiled_errors() -> Any:
-    """It keeps no logits in FP32."""
+    """Compiled, `_errors` keeps no copy of the logits in FP32."""
     return torch.compile(_errors)
-
-
-def _over_vocabulary(error: Tensor, head: Tensor) -> Tensor:
-    """`error @ head`. On M1 and M2, a product over 32,767 or more elements is reported to sum stray memory."""
-    size = 16_384 if head.device.type == "mps" else len(head)
-    return reduce(torch.add, map(torch.matmul, error.split(size, dim=1), head.split(size)))
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -77,7 +102,7 @@ class _SummedLoss(torch.autograd.Function):
         extra_gradient = None if extra is None else torch.empty_like(extra)
         scored, targets = (targets != IGNORE_INDEX)[:, None], targets[:, None].clamp(min=0)
         hidden, head = hidden.to(dtype) * scored, head.to(dtype)
-        probabilities = torch.empty_like(targets, dtype=torch.float32)
+        probabilities, size = torch.empty_like(targets, dtype=torch.float32), _slice_size(head)
         for rows in row_chunks(hidden, head):
             error = F.linear(hidden[rows], head, offsets)
             if extra is not None:
@@ -85,7 +110,7 @@ class _SummedLoss(torch.autograd.Function):
             error, probabilities[rows] = errors(error, targets[rows])
             if extra_gradient is not None:
                 extra_gradient[rows] = error[:, columns] * scored[rows]
-            hidden_gradient[rows] = _over_vocabulary(error, head)
+            hidden_gradient[rows] = reduce(torch.add, map(torch.matmul, error.split(size, dim=1), head.split(size)))
             if head_gradient is not None:
                 if dtype == head_gradient.dtype:
                     head_gradient.addmm_(error.T, hidden[rows])
@@ -98,43 +123,3 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), *[None] * 4
-
-
-class Negatives(NamedTuple):
-    ids: Tensor  # (S)
-    log_probs: Tensor  # (S), of being drawn
-
-
-class NegativeSampler:
-    """Takes the step's own tokens, and draws `size` or a few more others, the frequent ones more often.
-
-    A drawn row makes up for its absences only while its probability is small. A name that the text has used is rare
-    and yet likely, so if it were left to chance, the model would learn to repeat it.
-    """
-
-    def __init__(self, counts: np.ndarray, size: int) -> None:
-        self.size, self._by_count = size, np.argsort(-counts, kind="stable")
-        self._weights = (counts[self._by_count] + 0.5) ** FLATTENING
-
-    def draw(self, targets: Tensor, seed: Sequence[int]) -> Negatives:
-        """`targets` are the whole step's, so that every rank draws the same negatives."""
-        uses = torch.bincount(targets.flatten().clamp(min=0), minlength=len(self._by_count))
-        used = uses.numpy()[self._by_count] > 0
-        own, others, weights = self._by_count[used], self._by_count[~used], self._weights[~used]
-        count = min(self.size + -(self.size + len(own)) % COUNT_STEP, len(others))
-        # If the k most frequent are certain, the rest share the other draws. The right k gives the largest scale.
-        scale = ((count - np.arange(len(others))) / weights[::-1].cumsum()[::-1]).max(initial=0)
-        probs = np.minimum(weights * scale, 1)
-        # Lay the probabilities end to end, and take the tokens under a comb with teeth 1 apart.
-        teeth = np.arange(count) + np.random.default_rng(seed).uniform(1e-9, 1 - 1e-9)
-        drawn = np.searchsorted(probs.cumsum()[:-1], teeth, side="right")
-        log_probs = np.concatenate((np.zeros(len(own)), np.log(probs[drawn])))
-        return Negatives(torch.from_numpy(np.concatenate((own, others[drawn]))), torch.from_numpy(log_probs).float())
-
-
-def sampled_loss(hidden: Tensor, head: Tensor, targets: Tensor, negatives: Negatives) -> Tensor:
-    """An estimate of the summed loss of hidden states (N, C), exact when all rows of the head are negatives."""
-    ids = negatives.ids
-    places = targets.new_zeros(len(head)).index_put_((ids,), torch.arange(len(ids), device=head.device))
-    targets = places[targets.clamp(min=0)].where(targets != IGNORE_INDEX, IGNORE_INDEX)
-    return summed_loss(hidden, F.embedding(ids, head), targets, -negatives.log_probs)

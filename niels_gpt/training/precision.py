@@ -1,49 +1,20 @@
-"""Which precision a device trains in, and why."""
+"""Choosing the precision that a device trains in, with the reason."""
 
-import time
-from dataclasses import dataclass
 from functools import cache
 
 import torch
-from lightning.pytorch.plugins import MixedPrecision, Precision
 
-from niels_gpt.config.settings import Settings
+from niels_gpt.config.settings import Settings, StageSettings
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.model import GPT
 from niels_gpt.runtime.precision import cuda_has_bf16, find_device
+from niels_gpt.training.amp import PrecisionConfig
+from niels_gpt.training.measure import time_step
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # BF16 was reported slower than FP32 on an M4 Max. So on MPS both are timed, on the layers of a laptop's model.
 TRIAL = ModelConfig(1024, n_layers=2, d_model=512, n_heads=8, n_kv_heads=8, d_ff=1408, max_seq_len=512, head_dim=64)
-TRIAL_ROWS, TRIAL_ROUNDS = 4, 6
+TRIAL_OPTIONS = StageSettings(batch_size=4, micro_batch_size=4, optimizer="adamw")
 CLEARLY_FASTER = 1.1  # BF16 takes less memory, so it wins a close race
-
-
-@dataclass(frozen=True)
-class PrecisionConfig:
-    device: torch.device
-    precision: str
-    reason: str
-
-    def plugin(self) -> Precision:
-        """For a Trainer. The string "16-mixed" alone would fall back to BF16 on a CPU."""
-        if self.precision == "fp32":
-            return Precision()
-        return MixedPrecision("bf16-mixed" if self.precision == "bf16" else "16-mixed", self.device.type)
-
-    def autocast(self) -> torch.autocast:
-        enabled = self.precision != "fp32"
-        return torch.autocast(self.device.type, DTYPES[self.precision] if enabled else None, enabled=enabled)
-
-    @property
-    def profile(self) -> str:
-        """For decoding."""
-        return "bf16_native" if self.precision == "bf16" else "fp32_native"
-
-    @property
-    def device_name(self) -> str:
-        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
 
 
 def choose_precision(device_setting: str, precision: str, lora: bool = False) -> PrecisionConfig:
@@ -65,7 +36,7 @@ def stage_precision(settings: Settings, stage: str) -> PrecisionConfig:
 
 
 def precisions_to_try(auto: PrecisionConfig) -> list[str]:
-    """That of `auto` comes first."""
+    """The precisions that are worth timing on this device. That of `auto` comes first."""
     others = ["fp32"] if auto.precision == "fp16" else ["fp32", "bf16"] + ["fp16"] * (auto.device.type != "cpu")
     return list(dict.fromkeys([auto.precision, *others]))
 
@@ -84,22 +55,14 @@ def _best_precision(device: torch.device) -> tuple[str, str]:
 
 
 def faster_precision(bf16: float, fp32: float) -> tuple[str, str]:
-    """And the reason, from the seconds that each takes."""
+    """The precision to take and the reason, from the seconds that each needs."""
     return "fp32" if bf16 > CLEARLY_FASTER * fp32 else "bf16", f"BF16 was timed at {fp32 / bf16:.0%} of FP32's speed"
 
 
 @cache
 def trial_seconds(device: torch.device) -> dict[str, float]:
-    """The best forward and backward pass in each precision. They take turns, so that warming up favours neither."""
-    with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
-        model = GPT(TRIAL).to(device)
-        ids = torch.randint(TRIAL.vocab_size, (TRIAL_ROWS, TRIAL.max_seq_len)).to(device)
-        times: dict[str, list[float]] = {"bf16": [], "fp32": []}
-        for precision in [*times] * TRIAL_ROUNDS:
-            started = time.perf_counter()
-            with PrecisionConfig(device, precision, "a trial").autocast():
-                loss = model(ids).float().mean()
-            loss.backward()
-            torch.get_device_module(device).synchronize()
-            times[precision].append(time.perf_counter() - started)
-    return {precision: min(seconds) for precision, seconds in times.items()}
+    """The best time of the forward and backward pass in each precision. They take turns, so that both warm up."""
+    times: dict[str, list[float]] = {"bf16": [], "fp32": []}
+    for name in [*times] * 2:
+        times[name].append(time_step(TRIAL, TRIAL_OPTIONS, PrecisionConfig(device, name), seconds=0.1).passes)
+    return {name: min(seconds) for name, seconds in times.items()}

@@ -9,15 +9,16 @@ from niels_gpt.training.callbacks.samples import SampleWriter
 from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.callbacks.self_check import SelfCheck
 from niels_gpt.training.callbacks.signals import GracefulStop
-from niels_gpt.training.checkpointing import AtomicCheckpointIO
-from niels_gpt.training.data_modules import PretrainDataModule, SFTDataModule
+from niels_gpt.training.checkpoint_io import AtomicCheckpointIO
+from niels_gpt.training.classifier import ClassifierModule
 from niels_gpt.training.dpo import DPODataModule, DPOModule
-from niels_gpt.training.modules import PretrainModule
-from niels_gpt.training.sft import SFTModule
+from niels_gpt.training.pretrain import PretrainDataModule, PretrainModule
+from niels_gpt.training.sft import SFTDataModule, SFTModule
 
 __all__ = [
     "AtomicCheckpointIO",
     "Cadence",
+    "ClassifierModule",
     "DPODataModule",
     "DPOModule",
     "DivergenceGuard",

@@ -7,7 +7,6 @@ import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -26,12 +25,10 @@ from niels_gpt.runs.lineage import starting_checkpoint
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.generation import generate_ids
 from niels_gpt.runtime.request import Request
-
-if TYPE_CHECKING:
-    from niels_gpt.training.sft import SFTModule
+from niels_gpt.training.module import StageModule
 
 QUESTIONS, ANSWER_TOKENS, REPEATS = (12, 96), 24, (2, 8)  # at least and at most
-HELD_OUT, HELD_OUT_TOKENS, SHORTEST_WINDOW = 8, 2048, 32
+HELD_OUT, HELD_OUT_TOKENS, SHORTEST_TEXT = 8, 2048, 32
 # The user's chats may well teach other answers to questions about the model or themselves.
 _PERSONAL = re.compile(r"\b(your?|yourself|my|me|it|this|that|niels)\b", re.IGNORECASE)
 
@@ -41,7 +38,7 @@ class Replay:
     source: list[Example] | StageData
     held_out: list[Example]
     per_step: float
-    length: int = 0  # of a window of text
+    length: int = 0  # of a sequence of text
 
     def of_step(self, step: int) -> list[Example]:
         first, stop = math.floor(step * self.per_step), math.floor((step + 1) * self.per_step)
@@ -50,12 +47,12 @@ class Replay:
         return [Example(ids[: self.length + 1]) for ids, _ in self.source.examples_between(first, stop)]
 
 
-def replay_for(module: "SFTModule") -> Replay | None:
+def plan_replay(module: StageModule) -> Replay | None:
     """A new stage settles what it replays in `module.state`, while its model is still the starting one."""
     data, state, share = module.datamodule.data, module.state, module.settings.sft.replay
     start = SavedModel(module.model, module.datamodule.tokenizer, **module.provenance)
     is_new, per_step = not state.tokens, share * module.options.batch_size
-    if not share or start.tokenizer.chat_format.labels or not (is_new or state.replayed is not None):
+    if not share or not (is_new or state.replayed is not None):
         return None
     answers = has_learned_to_answer(start)
     if (not (answers and start.base) if is_new else not state.replayed) and (text := _pretraining_text(module, start)):
@@ -63,7 +60,7 @@ def replay_for(module: "SFTModule") -> Replay | None:
         chat = sum(part.tokens for part in data.train.values()) // sum(map(len, data.train.values()))
         scored = [one for part in text.val.values() for one in part.for_scoring(HELD_OUT_TOKENS // len(text.val))]
         held_out = [Example(ids[: data.seq_len + 1]) for ids, _ in scored]
-        return Replay(text, held_out, per_step, min(max(chat, SHORTEST_WINDOW), data.seq_len))
+        return Replay(text, held_out, per_step, min(max(chat, SHORTEST_TEXT), data.seq_len))
     if is_new and answers:
         count = int(np.clip(HELD_OUT + share * data.planned_draws / REPEATS[0], *QUESTIONS))
         own = _own_answers(module, count) if module.trainer.is_global_zero else None
@@ -79,7 +76,7 @@ def replay_for(module: "SFTModule") -> Replay | None:
     return Replay(trained, [chats[at] for at in held], min(per_step, most))
 
 
-def _pretraining_text(module: "SFTModule", start: SavedModel) -> StageData | None:
+def _pretraining_text(module: StageModule, start: SavedModel) -> StageData | None:
     settings, run = module.settings, Run(module.settings.run_dir)
     path = starting_checkpoint(run, module.stage, settings.init) or user_path(settings.init or ".")
     if settings.sft.continues:  # once the new stage has begun, the earlier one's folder may be deleted
@@ -89,8 +86,8 @@ def _pretraining_text(module: "SFTModule", start: SavedModel) -> StageData | Non
     return None
 
 
-def _own_answers(module: "SFTModule", count: int) -> list[tuple[list[int], list[int]]] | None:
-    """To the primer's questions. An answer that is cut short has no stop id, and so teaches none."""
+def _own_answers(module: StageModule, count: int) -> list[tuple[list[int], list[int]]] | None:
+    """The model's answers to the primer's questions. An answer that is cut short has no stop token."""
     chats = (record.content for record in read_chats([str(PRIMER)], Dropped()))
     asked = {chat[0]["content"] for chat in chats if isinstance(chat, list) and chat[0]["role"] == "user"}
     general = sorted(text for text in asked if text.endswith("?") and not _PERSONAL.search(text))
@@ -100,7 +97,7 @@ def _own_answers(module: "SFTModule", count: int) -> list[tuple[list[int], list[
         return None
     log(f"Asking the starting model {len(prompts)} general questions, so that it does not forget its answers")
     module.eval()
-    with module.uncompiled():
+    with module.eager():
         requests = [Request(prompt, ANSWER_TOKENS, module.stop_id) for prompt in prompts]
         answers = generate_ids(module.model, requests, module.precision.profile)
     module.train()

@@ -1,112 +1,99 @@
-"""Supervised fine-tuning on chats."""
+"""Supervised fine-tuning (SFT): predicting the assistant's answers in chats."""
 
-from dataclasses import replace
+import math
+from typing import Any
 
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor
 
 from niels_gpt.config.settings import Settings
-from niels_gpt.data.labels import stage_chats
+from niels_gpt.data.examples import Example
 from niels_gpt.evaluation.log_probs import log_probability_chunks, token_losses
-from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.training import specialist
-from niels_gpt.training.batches import MicroBatch
-from niels_gpt.training.frozen import freeze_tables, tables_dominate
-from niels_gpt.training.modules import StageModule
-from niels_gpt.training.recipe import Recipe
-from niels_gpt.training.replay import replay_for
-from niels_gpt.training.start import seed_stop_row
+from niels_gpt.training.batch import MicroBatch, collate_padded
+from niels_gpt.training.callbacks.schedule import Schedule
+from niels_gpt.training.chat import ChatModule
+from niels_gpt.training.classifier import ClassifierModule
+from niels_gpt.training.datamodule import StageDataModule
+from niels_gpt.training.replay import Replay, plan_replay
+from niels_gpt.training.speedups.bf16_residual import BF16Residual
+from niels_gpt.training.speedups.cpu_kernels import CPUKernels
+from niels_gpt.training.speedups.induction_head import HoldInductionHead
+from niels_gpt.training.varlen import varlen_rows
 
 
-class ChatModule(StageModule):
-    """Its batches have no targets but the assistant's text and its stop token."""
+class SFTDataModule(StageDataModule):
+    """Lays whole chats end to end, several to a row."""
 
-    def adapt(self, start: SavedModel) -> None:
-        seed_stop_row(start)
-        wanted = self.options.freeze_embeddings  # type: ignore[attr-defined]
-        if (tables_dominate(start.model) if wanted is None else wanted) and not self.options.lora_rank:
-            freeze_tables(start.model, start.untrained_ids)
+    stage = "sft"
+    replay: Replay | None = None  # general data against forgetting, which the module sets
 
-    @property
-    def stop_id(self) -> int:
-        return self.datamodule.tokenizer.chat_format.stop_id
+    def examples(self, step: int) -> list[Example]:
+        return super().examples(step) + (self.replay.of_step(step) if self.replay else [])
 
-    def prompt_ids(self, prompt: str) -> list[int]:
-        tokenizer = self.datamodule.tokenizer
-        return tokenizer.chat_format.encode_prompt([{"role": "user", "content": prompt}], tokenizer.encode)
+    def collate(self, examples: list[Example], max_batches: int) -> list[MicroBatch]:
+        return collate_chats(examples, self.micro_batch_size, self.data.seq_len, max_batches, self.pads)
+
+
+def collate_chats(chats: list[Example], rows: int, seq_len: int, max_batches: int, pads: bool) -> list[MicroBatch]:
+    """Micro-batches with the memory of so many `rows` of `seq_len` tokens, or more to keep within `max_batches`."""
+    per_batch = math.ceil(len(chats) / max_batches)
+    if pads:
+        # Positions restart with each chat, so a row may be wider than the context where memory allows.
+        return collate_padded(chats, rows * seq_len, max_batches, seq_len * min(rows, per_batch, 2), bucketed=True)
+    longest = max((len(ids) - 1 for ids, _ in chats), default=0)
+    return [MicroBatch.of(*row) for row in varlen_rows(chats, max(rows * seq_len, per_batch * longest))]
 
 
 class SFTModule(ChatModule):
-    """Predicts the assistant's answers."""
+    """Trains on the assistant's answers. With `sft.label_layers`, you get a `ClassifierModule` instead."""
 
     stage = "sft"
-    _table_decay_steps: float | None = None  # a specialist's, which follow from its data
+    datamodule: SFTDataModule
 
-    def reshaped(self, settings: Settings, start: SavedModel, given: bool) -> SavedModel:
-        knows_labels = bool(start.tokenizer.chat_format.labels)
-        if knows_labels and settings.sft.lora_rank:
-            raise UserError("The starting model is a specialist, which trains whole layers. Leave out sft.lora_rank.")
-        if given if knows_labels else not settings.sft.label_layers:
-            return start
-        try:
-            chats = stage_chats(settings, self.stage)
-        except UserError:
-            if knows_labels:  # a checkpoint opens without its data
-                return start
-            raise
-        return specialist.as_specialist(start, chats, settings.sft.label_layers)
+    def __new__(cls, settings: Settings | None = None, *args: Any, **kwargs: Any) -> Any:
+        if not (isinstance(settings, Settings) and settings.sft.label_layers):
+            return super().__new__(cls)
+        if cls is not SFTModule:
+            raise UserError(
+                f"These settings train a specialist for labels. Derive {cls.__name__} from ClassifierModule."
+            )
+        return ClassifierModule(settings, *args, **kwargs)
 
-    def adapt(self, start: SavedModel) -> None:
-        if self.is_specialist:
-            specialist.leave_out_zeros(start.model, start.tokenizer.chat_format)
-        else:
-            super().adapt(start)
-
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if stage == "fit" and self.is_specialist:
-            specialist.train_rows_of(self.model, self.datamodule.data)
-            self._table_decay_steps = specialist.table_decay_steps(self.datamodule.data)
-
-    @property
-    def recipe(self) -> Recipe:
-        return replace(super().recipe, table_decay_steps=self.options.table_decay_steps or self._table_decay_steps)
+    def default_callbacks(self) -> list[Callback]:
+        return [Schedule(), HoldInductionHead(), CPUKernels(), BF16Residual()]
 
     def on_fit_start(self) -> None:
-        self.datamodule.replay = replay_for(self)
-
-    def compute_loss(self, batch: MicroBatch) -> Tensor:
-        if not self.is_specialist:
-            return super().compute_loss(batch)
-        hidden = batch.hidden_states(self.model)[: batch.supervised]
-        stop_id = self.tokenizer.chat_format.stop_id  # type: ignore[union-attr]
-        return specialist.label_loss(self.model, hidden, self.targets(batch), stop_id)
+        self.datamodule.replay = plan_replay(self)
 
     @property
-    def further_metrics(self) -> tuple[str, ...]:
+    def extra_metrics(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("val_exact_match",) if self.settings.sft.best_by == "exact_match" else ()
 
-    def validation_sums(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
-        """Greedy decoding gives an answer exactly if each of its tokens is the likeliest, so none is generated."""
-        sums = super().validation_sums(batch, hidden)
-        if not self.further_metrics:
-            return sums
+    def score_batch(self, batch: MicroBatch, hidden: Tensor) -> None:
+        super().score_batch(batch, hidden)
+        if self.extra_metrics:
+            self.meter.add_examples(batch.source, val_exact_match=self._exact_matches(batch, hidden))
+
+    def _exact_matches(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
+        """Whether greedy decoding would give each answer. It does if every token is the likeliest, so none is run."""
         targets = self.targets(batch)
         chunks = log_probability_chunks(hidden[: len(targets)], self.model.lm_head.weight, targets)
         wrong = torch.cat([log_probs.argmax(-1) for _, log_probs, _ in chunks]) != targets
-        so_far = wrong.cumsum(0)[targets == self.stop_id]
-        exact = so_far.diff(prepend=so_far.new_zeros(1)) == 0
-        return torch.cat((sums, sums.new_tensor([len(exact), int(exact.sum())])))
+        wrong_so_far = wrong.cumsum(0)[targets == self.stop_id]
+        return wrong_so_far.diff(prepend=wrong_so_far.new_zeros(1)) == 0
 
-    def general_metrics(self) -> dict[str, float]:
-        data = self.datamodule
-        if not data.replay:
-            return {}
+    def on_validation_epoch_end(self) -> None:
+        if replay := self.datamodule.replay:
+            self.meter.other_metrics["val_general_loss"] = self._mean_loss(replay.held_out)
+        super().on_validation_epoch_end()
+
+    def _mean_loss(self, examples: list[Example]) -> float:
         total = count = 0.0
-        for batch in data.laid_out(held_out := data.replay.held_out, data.data.seq_len, len(held_out)):
+        for batch in collate_chats(examples, 1, self.seq_len, len(examples), self.datamodule.pads):
             batch = batch.to(self.device)
-            with self.uncompiled(), self.precision.autocast():
+            with self.eager(), self.precision.autocast():
                 losses = token_losses(batch.hidden_states(self.model), self.model.lm_head.weight, batch.targets)
             total, count = total + float(losses.sum()), count + batch.supervised
-        return {"val_general_loss": total / count}
+        return total / count

@@ -1,88 +1,81 @@
-"""How fast this machine trains a model, and how many tokens a budget in time therefore allows."""
+"""How many tokens a budget in time allows. That decides how far a stream is read, and how much is validated."""
 
-import time
+import math
 from contextlib import suppress
-from statistics import median
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
-import numpy as np
 import torch
 
-from niels_gpt.common.memory import default_micro_batch_size
 from niels_gpt.common.storage import write_json
 from niels_gpt.config.settings import Settings
-from niels_gpt.data.examples import Example
-from niels_gpt.data.packing import pack
+from niels_gpt.config.stages import STAGES
+from niels_gpt.config.validation import sequence_length
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError, read_json_object
-from niels_gpt.training.batches import MicroBatch
-from niels_gpt.training.distributed import world_size
-from niels_gpt.training.losses import NegativeSampler
-from niels_gpt.training.precision import PrecisionConfig, stage_precision
+from niels_gpt.runtime.precision import find_device
+from niels_gpt.training.distributed import parallel_devices
+from niels_gpt.training.flops import flops_per_token
+from niels_gpt.training.measure import meta_model, time_step
+from niels_gpt.training.precision import stage_precision
 
-if TYPE_CHECKING:
-    from niels_gpt.training.modules import StageModule
-
-MOST_TRIES, ENOUGH_SECONDS = 6, 0.25
+COMPILE_FROM_SECONDS, COMPILE_FROM_STEPS = 600, 2000
 COMPILED_SPEED_UP = 1.5  # a guess on the high side: a run that was given too little of a stream would repeat it
-SKEW = 1.6  # fitted to books and WikiText; Zipf's law alone, which is 1, has 40% too many different tokens
+TRIAL_SECONDS, TRIAL_LENGTH, GPU_TRIAL_ROWS = 0.2, 256, 8
+LARGEST_TRIAL = 30e6  # parameters. Of a larger model, one block is timed
 
 
-def flops_per_token(config: ModelConfig, head_rows: float, context: float, frozen: bool = False) -> int:
-    """Of the matrix products, forwards and backwards, with the causal half of attention and nothing recomputed."""
-    queries = config.qkv_sizes[0]
-    block = config.d_model * (sum(config.qkv_sizes) + queries + 3 * config.d_ff)
-    weights = config.n_layers * block + config.d_model * head_rows
-    return round((4 if frozen else 6) * weights + 6 * config.n_layers * queries * context)
+def should_compile(settings: Settings, stage: str) -> bool:
+    """`auto` compiles only for long runs on text, since the shapes of packed chats keep changing."""
+    if settings.compile != "auto":
+        return settings.compile
+    options = settings.stage(stage)
+    is_long = (options.time or math.inf) >= COMPILE_FROM_SECONDS and (options.steps or math.inf) >= COMPILE_FROM_STEPS
+    return is_long and STAGES[stage].content == "text" and find_device(settings.device).type == "cuda"
 
 
-def random_ids(vocab_size: int, rows: int, length: int) -> np.ndarray:
-    """With about as many different tokens as text has, since a sampled softmax pays for each."""
-    return (vocab_size ** np.random.default_rng(0).random((rows, length)) ** SKEW).astype(np.int64) - 1
+def expected_tokens(settings: Settings, stage: str, config: ModelConfig, speed: float | None = None) -> float:
+    """`speed` is the tokens a second of all devices, if that is known.
 
-
-def measure_tokens_per_second(module: "StageModule", precision: PrecisionConfig, rows: int, seq_len: int) -> float:
-    """Time a few micro-batches forwards and backwards, after one to warm up. The weights are left as they were."""
-    vocab_size = module.model.config.vocab_size
-    packed = pack(list(map(Example, random_ids(vocab_size, rows, seq_len + 1))), seq_len)
-    batch = MicroBatch.of(packed.inputs, packed.targets, None)
-    if negatives := getattr(module.options, "sampled_softmax", None):
-        batch.negatives = NegativeSampler(np.ones(vocab_size), negatives).draw(batch.targets, [0])
-    batch, home, times = batch.to(precision.device), module.device, list[float]()
-    module.to(precision.device).use_precision(precision)
-    with torch.enable_grad(), torch.random.fork_rng([]):
-        while len(times) < 2 or (len(times) < MOST_TRIES and sum(times[1:]) < ENOUGH_SECONDS):
-            started = time.perf_counter()
-            with precision.autocast():
-                loss = module.compute_loss(batch)
-            loss.backward()
-            torch.get_device_module(precision.device).synchronize()
-            times.append(time.perf_counter() - started)
-    module.zero_grad()
-    module.to(home)
-    return packed.tokens / median(times[1:])
-
-
-def expected_tokens(module: "StageModule", settings: Settings, rows: int, timed: float | None = None) -> float:
-    """The speed is measured once for a run, so that `prepare` and `fit` agree on how much data to read.
-
-    `timed` is the tokens a second of all devices, if the real step has been timed.
+    It is stored in the run, so that `prepare` and `fit` agree on how much data to read.
     """
-    precision, options = stage_precision(settings, module.stage), settings.stage(module.stage)
-    path, on_cpu = settings.run_dir / "speed.json", precision.device.type == "cpu"
-    key = f"{precision.device_name}, {precision.precision}, {sum(map(torch.numel, module.parameters()))} parameters"
+    precision, options, path = stage_precision(settings, stage), settings.stage(stage), settings.run_dir / "speed.json"
+    key = f"{precision.device_name}, {precision.precision}, {count_parameters(config)} parameters"
     if negatives := getattr(options, "sampled_softmax", None):
         key += f", {negatives} rows of the head"
     speeds: dict[str, float] = {}
     with suppress(UserError):  # what is missing or damaged is measured again
         speeds = {name: s for name, s in read_json_object(path).items() if isinstance(s, float) and 1e-3 < s < 1e12}
-    devices = 1 if on_cpu else world_size(settings)  # CPU ranks share the cores
-    factor = devices * (COMPILED_SPEED_UP if module.compiled else 1)
+    factor = parallel_devices(settings) * (COMPILED_SPEED_UP if should_compile(settings, stage) else 1)
     if key not in speeds:
-        # This pass is eager and has no way out if memory runs out, so it must not take all that a step may.
-        rows = min(rows, default_micro_batch_size(precision.device, module.seq_len, module.model.config))
-        rows, length = (1, min(module.seq_len, 512)) if on_cpu else (rows, module.seq_len)  # a GPU needs more work
-        speeds[key] = timed / factor if timed else measure_tokens_per_second(module, precision, rows, length)
+        speeds[key] = speed / factor if speed else measure_tokens_per_second(settings, stage, config)
         path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, speeds)
     return (options.time or 0) * speeds[key] * factor
+
+
+def measure_tokens_per_second(settings: Settings, stage: str, config: ModelConfig) -> float:
+    """A quick estimate for one device, without compiling and without the optimizer's step."""
+    options, length = settings.stage(stage), sequence_length(settings, stage, config.max_seq_len)
+    if count_parameters(config) > LARGEST_TRIAL:
+        flops = flops_per_token(config, config.vocab_size, length, frozen=bool(options.lora_rank))
+        return block_flops_per_second(settings, stage, config) / flops
+    return _trial_speed(settings, stage, config, seq_len=min(length, 2 * TRIAL_LENGTH))
+
+
+def block_flops_per_second(settings: Settings, stage: str, config: ModelConfig) -> float:
+    """The FLOP/s of one device in one block of that model. A whole open model would take seconds to time."""
+    block = replace(config, n_layers=1, vocab_size=256, sliding_layers=None, max_seq_len=TRIAL_LENGTH, dropout=0.0)
+    speed = _trial_speed(settings, stage, block, seq_len=TRIAL_LENGTH, lora_rank=None, sampled_softmax=None)
+    return speed * flops_per_token(block, block.vocab_size, TRIAL_LENGTH)
+
+
+def _trial_speed(settings: Settings, stage: str, config: ModelConfig, **changes: int | None) -> float:
+    precision = stage_precision(settings, stage)
+    rows = 1 if precision.device.type == "cpu" else GPU_TRIAL_ROWS  # a GPU needs more work to be busy
+    small = {"batch_size": rows, "micro_batch_size": rows, "short_context": None, "optimizer": "adamw"}
+    timing = time_step(config, settings.stage(stage).model_copy(update=small | changes), precision, TRIAL_SECONDS)
+    return timing.tokens / timing.passes
+
+
+def count_parameters(config: ModelConfig) -> int:
+    return sum(map(torch.numel, meta_model(config).parameters()))

@@ -17,11 +17,10 @@ from typing import Any, TypeVar
 
 import cloudpickle  # it also takes the callbacks that a script or a notebook defines
 import torch
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from niels_gpt.common.clock import clock
+from niels_gpt.common.signals import Interrupted, stop_signals
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.training.callbacks.signals import Interrupted, stop_signals
 from niels_gpt.training.distributed import Place, RankLostError, process_group
 
 T = TypeVar("T")
@@ -29,6 +28,9 @@ T = TypeVar("T")
 
 def run_in_workers(function: Callable[[], T], size: int) -> T:
     """Rank 0's result, or the error that ended the first of them. They meet through a file and talk over loopback."""
+    # On a Mac and on Windows, this import prints a warning.
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
     variables = {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, sys.path))),
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size)),

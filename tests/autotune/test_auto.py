@@ -5,23 +5,31 @@ import math
 import re
 import shlex
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 from helpers import before_step, chats, command, documents, read_json, weights, write_chats, write_documents
-from plans import MACHINES
 
-from niels_gpt.autotune import choosing, measuring
-from niels_gpt.autotune.rule import Rule
+from niels_gpt.autotune import machine as measuring
+from niels_gpt.autotune import pretrain
+from niels_gpt.autotune.machine import Machine
+from niels_gpt.autotune.planner import Planner
+from niels_gpt.autotune.pretrain_rule import Rule
 from niels_gpt.autotune.size import Size
 from niels_gpt.common.clock import clock
 from niels_gpt.config.settings import PretrainSettings, Settings
-from niels_gpt.pipeline import preparing
-from niels_gpt.training import planning
-from niels_gpt.training.speed import random_ids
+from niels_gpt.training.execution import rows_within, usual_micro_batch_size
+from niels_gpt.training.measure import meta_model, peak_bytes, random_ids
 
 CPU = ["--set", "device=cpu", "--set", "precision=fp32"]
+MACHINES = [
+    Machine("Mac", "mps", 1.5e12, 11 * 2**30),
+    Machine("T4", "cuda", 2.3e13, 15 * 2**30),
+    Machine("RTX 4090", "cuda", 5.8e13, 24 * 2**30),
+    Machine("8 H100s", "cuda", 3.5e14, 80 * 2**30, devices=8),
+]
 
 
 def size_of(settings):
@@ -31,7 +39,7 @@ def size_of(settings):
 @pytest.fixture
 def speed(monkeypatch):
     def set_speed(flops):
-        monkeypatch.setattr(choosing, "measure_step", lambda settings: flops / size_of(settings).flops_per_token())
+        monkeypatch.setattr(pretrain, "measure_step", lambda settings: flops / size_of(settings).flops_per_token())
         monkeypatch.setattr(measuring, "device_memory", lambda device: 80 * 2**30)
 
     set_speed(7e10)
@@ -69,14 +77,24 @@ def test_more_time_buys_a_larger_model_and_batch_and_ends_near_published_sizes(t
 
 @pytest.mark.parametrize("machine", MACHINES[1:], ids=lambda machine: machine.name)
 def test_a_gpu_gets_shapes_that_suit_its_kernels_and_micro_batches_that_fill_it(machine):
-    values = Rule(machine, PretrainSettings(time=3 * 3600), {}).plan().values
-    assert values["model.d_model"] / values["model.n_heads"] == 128
-    assert values["model.d_ff"] % 128 == 0
-    assert values["pretrain.micro_batch_size"] * values["model.max_seq_len"] >= 16_384
-    assert values["pretrain.batch_size"] % (values["pretrain.micro_batch_size"] * machine.devices) == 0
-    small = Rule(replace(machine, memory_bytes=machine.memory_bytes // 6), PretrainSettings(time=3 * 3600), {}).plan()
-    fewer, more = (each["pretrain.micro_batch_size"] * each["model.max_seq_len"] for each in (small.values, values))
-    assert fewer < more
+    size = Rule(machine, PretrainSettings(time=3 * 3600), {}).plan().size
+    assert (size.config.head_dim, size.config.d_ff % 128) == (128, 0)
+    assert micro_batch_size(size, machine.memory_bytes) * size.context >= 16_384
+
+
+def micro_batch_size(size, memory):
+    usual = usual_micro_batch_size("cuda", size.context, size.config)
+    return rows_within(memory, meta_model(size.config), "cuda", "bf16", usual, size.context, False)
+
+
+def test_the_plan_for_a_night_on_a_small_card_fits_it():
+    card = replace(MACHINES[1], flops=3e13, memory_bytes=12 * 2**30)
+    plan = Rule(card, PretrainSettings(time=8 * 3600), {}).plan()
+    rows = plan.values.get("pretrain.micro_batch_size") or micro_batch_size(plan.size, card.memory_bytes)
+    assert (
+        0 < peak_bytes(meta_model(plan.size.config), "cuda", "bf16", rows, plan.size.context, False) < card.memory_bytes
+    )
+    assert rows >= 4
 
 
 def test_a_hub_data_set_of_known_size_is_not_endless(tmp_path, speed):
@@ -89,16 +107,15 @@ def test_a_hub_data_set_of_known_size_is_not_endless(tmp_path, speed):
 def test_the_step_that_is_timed_is_the_planned_one_and_compiled_if_the_run_will_be(tmp_path, monkeypatch):
     timed = []
 
-    def train(settings, timer, rows):
-        timed.append(settings)
-        timer.passes, timer.updates = [rows * 512 * size_of(settings).flops_per_token() / 5e11], [0]
+    def time_step(config, options, precision, seconds, compiled, ranks):
+        timed.append((config.d_model, options.sampled_softmax, compiled))
+        return SimpleNamespace(tokens_per_second=5e11 / Size(config.d_model // 64).flops_per_token())
 
-    monkeypatch.setattr(measuring, "train_on_random_tokens", train)
-    monkeypatch.setattr(planning, "find_device", lambda name: torch.device("cuda"))
+    monkeypatch.setattr(measuring, "time_step", time_step)
+    monkeypatch.setattr("niels_gpt.training.speed.find_device", lambda name: torch.device("cuda"))
     for time, compiled in (("1h", True), ("2m", False)):
         settings, _ = dry_run(tmp_path / "run", "--time", time)
-        assert (timed[-1].model, timed[-1].compile) == (settings.model, compiled)
-        assert timed[-1].pretrain.sampled_softmax == settings.pretrain.sampled_softmax
+        assert timed[-1] == (settings.model.d_model, settings.pretrain.sampled_softmax, compiled)
 
 
 @pytest.mark.parametrize(
@@ -110,10 +127,9 @@ def test_the_timed_step_has_as_many_different_tokens_as_a_real_one(vocabulary, w
 
 
 def test_the_speed_counts_the_window_that_is_trained_and_not_a_longer_context(monkeypatch):
-    def train(settings, timer, rows):
-        timer.passes, timer.updates = [1.0], [0]
-
-    monkeypatch.setattr(measuring, "train_on_random_tokens", train)
+    monkeypatch.setattr(
+        measuring, "time_step", lambda _, options, *rest: SimpleNamespace(tokens_per_second=options.seq_len)
+    )
     values = {"device": "cpu", "model": {"max_seq_len": 8192}, "pretrain": {"batch_size": 1}}
     assert measuring.measure_step(Settings.model_validate(values)) == 2048
 
@@ -121,9 +137,9 @@ def test_the_speed_counts_the_window_that_is_trained_and_not_a_longer_context(mo
 def test_the_plan_is_for_the_time_that_preparing_has_left_and_a_stage_without_any_says_so(
     tmp_path, text, speed, monkeypatch
 ):
-    ahead, now, prepare_later = [0], clock.now, preparing.prepare_later
+    ahead, now, prepare_later = [0], clock.now, Planner._prepare_later_stages
     monkeypatch.setattr(clock, "now", lambda: now() + ahead[0])
-    monkeypatch.setattr(preparing, "prepare_later", lambda *args: ahead.insert(0, 600) or prepare_later(*args))
+    monkeypatch.setattr(Planner, "_prepare_later_stages", lambda *args: ahead.insert(0, 600) or prepare_later(*args))
     args = ["--run-dir", tmp_path / "run", "--stage", "pretrain"]
     err = command("fit", *args, "--config", "auto", "--text", text, "--time", "10m", *CPU).err
     assert "tokens in 0s" in err

@@ -24,7 +24,7 @@ from niels_gpt.config.settings import ModelSettings, PretrainSettings, Settings
 from niels_gpt.config.yaml_text import yaml_text
 from niels_gpt.runtime.model import GPT
 from niels_gpt.sweep import parse_memory
-from niels_gpt.training.modules import PretrainModule
+from niels_gpt.training import measure
 
 SMALL = {key: value for key, value in TINY.items() if key != "precision"} | {"compile": "false"}
 ONE_WAY = {"precision": "fp32", "pretrain.activation_checkpointing": "false"}
@@ -144,32 +144,26 @@ def test_configs_are_ranked_together_and_the_winner_is_written(swept, tmp_path, 
     assert parse_yaml((tmp_path / "fastest.yaml").read_text(), "it")["model"]["n_kv_heads"] == 2
 
 
-def test_a_config_is_measured_with_its_short_cuts(swept, tmp_path, monkeypatch):
-    taken, compute_loss = set(), PretrainModule.compute_loss
+@pytest.fixture
+def timed_batches(monkeypatch):
+    batches, loss = [], measure.next_token_loss
+    monkeypatch.setattr(measure, "next_token_loss", lambda *args: batches.append(args[1]) or loss(*args))
+    return batches
 
-    def noting(self, batch):
-        taken.add((batch.inputs.size(1), batch.negatives is not None))
-        return compute_loss(self, batch)
 
-    monkeypatch.setattr(PretrainModule, "compute_loss", noting)
+def test_a_config_is_measured_with_its_speedups(swept, tmp_path, monkeypatch, timed_batches):
     run_candidates_with(monkeypatch, lambda function, *_: ("ok", function()))
-    short_cuts = {"pretrain.short_context": 8, "pretrain.sampled_softmax": 64, "pretrain.micro_batch_size": 2}
-    sweep(swept[0], "--out", tmp_path / "out.yaml", changes=ONE_WAY | short_cuts)
-    assert taken == {(8, True), (32, True)}
+    speedups = {"pretrain.short_context": 8, "pretrain.sampled_softmax": 64, "pretrain.micro_batch_size": 2}
+    sweep(swept[0], "--out", tmp_path / "out.yaml", changes=ONE_WAY | speedups)
+    assert {(batch.inputs.size(1), batch.negatives is not None) for batch in timed_batches} == {(8, True), (32, True)}
 
 
-def test_a_small_micro_batch_is_timed_with_the_head_rows_of_the_whole_batch(monkeypatch):
-    head_rows, compute_loss = set(), PretrainModule.compute_loss
-    monkeypatch.setattr(
-        PretrainModule,
-        "compute_loss",
-        lambda self, batch: head_rows.add(len(batch.negatives.ids)) or compute_loss(self, batch),
-    )
+def test_a_small_micro_batch_is_timed_with_the_head_rows_of_the_whole_batch(timed_batches):
     shape = ModelSettings(n_layers=1, d_model=16, n_heads=1, d_ff=16, max_seq_len=32)
     settings = Settings(device="cpu", model=shape, pretrain=PretrainSettings(batch_size=32, sampled_softmax=64))
     for size in (1, 32):
         measure_candidate(Workload(settings, MACHINE), Candidate(size, "fp32"), 10**12, 0.001)
-    assert len(head_rows) == 1
+    assert len({len(batch.negatives.ids) for batch in timed_batches}) == 1
 
 
 def running(code):

@@ -14,7 +14,7 @@ from helpers import before_step, command, documents, read_json, tiny, weights, w
 
 from niels_gpt.data import reading, streams
 from niels_gpt.data.stage_data import StageData
-from niels_gpt.training import data_modules
+from niels_gpt.training import datamodule
 
 STEPS = 24
 
@@ -64,7 +64,7 @@ def test_the_rest_is_read_while_training_and_the_weights_are_the_same_whoever_re
     assert mix["repeats"] <= 1
     assert read_json(ahead / "pretrain/resolved_settings.json")["record"]["caches"]["tinystories"]["extensions"]
 
-    monkeypatch.setattr(data_modules, "reading_ahead", lambda *_: nullcontext())  # as if it had died
+    monkeypatch.setattr(datamodule, "reading_ahead", lambda *_: nullcontext())  # as if it had died
     run("prepare", prepared)
     assert parts(prepared) == 4
     assert "Tokenizing" not in run("fit", prepared).err
@@ -96,7 +96,7 @@ def readings(monkeypatch):
         return with_next_part(reader, tokenizer, data, name, *more)
 
     monkeypatch.setattr(streams, "_with_next_part", noting)
-    monkeypatch.setattr(data_modules, "reading_ahead", lambda *_: nullcontext())
+    monkeypatch.setattr(datamodule, "reading_ahead", lambda *_: nullcontext())
     return noted
 
 
@@ -104,7 +104,7 @@ def test_a_stream_that_ends_early_changes_the_budget_between_steps_and_not_in_a_
     tmp_path, run, readings, monkeypatch
 ):
     """Else the ranks of several GPUs would learn of it at different steps, and take different learning rates."""
-    monkeypatch.setattr(data_modules, "NO_IDLE_CORE", set())
+    monkeypatch.setattr(datamodule, "NO_IDLE_CORE", set())
     more = {"pretrain.sources.tinystories.path": write_documents(tmp_path / "few", documents(60))}
     more |= {"pretrain.sources.own.weight": 0, "pretrain.max_epochs": 1, "pretrain.checkpoint_every": 99}
     run("fit", tmp_path / "run", steps=999, more=more)

@@ -35,7 +35,7 @@ from niels_gpt.formats.loading import open_model
 from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.generation import generate
-from niels_gpt.training.start import seed_stop_row
+from niels_gpt.training.chat import init_stop_token
 
 DEFAULT_SYSTEM = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\n"
@@ -285,10 +285,10 @@ def test_an_unused_stop_row_is_seeded_once(tmp_path):
     saved = open_model(str(save_model(tmp_path, "llama", sentencepiece_like(), None, LLAMA2_TOKENS)))
     stop, tables = saved.tokenizer.chat_format.stop_id, [saved.model.tok_emb.weight, saved.model.lm_head.weight]
     expected = [torch.cat([table[:stop], table[2:3]]) for table in tables]  # </s> is 2
-    seed_stop_row(saved)
+    init_stop_token(saved.model, saved.tokenizer.chat_format, saved.untrained_ids)
     assert all(map(torch.equal, tables, expected))
     learned = tables[1].data[stop].add_(0.01).clone()
-    seed_stop_row(saved)
+    init_stop_token(saved.model, saved.tokenizer.chat_format, saved.untrained_ids)
     assert torch.equal(tables[1][stop], learned)
 
 

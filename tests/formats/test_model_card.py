@@ -12,7 +12,7 @@ from helpers import ROOT, chats, command, documents, read_json, sets, tiny, writ
 from safetensors.torch import load_file
 from tiny_transformers import save_model
 
-from niels_gpt.autotune import choosing
+from niels_gpt.autotune import pretrain
 from niels_gpt.formats.loading import open_model
 
 FORMATS = ["bundle", "transformers", "gguf"]
@@ -87,7 +87,7 @@ def test_the_commands_give_the_same_weights_and_name_nothing_local(tmp_path, tex
 
 
 def test_the_commands_give_the_weights_of_an_auto_run_that_ended_at_its_last_pass(tmp_path, monkeypatch):
-    monkeypatch.setattr(choosing, "measure_step", lambda settings: 4e4)
+    monkeypatch.setattr(pretrain, "measure_step", lambda settings: 4e4)
     text = write_documents(tmp_path / "text", documents(4))
     changes = {"device": "cpu", "pretrain.sampled_softmax": 64, "pretrain.max_epochs": 2, "pretrain.sample_tokens": 1}
     command("fit", "--config", "auto", "--stage", "pretrain", "--text", text, "--time", "8h", *sets(changes))

@@ -17,7 +17,7 @@ from playwright.sync_api import sync_playwright
 from niels_gpt.common.memory import peak_memory_bytes
 from niels_gpt.common.storage import locked
 from niels_gpt.config.stages import STAGES
-from niels_gpt.pipeline import fitting as pipeline
+from niels_gpt.reporting import summary
 from niels_gpt.reporting.axes import progress_axis, value_axis
 
 MARKUP = "</title></p><script>console.error('ran')</script><img src=x.png>{{ 7 * 7 }} &lt; \"'"
@@ -161,7 +161,7 @@ def test_each_stage_writes_the_page_and_a_failure_costs_nothing(chat_run, tmp_pa
     assert "Stale." in texts("b", page)
     assert rows("data", page) == [line.split() for line in log.splitlines() if re.match(r"text +\d", line)]
 
-    monkeypatch.setattr(pipeline, "write_report", lambda *_: 1 / 0)
+    monkeypatch.setattr(summary, "write_report", lambda *_: 1 / 0)
     log = command("fit", "--run-dir", run, "--steps", 22, *sets({"sft.steps": 1})).err
     assert log.count(f"Could not write {run / 'report.html'}: division by zero") == 2
     assert read_json(run / "sft/summary.json")["steps"] == 1

@@ -20,8 +20,9 @@ from niels_gpt.runtime.options import device_of
 from niels_gpt.runtime.precision import choose_profile, find_device
 from niels_gpt.runtime.request import PROFILES
 from niels_gpt.runtime.self_check import decoding_fault
+from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.callbacks.self_check import needs_explicit_mask
-from niels_gpt.training.precision import PrecisionConfig, choose_precision, stage_precision, trial_seconds
+from niels_gpt.training.precision import choose_precision, stage_precision, trial_seconds
 
 SHAPE = {"vocab_size": 500, "n_layers": 2, "d_model": 64, "n_heads": 4, "n_kv_heads": 2, "d_ff": 96, "max_seq_len": 64}
 CONFIG = ModelConfig.from_dict(SHAPE, "test")
@@ -149,7 +150,7 @@ def test_the_trial_times_each_precision_and_draws_no_random_numbers(monkeypatch)
         return y
 
     monkeypatch.setattr(SwiGLU, "forward", slow)
-    monkeypatch.setattr("niels_gpt.training.precision.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr("niels_gpt.training.measure.time", SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr("niels_gpt.training.precision.TRIAL", replace(CONFIG, n_layers=1, max_seq_len=8))
     assert trial_seconds.__wrapped__(torch.device("cpu")) == {"bf16": 3, "fp32": 2}
     assert torch.equal(torch.get_rng_state(), before)

@@ -76,11 +76,11 @@ def test_the_loss_and_its_gradients_are_those_of_trl(tmp_path, monkeypatch, padd
         "val_preferences": write(tmp_path / "b.jsonl", PAIRS[9:11]),
     }
     settings = api.load_settings(stage="dpo", init=base, run_dir=tmp_path / "run", overrides=overrides, **files)
-    monkeypatch.setattr(api.DPODataModule, "needs_padding", padded)
     module, data = api.DPOModule(settings), api.DPODataModule(settings)
     L.Trainer(max_steps=1, accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False).fit(
         module, data
     )
+    data.pads = padded
     (batch,) = data.micro_batches(0)
     ours = module.compute_loss(batch) / len(rows)
     ours.backward()

@@ -13,12 +13,13 @@ from niels_gpt.data.examples import Example
 from niels_gpt.data.packing import pack
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.model import GPT, Block
-from niels_gpt.training import data_modules, modules
-from niels_gpt.training.batches import MicroBatch
+from niels_gpt.training import amp
+from niels_gpt.training.batch import MicroBatch
 from niels_gpt.training.callbacks import metrics
 from niels_gpt.training.callbacks.base import StepCallback
+from niels_gpt.training.flops import published_peak_flops
 from niels_gpt.training.losses import _compiled_errors
-from niels_gpt.training.peak import published_peak_flops
+from niels_gpt.training.speedups import bf16_residual
 
 SHAPE = {"vocab_size": 50, "n_layers": 1, "d_model": 32, "n_heads": 4, "n_kv_heads": 2, "d_ff": 64, "max_seq_len": 64}
 CONFIG = ModelConfig.from_dict(SHAPE, "test")
@@ -61,7 +62,7 @@ def test_a_block_is_one_graph_at_any_length(graphs):
 def test_a_wholly_compiled_step_gives_the_same_weights_and_is_captured_once(fit, tmp_path, monkeypatch, graphs):
     changes, counts = {"pretrain.weight_decay": 0.1, "model.d_ff": 32}, []
     fit("eager", *PRETRAIN, "--steps", 4, changes=changes)
-    monkeypatch.setattr(modules, "BOUND_BY_MEMORY", {"cpu"})
+    monkeypatch.setattr(amp, "MEMORY_BOUND_DEVICES", {"cpu"})
     before_step(monkeypatch, lambda module: counts.append(len(graphs)))
     fit("compiled", *PRETRAIN, "--steps", 4, changes=changes | {"compile": "true"})
     assert counts == [0, *[len(graphs)] * 3]
@@ -74,7 +75,7 @@ def test_a_bf16_residual_stream_learns_as_well(fit, tmp_path, monkeypatch):
     streams, forward = [], Block.forward
     monkeypatch.setattr(Block, "forward", lambda self, x, *rest: streams.append(x.dtype) or forward(self, x, *rest))
     with monkeypatch.context() as patch:
-        patch.setattr(modules.StageModule, "rounds_exactly", True)
+        patch.setattr(bf16_residual, "residual_dtype", lambda precision: None)
         fit("wide", *PRETRAIN, "--steps", 10, changes={"precision": "bf16"})
     assert set(streams) == {torch.float32}
     fit("narrow", *PRETRAIN, "--steps", 10, changes={"precision": "bf16"})
@@ -99,7 +100,7 @@ def test_buckets_leave_few_shapes():
 
 def test_buckets_do_not_change_the_update(fit, tmp_path, monkeypatch):
     fit("tight", "--steps", 3)
-    monkeypatch.setattr(data_modules, "attends_unpadded", lambda *_: False)
+    monkeypatch.setattr("niels_gpt.training.module.supports_varlen", lambda *_: False)
     fit("bucketed", "--steps", 3)
     tight, bucketed = (read_json(tmp_path / name / "sft/summary.json") for name in ("tight", "bucketed"))
     assert bucketed["padding_fraction"] > tight["padding_fraction"] == 0

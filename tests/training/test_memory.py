@@ -18,11 +18,11 @@ from torch.utils._pytree import tree_leaves
 from niels_gpt.formats.loading import open_model
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training import footprint, frozen
-from niels_gpt.training.footprint import WORKSPACE_BYTES, peak_bytes, within_memory
+from niels_gpt.training import execution, frozen, speed
+from niels_gpt.training.execution import rows_within
 from niels_gpt.training.lora import add_adapters
 from niels_gpt.training.losses import summed_loss
-from niels_gpt.training.precision import choose_precision
+from niels_gpt.training.measure import WORKSPACE_BYTES, peak_bytes, time_step
 from niels_gpt.training.sft import SFTModule
 
 SHAPE = {"vocab_size": 49_152, "n_layers": 24, "d_model": 2048, "n_heads": 32, "n_kv_heads": 32, "d_ff": 8192}
@@ -49,16 +49,16 @@ def with_lora(config):
     """As if it had come in BF16."""
     add_adapters(model := GPT(config), 16, [1, 2])
     came = {name: weight.bfloat16() for name, weight in model.named_parameters("model")}
-    frozen.hold_frozen_weights(model, "bf16", came)
+    frozen.cast_frozen_weights(model, "bf16", came)
     return model
 
 
 def peak_of_a_pass(model, tokens):
     """Besides the weights."""
-    ids, (head, correction) = torch.zeros(1, tokens, dtype=torch.long), frozen.parts_of(model.lm_head)
+    ids, (head, correction) = torch.zeros(1, tokens, dtype=torch.long), frozen.split_weight(model.lm_head)
     with Allocations(model.parameters()) as allocations:
         with torch.autocast("cpu"):
-            loss = summed_loss(model.hidden_states(ids), head, ids, correction=correction)
+            loss = summed_loss(model.hidden_states(ids), head, ids, trained_rows=correction)
         loss.backward()
     return allocations.peak
 
@@ -77,15 +77,15 @@ def test_the_estimate_is_a_little_over_what_a_pass_allocates(build, checkpointin
 def test_lora_on_a_large_model_fits_what_a_small_device_has_free(device, memory):
     with torch.device("meta"):
         model = with_lora(SMOLLM2_1_7B)
-    assert within_memory(model, device, "bf16", 2048, 8, memory) == (1, True)
+    assert rows_within(memory, model, device, "bf16", 8, 2048, checkpointing=False) == 0
     assert peak_bytes(model, device, "bf16", 1, 2048, checkpointing=True) < memory
-    assert within_memory(model, "cuda", "bf16", 2048, 8, 40e9) == (4, False)
+    assert rows_within(40e9, model, "cuda", "bf16", 8, 2048, checkpointing=False) == 4
 
 
 def test_a_huge_head_takes_less_in_a_pass_than_its_own_weights():
     with FakeTensorMode():
         model = with_lora(replace(SMOLLM2_1_7B, vocab_size=2**18, n_layers=1, d_model=640, d_ff=2048))
-        assert frozen.tables_dominate(model)
+        assert frozen.embeddings_dominate(model)
         assert peak_of_a_pass(model, 1024) < 2**18 * 640 * 2
 
 
@@ -122,7 +122,7 @@ def test_frozen_weights_stay_in_bf16_through_a_resume_and_the_checkpoint_alone_e
     module, ids = SFTModule.load_from_checkpoint(tmp_path / "last.ckpt"), torch.arange(20)[None]
     exported = open_model(str(tmp_path / "bundle")).model(ids)
     torch.testing.assert_close(exported, module.model(ids), atol=1e-4, rtol=0)
-    module.use_precision(choose_precision("cpu", "bf16"))
+    frozen.cast_frozen_weights(module.model, "bf16")
     torch.testing.assert_close(exported, module.model(ids).float(), atol=0.2, rtol=0)  # without autocast
 
 
@@ -135,12 +135,12 @@ def test_the_rows_that_learn_get_the_gradient_that_the_whole_table_would_give_th
     torch.manual_seed(0)
     model, ids = GPT(replace(SMOLLM2_1_7B, vocab_size=9, n_layers=1, d_model=32, head_dim=2, d_ff=8)), torch.arange(9)
     targets, table = ids.roll(-1).where(ids != 4, -100), model.lm_head.weight
-    frozen.freeze_tables(tuned := deepcopy(model), [1, 5])
-    head, correction = frozen.parts_of(tuned.lm_head)
+    frozen.freeze_embeddings(tuned := deepcopy(model), [1, 5])
+    head, correction = frozen.split_weight(tuned.lm_head)
     with torch.no_grad():
         table[[1, 5]] += correction.rows.normal_(std=0.1)
     F.cross_entropy(model(ids[None])[0], targets, reduction="sum").backward()
-    summed_loss(tuned.hidden_states(ids[None]), head, targets, correction=correction).backward()
+    summed_loss(tuned.hidden_states(ids[None]), head, targets, trained_rows=correction).backward()
     torch.testing.assert_close(correction.rows.grad, table.grad[[1, 5]], atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(tuned.norm_f.weight.grad, model.norm_f.weight.grad)
 
@@ -157,20 +157,19 @@ def test_tables_that_take_most_of_the_weights_learn_only_their_new_control_rows(
 def test_the_speed_of_lora_is_measured_with_lora_before_pretraining_too(fit, monkeypatch):
     learning = []
 
-    def note(module, *_):
-        learning.append({name for name, weight in module.named_parameters() if weight.requires_grad})
-        return 1000.0
+    def note(model):
+        learning.append({name for name, weight in model.named_parameters() if weight.requires_grad})
 
-    monkeypatch.setattr("niels_gpt.training.speed.measure_tokens_per_second", note)
-    before_step(monkeypatch, note)
+    monkeypatch.setattr(speed, "time_step", lambda *args: note((timing := time_step(*args)).model) or timing)
+    before_step(monkeypatch, lambda module: note(module.model))
     fit("run", changes={"pretrain.steps": 1, "sft.time": "0.01s", "sft.lora_rank": 2})
     probe, pretraining, sft = learning
     assert probe == sft
-    assert "model.lm_head.weight" in pretraining - sft
+    assert "lm_head.weight" in pretraining - sft
 
 
 def test_fit_checkpoints_activations_from_the_start_only_where_its_data_would_not_fit(fit, tmp_path, monkeypatch):
-    monkeypatch.setattr(footprint, "free_memory_bytes", lambda device: WORKSPACE_BYTES + 4_000_000)
+    monkeypatch.setattr(execution, "free_memory_bytes", lambda device: WORKSPACE_BYTES + 4_000_000)
     changes = {"pretrain.seq_len": 512, "sft.seq_len": 512, "sft.batch_size": 1}
     assert "Activation checkpointing is on" in fit("run", "--steps", 1, changes=changes).err
     records = [

@@ -16,12 +16,12 @@ from helpers import WIRED, before_step, chat, command, read_json, read_lines, se
 from test_doctor import shrink_doctor
 from torch.utils._pytree import tree_map_only
 
-from niels_gpt.common import memory
-from niels_gpt.pipeline.diagnosing import diagnose
+from niels_gpt.autotune.diagnostics import diagnose
 from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.generation import generate_batch
 from niels_gpt.runtime.kv_cache import RaggedCache
-from niels_gpt.training import launching, speed
+from niels_gpt.training import launcher, speed
+from niels_gpt.training.measure import time_step
 
 STAGES = "pretrain", "sft"
 THERE = sets({"device": "auto"})
@@ -83,7 +83,7 @@ def waits_of_a_step(*flags):
         before_step(patch, lambda module: marks.setdefault(module.stage, []).append(len(second_device.waits)))
         command("fit", *flags)
     steps = {stage: second_device.waits[starts[1] : starts[2]] for stage, starts in marks.items()}
-    return {stage: [wait for wait in step if "batches.py" not in wait.place] for stage, step in steps.items()}
+    return {stage: [wait for wait in step if "batch.py" not in wait.place] for stage, step in steps.items()}
 
 
 def test_the_host_never_waits_in_a_step_that_is_not_logged(there, tmp_path, text_folder, chat_file):
@@ -97,20 +97,17 @@ def test_the_host_never_waits_in_a_step_that_is_not_logged(there, tmp_path, text
 def before_the_workers(*flags):
     events = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory, "CPU_MICRO_BATCH_TOKENS", 64)
-        patch.setattr(
-            speed, "measure_tokens_per_second", lambda _, __, rows, length: events.append(rows * length) or 1e3
-        )
+        patch.setattr(speed, "time_step", lambda *args: events.append((timing := time_step(*args)).tokens) or timing)
         patch.setattr(torch.get_device_module(second_device.NAME), "empty_cache", lambda: events.append("released"))
-        patch.setattr(launching, "run_in_workers", lambda *_: sys.exit(7))
+        patch.setattr(launcher, "run_in_workers", lambda *_: sys.exit(7))
         command("fit", *flags, code=7)
     return events
 
 
 def test_the_speed_probe_takes_little_of_the_device_and_leaves_all_of_it_to_rank_0(there, tmp_path, text_folder):
-    changes = {"devices": 2, "pretrain.batch_size": 8, "pretrain.micro_batch_size": 8}
+    changes = {"devices": 2, "pretrain.batch_size": 64, "pretrain.micro_batch_size": 64}
     flags = "--run-dir", tmp_path, "--stage", "pretrain", "--text", text_folder, "--time", "1m", *tiny(changes), *THERE
-    assert there(before_the_workers, *flags) == [64, "released"]
+    assert there(before_the_workers, *flags) == [8 * 32, "released"]
 
 
 def test_evaluation_gives_the_cpus_scores(there, chat_run, text_folder, tmp_path):

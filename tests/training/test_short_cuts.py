@@ -21,13 +21,15 @@ from helpers import (
     write_documents,
 )
 
+from niels_gpt.data.examples import Example
 from niels_gpt.formats.loading import open_model
 from niels_gpt.runtime.chat_format import UNK
 from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.training.counted_start import start_from_counts
-from niels_gpt.training.losses import NegativeSampler, sampled_loss
-from niels_gpt.training.modules import PretrainModule
-from niels_gpt.training.recipe import new_model
+from niels_gpt.training.losses import summed_loss
+from niels_gpt.training.model_setup import new_model
+from niels_gpt.training.pretrain import PretrainModule
+from niels_gpt.training.speedups.bigram_init import bigram_init
+from niels_gpt.training.speedups.sampled_softmax import NegativeSampler
 
 SHORT_CUTS = {"pretrain.start_from_counts": True, "pretrain.sampled_softmax": 64, "pretrain.short_context": 8}
 Q4_0 = gguf.GGMLQuantizationType.Q4_0
@@ -44,6 +46,14 @@ def fit(text, run, changes, *more, code=0):
     return command("fit", "--stage", "pretrain", "--run-dir", run, *data, *tiny(changes), *more, code=code)
 
 
+def sequence_of(targets):
+    return [Example(np.r_[0, targets.numpy()])]
+
+
+def sampled_loss(hidden, head, targets, negatives):
+    return summed_loss(hidden, *negatives.restrict(head, targets))
+
+
 def scoring_inputs():
     torch.manual_seed(0)
     return (
@@ -55,7 +65,7 @@ def scoring_inputs():
 
 def test_with_every_row_as_a_negative_the_loss_and_its_gradients_are_exact():
     hidden, head, targets = scoring_inputs()
-    found = sampled_loss(hidden, head, targets, NegativeSampler(ZIPF, 5000).draw(targets, [0]))
+    found = sampled_loss(hidden, head, targets, NegativeSampler(ZIPF, 5000).draw(sequence_of(targets), [0]))
     expected = F.cross_entropy(hidden @ head.T, targets, reduction="sum")
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(loss, (hidden, head)) for loss in (found, expected)))
@@ -63,9 +73,9 @@ def test_with_every_row_as_a_negative_the_loss_and_its_gradients_are_exact():
 
 def test_negatives_are_distinct_come_at_their_stated_probabilities_and_estimate_the_whole_softmax():
     sampler, (hidden, head, targets) = NegativeSampler(ZIPF, 60), scoring_inputs()
-    draws = [sampler.draw(targets, [0, step]) for step in range(1000)]
+    draws = [sampler.draw(sequence_of(targets), [0, step]) for step in range(1000)]
     assert all(len(set(negatives.ids.tolist())) == 128 for negatives in draws)
-    ids, log_probs = (torch.cat(parts) for parts in zip(*draws, strict=True))
+    ids, log_probs = torch.cat([one.ids for one in draws]), torch.cat([one.log_probs for one in draws])
     frequencies = torch.bincount(ids, minlength=300) / len(draws)
     torch.testing.assert_close(frequencies[ids], log_probs.exp(), atol=0.06, rtol=0)
     assert frequencies[0] == 1 > frequencies.min() > 0
@@ -77,7 +87,9 @@ def test_a_model_that_repeats_a_rare_token_of_the_text_pays_for_it_in_full():
     targets, head = torch.tensor([299, *range(49)]), torch.zeros(300, 1)
     head[299] = 10
     hidden, sampler = torch.ones(50, 1), NegativeSampler(ZIPF, 10)
-    losses = [sampled_loss(hidden, head, targets, sampler.draw(targets, [step])).item() for step in range(20)]
+    losses = [
+        sampled_loss(hidden, head, targets, sampler.draw(sequence_of(targets), [step])).item() for step in range(20)
+    ]
     assert losses == pytest.approx([F.cross_entropy(hidden @ head.T, targets, reduction="sum").item()] * 20, rel=0.01)
 
 
@@ -88,7 +100,7 @@ def test_a_model_that_starts_from_counts_knows_which_token_follows_which_and_loo
         ids.append(followers[ids[-1], coin])
     shape = {"n_layers": 1, "d_model": 32, "n_heads": 1, "d_ff": 32, "max_seq_len": 512}
     model = new_model(ModelConfig.from_dict(shape | {"vocab_size": 300, "tie_embeddings": False}, "test"))
-    start_from_counts(model, np.array(ids, np.uint16), seed=0)
+    bigram_init(model, np.array(ids, np.uint16), seed=0)
     sample = torch.tensor([ids[:513]])
     assert F.cross_entropy(model(sample[:, :-1])[0], sample[0, 1:]) < math.log(2) + 0.1
     for _ in range(3):  # the gradient reaches the output, the query and the key in turn
@@ -96,7 +108,7 @@ def test_a_model_that_starts_from_counts_knows_which_token_follows_which_and_loo
         torch.optim.SGD(model.parameters(), lr=1e-3).step()
     assert model.blocks[0].attn.qkv.weight.grad.any(1).all()  # no row of that head is dead
     scores, future = [], torch.full((512, 512), -torch.inf).triu(1)
-    model.blocks[0].attn.training_kernel = lambda q, k, v: scores.append((q @ k.mT)[0, 0] + future) or v
+    model.blocks[0].attn.attend = lambda q, k, v, mask: scores.append((q @ k.mT)[0, 0] + future) or v
     model(sample[:, :-1])
     assert (scores[0].argmax(1) == torch.arange(512) - 1).float().mean() > 0.95
 
@@ -107,7 +119,7 @@ def test_a_model_that_starts_from_counts_knows_which_token_follows_which_and_loo
 def test_a_wide_enough_model_that_starts_from_counts_repeats_what_it_has_read(shape):
     shape = shape | {"n_layers": 3, "d_model": 128, "d_ff": 32, "max_seq_len": 128, "vocab_size": 5000}
     model = new_model(ModelConfig.from_dict(shape | {"tie_embeddings": False}, "test"))
-    start_from_counts(model, np.random.default_rng(0).integers(5000, size=50_000, dtype=np.uint16), seed=0)
+    bigram_init(model, np.random.default_rng(0).integers(5000, size=50_000, dtype=np.uint16), seed=0)
     row, embedding = torch.arange(60).repeat(2), model.tok_emb.weight.detach()
     in_4_bits = gguf.dequantize(gguf.quantize(embedding.numpy(), Q4_0), Q4_0)
     for table in (embedding.clone(), torch.from_numpy(in_4_bits)):

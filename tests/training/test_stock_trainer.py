@@ -11,56 +11,16 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, TINY, command, poison_gradient, python, read_json, read_lines, weights
+from helpers import ROOT, TINY, command, poison_gradient, python, read_json, read_lines
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
+from stock_trainer import CLASSES, assert_same_weights, logged
 
 from niels_gpt import api
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 SHORT_CUTS = {"pretrain.start_from_counts": True, "pretrain.sampled_softmax": 64, "pretrain.short_context": 8}
-CLASSES = {"pretrain": ("PretrainModule", "PretrainDataModule"), "sft": ("SFTModule", "SFTDataModule")}
-
-
-@pytest.fixture
-def flags(tmp_path, text_folder, chat_file, chat_run):
-    def make(stage="pretrain", changes=None, run="run", steps=8):
-        if not (tmp_path / run).exists():
-            shutil.copytree(chat_run / "data/tokenizer", tmp_path / run / "data/tokenizer")
-        data = {"text": text_folder} if stage == "pretrain" else {"chat": chat_file, "init": chat_run}
-        overrides = TINY | {f"{stage}.batch_size": 5} | (changes or {})
-        return {"stage": stage, "run_dir": tmp_path / run, "steps": steps, "overrides": overrides, **data}
-
-    return make
-
-
-@pytest.fixture
-def train(flags, tmp_path):
-    def run(stage="pretrain", changes=None, module=None, ckpt_path=None, **options):
-        settings = api.load_settings(**flags(stage, changes))
-        module_class, data_class = (getattr(api, name) for name in CLASSES[stage])
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = L.Trainer(accelerator="cpu", default_root_dir=tmp_path, **quiet | options)
-        trainer.fit((module or module_class)(settings), datamodule=data_class(settings), ckpt_path=ckpt_path)
-        return trainer
-
-    return run
-
-
-def assert_same_weights(one, other, atol=0.0):
-    one, other = (each.model.state_dict() if isinstance(each, L.Trainer) else weights(each) for each in (one, other))
-    torch.testing.assert_close(one, other, atol=atol, rtol=0)
-
-
-def logged(name, values):
-    """Notes the metric after each optimizer step."""
-
-    def note(trainer, module, outputs, batch, batch_idx):
-        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
-            values.append(float(trainer.callback_metrics[name]))
-
-    return LambdaCallback(on_train_batch_end=note)
 
 
 @pytest.mark.parametrize(("stage", "changes"), [("pretrain", SHORT_CUTS), ("sft", {}), ("sft", {"sft.lora_rank": 2})])
@@ -136,7 +96,10 @@ def test_weights_of_another_type_train(train, precision, dtype):
 
 
 def test_sft_with_every_row_as_a_negative_is_plain_sft_and_with_few_is_not(train):
-    changes = [{"sft.sampled_softmax": rows, "sft.optimizer": "adamw"} for rows in (None, 100_000, 8)]
+    changes = [
+        {"sft.sampled_softmax": rows, "sft.optimizer": "adamw", "sft.embedding_lr": 0.005}
+        for rows in (None, 100_000, 8)
+    ]
     plain, every, few = (train("sft", each) for each in changes)
     assert_same_weights(every, plain, atol=1e-4)
     with pytest.raises(AssertionError):

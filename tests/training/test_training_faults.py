@@ -29,10 +29,10 @@ from helpers import (
     without_time_and_memory,
 )
 
+from niels_gpt.autotune.planner import Planner
 from niels_gpt.common import clock as awake
-from niels_gpt.pipeline import fitting as pipeline
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training.modules import StageModule
+from niels_gpt.training.module import StageModule
 
 PRETRAIN = "--stage", "pretrain", "--set", "pretrain.log_every=1"
 
@@ -91,7 +91,7 @@ def test_a_second_ctrl_c_and_a_signal_before_training_stop_at_once(fit, tmp_path
     at_step(monkeypatch, 2, lambda module: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
     assert "The same command carries on" in fit("run", *PRETRAIN, code=130).err
     assert not (tmp_path / "run/pretrain/last.ckpt").exists()
-    monkeypatch.setattr(pipeline, "plan_new", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Planner, "plan", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert "The same command carries on" in fit("run", *PRETRAIN, code=143).err
 
 
@@ -134,7 +134,7 @@ def test_hours_of_sleep_are_not_counted(fit, tmp_path, monkeypatch, clock, durin
     if during == "the first step":
         before_step(monkeypatch, after_a_nap(lambda module: None))
     else:
-        owner, name = (pipeline, "plan_new") if during == "preparation" else (StageModule, "on_validation_epoch_end")
+        owner, name = (Planner, "plan") if during == "preparation" else (StageModule, "on_validation_epoch_end")
         monkeypatch.setattr(owner, name, after_a_nap(getattr(owner, name)))
     before_step(monkeypatch, lambda module: clock.work(1000 if module.global_step == 2 else 200))  # slow, but awake
     fit("run", *PRETRAIN, "--time", "1900s")

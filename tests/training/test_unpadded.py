@@ -11,10 +11,10 @@ from helpers import read_json
 from niels_gpt.data.examples import Example
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training.batches import MicroBatch
-from niels_gpt.training.precision import PrecisionConfig
+from niels_gpt.training.amp import PrecisionConfig
+from niels_gpt.training.batch import MicroBatch
 from niels_gpt.training.sft import SFTModule
-from niels_gpt.training.unpadded import Spans, attends_unpadded, unpadded_rows
+from niels_gpt.training.varlen import VarlenAttention, supports_varlen, varlen_rows
 
 SHAPE = {"vocab_size": 50, "n_layers": 2, "d_model": 32, "n_heads": 4, "n_kv_heads": 2, "d_ff": 64, "max_seq_len": 64}
 LLAMA = ModelConfig.from_dict(SHAPE, "test")
@@ -32,7 +32,7 @@ def examples(shared, answer_from):
 def test_the_gradients_are_those_of_each_chat_alone(config, shared, answer_from, saved):
     torch.manual_seed(0)
     model, talks = GPT(config), examples(shared, answer_from)
-    batches = [MicroBatch.of(*row) for row in unpadded_rows(talks, 25)]
+    batches = [MicroBatch.of(*row) for row in varlen_rows(talks, 25)]
     computed = sum(batch.inputs.numel() for batch in batches)
     assert computed == sum(len(ids) - 1 for ids, _ in talks) - saved * (len(talks) - len(batches))
     assert len(batches) == 2
@@ -59,9 +59,9 @@ def flash_attention(q, k, v, query_starts, key_starts, most_queries, most_keys, 
 
 @torch.no_grad()
 def test_flash_attention_is_asked_for_the_same(monkeypatch):
-    model, (batch,) = GPT(SLIDING), (MicroBatch.of(*row) for row in unpadded_rows(examples(5, 6), 99))
+    model, (batch,) = GPT(SLIDING), (MicroBatch.of(*row) for row in varlen_rows(examples(5, 6), 99))
     expected = batch.hidden_states(model)
-    monkeypatch.setattr(Spans, "_one_by_one", Spans._flash)
+    monkeypatch.setattr(VarlenAttention, "_one_by_one", VarlenAttention._flash)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_attention)
     torch.testing.assert_close(batch.hidden_states(model), expected)
 
@@ -77,7 +77,7 @@ def test_flash_attention_is_asked_for_the_same(monkeypatch):
 )
 def test_a_gpu_takes_such_rows_only_with_flash_attention(monkeypatch, kind, precision, flash, expected):
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: flash)
-    assert attends_unpadded(GPT(LLAMA), PrecisionConfig(torch.device(kind), precision, "")) == expected
+    assert supports_varlen(GPT(LLAMA), PrecisionConfig(torch.device(kind), precision, "")) == expected
 
 
 def test_fit_computes_a_system_turn_once_in_a_step(fit, tmp_path, monkeypatch):

@@ -1,32 +1,31 @@
 """The work that a config asks of one device in pretraining, and how many tokens a `fit` of it gets through."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
-import torch
 
 from niels_gpt.autotune.sweep.records import Machine, Measurement
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.validation import model_config, sequence_length
 from niels_gpt.formats.loading import open_model
-from niels_gpt.runtime.model import GPT
 from niels_gpt.training.callbacks.cadence import MIN_STEPS_BETWEEN_VALIDATIONS, VALIDATIONS
-from niels_gpt.training.data_modules import MIN_VALIDATION_TOKENS, VALIDATION_SHARE, WHOLE_WINDOWS_EVERY
-from niels_gpt.training.speed import flops_per_token, random_ids
-from niels_gpt.training.start import model_for
+from niels_gpt.training.datamodule import MIN_VALIDATION_TOKENS, VALIDATION_SHARE
+from niels_gpt.training.flops import flops_per_token
+from niels_gpt.training.measure import random_ids
+from niels_gpt.training.model_setup import with_shape
+from niels_gpt.training.speed import count_parameters
+from niels_gpt.training.speedups.short_context import FULL_LENGTH_EVERY
 
 STEP_OPTIONS = {"batch_size", "optimizer", "lora_rank", "sampled_softmax", "short_context"}
 
 
 class Workload:
     def __init__(self, settings: Settings, machine: Machine) -> None:
-        if settings.init:
-            settings, model = model_for(settings, open_model(settings.init))
-        else:
-            with torch.device("meta"):
-                model = GPT(model_config(settings))
-        self.settings, self.machine, self.model = settings, machine, model.config
-        self.parameters = sum(map(torch.numel, model.parameters()))
+        config = open_model(settings.init).model.config if settings.init else model_config(settings)
+        self.model, self.machine = replace(config, dropout=settings.model.dropout), machine
+        self.settings = settings = with_shape(settings, self.model)
+        self.parameters = count_parameters(self.model)
         self.seq_len = sequence_length(settings, "pretrain")
         self.step_tokens = settings.pretrain.batch_size * self.seq_len
         self.ranks = 1 if machine.device == "cpu" else settings.devices  # CPU ranks share the cores
@@ -43,7 +42,7 @@ class Workload:
             own = np.unique(random_ids(head_rows, options.batch_size, self.seq_len))
             head_rows = min(head_rows, options.sampled_softmax + len(own))
         short = options.short_context or self.seq_len
-        context = short + (self.seq_len - short) / WHOLE_WINDOWS_EVERY
+        context = short + (self.seq_len - short) / FULL_LENGTH_EVERY
         return flops_per_token(self.model, head_rows, context, frozen=bool(options.lora_rank))
 
     def estimated_tokens(self, measured: Measurement, seconds: float) -> int:

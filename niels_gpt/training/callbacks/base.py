@@ -1,6 +1,6 @@
 """What our callbacks share."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -8,9 +8,7 @@ from lightning.pytorch import Callback, Trainer
 from pydantic import BaseModel
 
 from niels_gpt.runs.folder import Run, StageFolder
-
-if TYPE_CHECKING:
-    from niels_gpt.training.modules import StageModule
+from niels_gpt.training.module import StageModule
 
 C = TypeVar("C", bound=Callback)
 
@@ -23,7 +21,7 @@ class StepCallback(Callback):
     """Lightning's hooks come with each micro-batch. `on_step_end` comes with each optimizer step."""
 
     trainer: Trainer
-    module: "StageModule"
+    module: StageModule
     state: Any = State()
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -43,7 +41,7 @@ class StepCallback(Callback):
 
     @property
     def may_read_metrics(self) -> bool:
-        """Reading a step's loss waits for the GPU, which then idles until the next step's work reaches it."""
+        """Whether this step's loss may be read. That waits for a GPU, which then idles until more work reaches it."""
         return self.module.device.type in ("cpu", "mps") or self.step_is_logged  # MPS waits in each step anyway
 
     def state_dict(self) -> dict[str, Any]:
@@ -53,7 +51,7 @@ class StepCallback(Callback):
         self.state = self.state.model_validate(state_dict)
 
     def claim_folder(self) -> StageFolder:
-        """The stage's. A Trainer that starts anew must not write over what an earlier one left there."""
+        """Return the stage's folder. If training starts anew, what an earlier Trainer left there is moved aside."""
         folder = Run(self.module.settings.run_dir).stage(self.module.stage)
         if self.trainer.is_global_zero:
             if not self.trainer.global_step:
@@ -65,7 +63,7 @@ class StepCallback(Callback):
         return next(each for each in self.trainer.callbacks if isinstance(each, kind))  # type: ignore[attr-defined]
 
     def all_reduce_max(self, *values: float) -> list[float]:
-        """So that all ranks act alike."""
+        """The maximum of each value over the ranks, so that they all act alike."""
         if self.trainer.world_size == 1:
             return list(values)
         device = "cpu" if "gloo" in dist.get_backend() else self.module.device  # over NCCL, it waits for the GPU

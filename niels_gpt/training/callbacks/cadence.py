@@ -34,9 +34,10 @@ class Cadence(StepCallback):
         self._stop_asked = self._finished = False
 
     def on_fit_start(self, *_: Any) -> None:
-        """Lightning's sanity check serves for the baseline, and for a resume whose budget is already spent."""
+        """Lightning's sanity check validates the starting model, and a resumed one whose budget is already spent."""
         trainer, module = self.trainer, self.module
         trainer.val_check_interval, trainer.check_val_every_n_epoch = 1, None  # `limit_val_batches` is the switch
+        trainer.fit_loop.epoch_loop.max_steps = -1  # `Schedule` asks to stop, after which the stage is finished
         baseline = module.provenance["base"] or module.provenance["stages"] or module.options.time
         wanted = module.state.progress == 1 if trainer.global_step else baseline
         trainer.num_sanity_val_steps = math.inf if wanted else 0

@@ -7,10 +7,12 @@ from typing import Any
 
 from niels_gpt.common.console import log
 from niels_gpt.common.storage import atomic_write, move_aside, write_json
+from niels_gpt.runs.resuming import mark_finished
 from niels_gpt.training.callbacks.base import State, StepCallback
 from niels_gpt.training.callbacks.divergence import DivergedError, DivergenceGuard
 from niels_gpt.training.callbacks.schedule import Schedule
-from niels_gpt.training.checkpointing import resolved_settings
+
+KEPT_IN_BEST = {"state_dict", "global_step", "pytorch-lightning_version", "hyper_parameters"}
 
 
 class _State(State):
@@ -36,7 +38,7 @@ class RunCheckpoint(StepCallback):
 
     def on_train_start(self, *_: Any) -> None:
         if self.trainer.is_global_zero:
-            write_json(self.folder.resolved_settings, resolved_settings(self.module))
+            write_json(self.folder.resolved_settings, self.module.resolved_settings())
             self.folder.summary.unlink(missing_ok=True)
 
     def save(self, finished: bool) -> None:
@@ -60,17 +62,14 @@ class RunCheckpoint(StepCallback):
         if self.trainer.is_global_zero:
             folder.fallback.unlink(missing_ok=True)  # the checkpoint now holds what it said
             if any(source.extensions for source in self.module.datamodule.data.sources.values()):
-                write_json(folder.resolved_settings, resolved_settings(self.module))  # with the parts read since
+                write_json(folder.resolved_settings, self.module.resolved_settings())  # with the parts read since
+            if self.module.state.summary:
+                mark_finished(folder, self.module.state.summary)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """`best.ckpt` needs no training state. `weights_only` would pass over callbacks such as WeightAveraging."""
         if self._saving_best:
-            for key in checkpoint.keys() - {
-                "state_dict",
-                "global_step",
-                "pytorch-lightning_version",
-                "hyper_parameters",
-            }:
+            for key in checkpoint.keys() - KEPT_IN_BEST:
                 del checkpoint[key]
         self._saving_best = False
 
@@ -100,5 +99,5 @@ class RunCheckpoint(StepCallback):
             "best": self.state.best,
             "mix": data.usage(draws),
             "padding_fraction": state.padding / (state.tokens + state.padding),
-            "skipped_steps": state.skipped_steps,
+            "skipped_steps": int(state.skipped_steps),
         }

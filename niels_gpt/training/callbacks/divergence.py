@@ -4,6 +4,7 @@ import math
 from typing import Any, SupportsFloat
 
 from niels_gpt.runtime.errors import UserError
+from niels_gpt.training.amp import PrecisionError
 from niels_gpt.training.callbacks.base import State, StepCallback
 
 SPIKE = 3.0  # nats above the lowest smoothed loss: 20 times the perplexity
@@ -40,13 +41,13 @@ class DivergenceGuard(StepCallback):
             self.check_steps()
 
     def check_steps(self) -> None:
-        """All those since the last check."""
+        """Check the losses and gradient norms of all steps since the last check."""
         state, steps, self._unread = self.state, self._unread, []
         risen = collapsed = False
         for loss, grad_norm in steps:
             risen, collapsed = self._note(float(loss), float(grad_norm))
         if state.skipped_in_a_row >= MAX_BAD_IN_A_ROW:
-            self._diverged(f"{state.skipped_in_a_row} gradients in a row were not finite")
+            self._not_finite(f"{state.skipped_in_a_row} gradients in a row were not finite")
         if state.wild_in_a_row >= MAX_BAD_IN_A_ROW or (self.module.state.progress == 1 and (risen or collapsed)):
             rose = f"the loss rose from {state.lowest_loss:.2f} to {state.smoothed_loss:.4g}"
             self._diverged("the model has collapsed, and finds every token equally likely" if collapsed else rose)
@@ -72,12 +73,17 @@ class DivergenceGuard(StepCallback):
 
     def on_validation_end(self, *_: Any) -> None:
         if not math.isfinite(self.module.val_metrics.get("val_loss", 0)):
-            self._diverged("the validation loss is not finite")
+            self._not_finite("the validation loss is not finite")
 
     def check_weights(self) -> None:
         trained = (weight.detach() for weight in self.module.parameters() if weight.requires_grad)
-        if not all(bound.isfinite() for weight in trained for bound in weight.aminmax()):  # which copies no table
+        if not all(bound.isfinite() for weight in trained for bound in weight.aminmax()):  # which copies no weight
             self._diverged("the weights are not finite")
+
+    def _not_finite(self, sign: str) -> None:
+        if self.module.precision.precision == "fp16":  # a sound model can exceed its range, as Gemma 3 does
+            raise PrecisionError(f"in FP16, {sign}")
+        self._diverged(sign)
 
     def _diverged(self, sign: str) -> None:
         raise DivergedError(

@@ -10,6 +10,7 @@ from niels_gpt.evaluation.questions import cached_questions, validation_question
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.provenance import NoveltyModel
 from niels_gpt.training.callbacks.base import StepCallback
+from niels_gpt.training.classifier import ClassifierModule
 
 NOVELTY_ROWS, NOVELTY_TOKENS = 1000, 16_384  # the most training data that the novelty model is fitted on
 
@@ -22,9 +23,9 @@ class LabelAccuracy(StepCallback):
 
     def on_validation_end(self, *_: Any) -> None:
         module, trainer = self.module, self.trainer
-        if not (trainer.global_step and module.val_metrics and module.is_specialist):
+        if not (trainer.global_step and module.val_metrics and isinstance(module, ClassifierModule)):
             return
-        with module.uncompiled():
+        with module.eager():
             measured = trainer.strategy.broadcast(self._measure() if trainer.is_global_zero else None)
         assert measured
         module.val_metrics["val_exact_match"], module.state.calibration, module.state.novelty = measured

@@ -6,10 +6,10 @@ from niels_gpt.common.console import log
 from niels_gpt.config.settings import ChatSettings
 from niels_gpt.evaluation.questions import Question, cached_questions
 from niels_gpt.runtime.generation import greedy_ids
-from niels_gpt.training.callbacks.journal import Journal
+from niels_gpt.training.callbacks.jsonl_logger import JsonlLogger
 
 
-class SampleWriter(Journal):
+class SampleWriter(JsonlLogger):
     """After each validation, the greedy continuation of each of `sample_prompts`."""
 
     name = "samples"
@@ -21,7 +21,7 @@ class SampleWriter(Journal):
         for number, (ids, prompt, *_rest) in enumerate(self._questions()):
             if (cap := min(module.options.sample_tokens, module.model.config.max_seq_len - len(ids))) < 1:
                 continue
-            with module.uncompiled():
+            with module.eager():
                 answer = greedy_ids(module.model, ids, cap, module.stop_id, module.precision.profile)
             text = module.datamodule.tokenizer.decode(answer)
             self.append({"step": step, "prompt": prompt, "text": text})

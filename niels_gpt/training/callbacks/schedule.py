@@ -1,12 +1,12 @@
 """How far a stage has come through its budget, and the learning rate that goes with that."""
 
-from contextlib import suppress
 from typing import Any
 
 from pydantic import NonNegativeFloat
 
 from niels_gpt.common.clock import clock
 from niels_gpt.training.callbacks.base import State, StepCallback
+from niels_gpt.training.trainer_options import check_lr_schedulers
 
 MIN_REWARMUP_STEPS = 20
 
@@ -16,12 +16,6 @@ class _State(State):
     preparing_seconds: float = 0.0  # those that went before training could begin
     reserved_seconds: float = 0.0  # for the last validation and checkpoints
     budget: list[float | None] = []  # steps and seconds
-
-
-def seconds_spent(checkpoint: dict[str, Any]) -> float:
-    with suppress(LookupError, TypeError, ValueError):  # resuming says what is wrong with it
-        return float(checkpoint["callbacks"]["Schedule"]["seconds"])
-    return 0.0
 
 
 class Schedule(StepCallback):
@@ -36,6 +30,7 @@ class Schedule(StepCallback):
         self._validation_started: float | None = None
 
     def on_fit_start(self, *_: Any) -> None:
+        check_lr_schedulers(self.trainer)
         options, train_state = self.module.options, self.module.state
         self._started = (clock.now() if self._given_start is None else self._given_start) - self.state.seconds
         self._given_start = None
@@ -73,7 +68,7 @@ class Schedule(StepCallback):
 
     @property
     def steps(self) -> int | None:
-        """It changes if a stream turns out shorter than planned."""
+        """The budget in steps. It changes if a stream turns out shorter than planned."""
         return self.module.datamodule.data.max_steps
 
     def elapsed(self) -> float:
@@ -88,7 +83,7 @@ class Schedule(StepCallback):
         self.state.seconds = elapsed
 
     def _note_validation(self) -> None:
-        """With the samples and the checkpoints that followed it."""
+        """Reserve as much time as the last validation took, with the samples and checkpoints that followed it."""
         if self._validation_started is not None:
             self.state.reserved_seconds, self._validation_started = clock.now() - self._validation_started, None
 
@@ -103,16 +98,14 @@ class Schedule(StepCallback):
         return self.module.state.progress
 
     def _set_lr(self) -> None:
-        step, start, decay = (
-            self.trainer.global_step,
-            self.module.state.warmup_start,
-            self.module.options.decay_fraction,
-        )
+        if self.trainer.lr_scheduler_configs:  # a subclass has brought a scheduler of its own
+            return
+        step, start = self.trainer.global_step, self.module.state.warmup_start
+        decay = self.module.options.decay_fraction
         warmup = max(self.module.recipe.warmup_steps, MIN_REWARMUP_STEPS if start else 0)
         if self.steps:
             warmup = max(0, min(warmup, (self.steps - start) // 4))
         rising = (step - start + 1) / (warmup + 1)
         falling = (1 - self.module.state.progress) / decay if decay and step else 1.0  # the first step always learns
         for group in self.trainer.optimizers[0].param_groups:
-            if "peak_lr" in group:  # a subclass may have brought an optimizer of its own
-                group["lr"] = group["peak_lr"] * min(rising, 1.0) * min(falling, 1.0)
+            group["lr"] = group.setdefault("peak_lr", group["lr"]) * min(rising, 1.0) * min(falling, 1.0)

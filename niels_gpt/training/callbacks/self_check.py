@@ -5,47 +5,45 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from niels_gpt.common.console import log
+from niels_gpt.common.memory import is_out_of_memory
 from niels_gpt.config.stages import STAGES
 from niels_gpt.data.examples import Example
 from niels_gpt.data.packing import pack
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training.batches import MicroBatch
-from niels_gpt.training.callbacks.base import StepCallback
-from niels_gpt.training.losses import summed_loss
-from niels_gpt.training.precision import PrecisionConfig
-from niels_gpt.training.unpadded import attends_unpadded, unpadded_rows
+from niels_gpt.training.amp import PrecisionConfig, PrecisionError
+from niels_gpt.training.batch import MicroBatch
+from niels_gpt.training.losses import VOCABULARY_SLICE, summed_loss
+from niels_gpt.training.varlen import supports_varlen, varlen_rows
 
 MAX_TOKENS = 256
+MAX_VOCABULARY = VOCABULARY_SLICE  # a whole one can take more memory than a small card has to spare
 TOLERANCES = {"fp32": 5e-3, "bf16": 8e-2, "fp16": 4e-2}  # relative to the norm of the reference
 
 
-class PrecisionError(UserError):
-    """The device fails in half precision, and passes in FP32. The first argument is the fault."""
-
-    def __str__(self) -> str:
-        return f"This device fails its self-check in half precision: {self.args[0]}. Train in FP32."
-
-
-class SelfCheck(StepCallback):
+class SelfCheck(Callback):
     """Before training, one random layer must be causal and give the CPU's loss and gradients."""
 
-    def on_fit_start(self, *_: Any) -> None:
-        module, chats = self.module, STAGES[self.module.stage].content != "text"
-        with torch.random.fork_rng([]):
-            module.model.explicit_mask = needs_explicit_mask(
-                module.precision, module.model.config, module.seq_len, chats
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        """The real model is not on the device yet, so the two need not fit there together."""
+        if stage == "fit":
+            precision, chats = PrecisionConfig.of_trainer(trainer), STAGES[pl_module.stage].content != "text"
+            pl_module.model.explicit_mask = needs_explicit_mask(
+                precision, pl_module.model.config, pl_module.seq_len, chats
             )
 
 
+@torch.random.fork_rng([])
 def needs_explicit_mask(precision: PrecisionConfig, config: ModelConfig, seq_len: int, chats: bool = True) -> bool:
-    """Tries `precision`, then with an explicit attention mask, then both in FP32."""
+    """Whether attention is sound only with an explicit mask. It raises if the precision or the device is unsound."""
     torch.manual_seed(0)
-    model = GPT(replace(config, n_layers=1, dropout=0.0))  # random throughout: zeros would hide faults
+    config = replace(config, n_layers=1, dropout=0.0, vocab_size=min(config.vocab_size, MAX_VOCABULARY))
+    model = GPT(config)  # random throughout: zeros would hide faults
     ids = torch.randint(config.vocab_size, (1 + chats, min(max(seq_len, 4), MAX_TOKENS) + 1))
     model.explicit_mask = True
     reference = _loss_and_gradients(model, ids, PrecisionConfig(torch.device("cpu"), "fp32", "the reference"))
@@ -58,7 +56,7 @@ def needs_explicit_mask(precision: PrecisionConfig, config: ModelConfig, seq_len
                 faults.append(fault)
                 log(f"Self-check failed in {way}: {fault}.")
             elif name != precision.precision:
-                raise PrecisionError(faults[0])
+                raise PrecisionError(f"the self-check found that {faults[0]}")
             else:
                 log(f"Self-check passed in {way}" + (", so training uses that." if faults else "."))
                 return model.explicit_mask
@@ -71,6 +69,8 @@ def _fault(model: GPT, ids: Tensor, precision: PrecisionConfig, reference: dict[
             return "attention sees future tokens"
         found = _loss_and_gradients(model, ids, precision)
     except RuntimeError as error:
+        if is_out_of_memory(error):  # that is no fault of a kernel
+            raise
         return f"a kernel raised {str(error).splitlines()[0]!r}"
     for name, expected in reference.items():
         if not (found[name] - expected).norm() <= TOLERANCES[precision.precision] * expected.norm():  # NaN fails too
@@ -91,7 +91,7 @@ def _is_causal(model: GPT, ids: Tensor, precision: PrecisionConfig) -> bool:
 
 
 def _loss_and_gradients(model: GPT, ids: Tensor, precision: PrecisionConfig) -> dict[str, Tensor]:
-    """Of a plain row. A second row makes two chats that begin alike, which take another attention kernel."""
+    """The first row is plain text. A second makes two chats that begin alike, which take another attention kernel."""
     text, *others = ids.cpu().numpy()
     parts: list[Any] = list(pack([Example(text)], len(text)).micro_batches(1))
     for row in others:
@@ -99,9 +99,7 @@ def _loss_and_gradients(model: GPT, ids: Tensor, precision: PrecisionConfig) -> 
         chats = [
             Example(own, np.arange(len(own)) > shared) for own in (row[: half + 1], np.r_[row[:shared], row[half:]])
         ]
-        parts += (
-            unpadded_rows(chats, room) if attends_unpadded(model, precision) else pack(chats, room).micro_batches(1)
-        )
+        parts += varlen_rows(chats, room) if supports_varlen(model, precision) else pack(chats, room).micro_batches(1)
     batches = [MicroBatch.of(*part).to(ids.device) for part in parts]
     with precision.autocast():
         hidden = torch.cat([batch.hidden_states(model) for batch in batches])

@@ -1,0 +1,204 @@
+"""What `auto` chooses for a stage that starts from a trained model, from its data, the machine and the budget."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from niels_gpt.config.files import flattened, merged, overridden, without_withdrawn
+from niels_gpt.config.settings import Settings
+from niels_gpt.config.stages import STAGES, UNITS, StageName
+from niels_gpt.config.validation import check_together, validated
+from niels_gpt.data.examples import even_picks
+from niels_gpt.data.labels import are_labels, label_key, stage_chats
+from niels_gpt.runs.checkpoint import SavedModel
+from niels_gpt.runs.request import AutoRecord, Request
+from niels_gpt.runtime.chat_format import Message, common_prefix_length
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.training.distributed import parallel_devices
+from niels_gpt.training.flops import flops_per_token
+from niels_gpt.training.speed import block_flops_per_second
+
+SURVEYED_CHATS, ENCODED_CHATS = 50_000, 100
+SHARE_IN_STEPS = 0.7  # of the budget, at the speed of a bare block
+FEWEST_STEPS, TASK_STEPS = 40, 120  # a budget in time gets smaller batches rather than fewer steps
+EPOCHS, EPOCHS_AT_ONE_CHAT = (2, 8), 54  # at least and at most; they fall with the square root of the chats
+LABEL_STEPS, LABEL_EPOCHS, MOST_LABEL_LAYERS = 300, (8, 30), 3
+LORA_RANK, LORA_LR, TASK_LORA_LR = 32, 2e-3, 5e-3
+# A task has few steps, and at the usual momentum each would go on along gradients that are out of date.
+TASK_LORA = {"momentum": 0.7, "lora_lr_ratio": 12.0, "warmup_steps": 4, "decay_fraction": 1.0}
+SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word
+SECONDS_PER_VALIDATION, STEPS_PER_VALIDATION = 200, 100  # at least
+VALIDATION_SHARE, VALIDATION_TOKENS = 0.04, (256, 8192)
+
+
+def plan_finetuning(
+    request: Request, stage: StageName, start: SavedModel | None, spent: float = 0
+) -> tuple[Request, float | None]:
+    """The request with the choices and, for a budget in time of which `spent` seconds are gone, the speed."""
+    values = request.settings.model_dump()
+    given = {key: value for key, value in flattened(values).items() if key in request.given}
+    earlier = {key: value for key, value in request.auto.chosen.items() if key in (stage, "model")}
+    values = without_withdrawn(values, earlier, overridden({}, given))
+    settings = validated(values).in_run(request.settings.run_dir)
+    assert start
+    rule = _Rule(settings, stage, start, given, spent)
+    rule.choose()
+    if kept := sorted(rule.values.keys() & given.keys()):
+        rule.reasons.append("As you set them: " + ", ".join(f"{key}={given[key]}" for key in kept) + ".")
+    values = {key: value for key, value in rule.values.items() if key not in given}
+    settings = validated(overridden(settings.model_dump(), values)).in_run(settings.run_dir)
+    check_together(settings, request.stages)
+    record = AutoRecord(chosen=merged(request.auto.chosen, overridden({"auto": True}, values)), reasons=rule.reasons)
+    return replace(request, settings=settings, auto=record), rule.speed
+
+
+@dataclass
+class _Rule:
+    settings: Settings
+    stage: StageName
+    start: SavedModel
+    given: dict[str, Any]  # by dotted key
+    spent: float
+    values: dict[str, Any] = field(default_factory=dict)
+    reasons: list[str] = field(default_factory=list)
+    speed: float | None = None  # tokens a second
+
+    def choose(self) -> None:
+        self.options, self.config = self.settings.stage(self.stage), self.start.model.config
+        self.seconds = max(self.options.time - self.spent, 1) if self.options.time else math.inf
+        if STAGES[self.stage].content == "text":
+            tokens = self._affordable(flops_per_token(self.config, self.config.vocab_size, 512))
+            length = min(_power_of_two(tokens / FEWEST_STEPS, 128, 2048), self.config.max_seq_len)
+            length = self._set("seq_len", length)
+            return self._add_steps(tokens / length, 4, FEWEST_STEPS, f"sequences of {length:,} tokens")
+        self.chats = stage_chats(self.settings, self.stage, SURVEYED_CHATS)
+        is_task = self.stage == "sft" and self.settings.sft.task
+        if self.stage == "sft" and (self.given.get("sft.label_layers") or self.start.tokenizer.chat_format.labels):
+            return self._add_classifier()
+        if is_task and len({str(chat[-1]) for chat in self.chats}) == 1 < len(self.chats):
+            raise UserError("Every row has the same answer, so there is nothing to learn. Check --answer-column.")
+        may_specialise = is_task and not ("sft.label_layers" in self.given or self.given.get("sft.lora_rank"))
+        if may_specialise and are_labels(self.chats):
+            return self._add_classifier()
+        if may_specialise:
+            self.reasons.append(
+                "The answers are no labels: they are rare, are sentences or JSON, or stand in their prompts. "
+                "If they are labels after all, give --set sft.label_layers=2."
+            )
+        self._add_generating(is_task)
+
+    def _set(self, key: str, value: Any) -> Any:
+        """Choose a value, and return the one that holds, which may be the user's own."""
+        self.values[key := f"{self.stage}.{key}"] = value
+        return self.given.get(key, value)
+
+    @cached_property
+    def _flops(self) -> float:
+        one_device = block_flops_per_second(self.settings, self.stage, self.config)
+        return one_device * parallel_devices(self.settings) * SHARE_IN_STEPS
+
+    def _affordable(self, flops_per_token: float) -> float:
+        """How many tokens the budget allows."""
+        self.speed = self._flops / flops_per_token if self.options.time else None
+        return self.seconds * (self.speed or 1)
+
+    def _lengths(self) -> tuple[float, float]:
+        """The tokens that a chat adds to a step, and those of its answers."""
+        tokenizer = self.start.tokenizer
+        some: list[list[Message]] = [self.chats[at] for at in even_picks(len(self.chats), ENCODED_CHATS)]
+        encoded = [tokenizer.chat_format.encode_chat(chat, tokenizer.encode) for chat in some]
+        shared = min(min(common_prefix_length(ids, encoded[0][0]), mask.index(True) - 1) for ids, mask in encoded)
+        answers = fmean(sum(mask) for _, mask in encoded)
+        rejected = answers * ("rejected" in some[0][-1])
+        return fmean(len(ids) - shared for ids, _ in encoded) + rejected, answers + rejected
+
+    def _add_generating(self, is_task: bool) -> None:
+        (length, answers), count = self._lengths(), len(self.chats)
+        epochs = float(np.clip(round(EPOCHS_AT_ONE_CHAT / count**0.5), *EPOCHS))
+        if self.stage == "sft":
+            self._set("label_layers", None)
+            self._set("best_by", "exact_match" if is_task and answers <= SHORT_ANSWER else "loss")
+            self._set("max_repeats", float(max(4, epochs)))
+        lora, is_open = bool(self.options.lora_rank), not (self.options.steps or self.options.time)
+        is_little = self.stage == "sft" and is_open and epochs > EPOCHS[0]
+        if is_task or (is_little and self.start.base):  # LoRA is quicker, and forgets less at a high learning rate
+            lora = bool(rank := self._set("lora_rank", LORA_RANK))
+            factor = self.start.base.get("lr_factor", 1) if self.start.base else 1
+            lr = (TASK_LORA_LR if is_task else LORA_LR) * factor
+            self._set("lr", float(f"{lr:.2g}") if lora else None)
+            for key, value in TASK_LORA.items() if is_task and lora else ():
+                self._set(key, value)
+            self.reasons.append(
+                f"The model learns to write the answers, with {f'LoRA of rank {rank}' if lora else 'all weights'}."
+            )
+        if is_task:
+            self._set("replay", 0.0)
+            epochs = self._set("max_epochs", float(max(4, epochs))) or math.inf
+        elif self.stage == "sft" and is_open:
+            epochs = self._set("epochs", epochs) or epochs
+            self.reasons.append(f"{epochs:g} epochs over the {count:,} chats. The fewer they are, the more they need.")
+        else:
+            epochs = self.options.epochs or math.inf
+        tokens = self._affordable(flops_per_token(self.config, self.config.vocab_size * answers / length, length, lora))
+        chats = min(tokens / length, epochs * count)
+        self._add_steps(
+            chats,
+            32 if is_task else 8,
+            TASK_STEPS if is_task or is_little else FEWEST_STEPS,
+            UNITS[STAGES[self.stage].content],
+        )
+
+    def _add_classifier(self) -> None:
+        count, config, encode = len(self.chats), self.config, self.start.tokenizer.encode
+        some = [self.chats[at] for at in even_picks(count, ENCODED_CHATS)]
+        length = fmean(sum(len(encode(turn["content"])) for turn in chat[:-1]) + 3 for chat in some)
+        size = _power_of_two(count / 16, 4, 32)
+        epochs = float(np.clip(round(LABEL_STEPS * size / count), *LABEL_EPOCHS))
+
+        def rows(layers: int) -> float:
+            """How many rows the budget allows at this depth. The last layer has no MLP."""
+            flops = flops_per_token(config, 0, length) / config.n_layers * layers - 18 * config.d_model * config.d_ff
+            return self._affordable(flops) / length
+
+        depths = range(min(config.n_layers, MOST_LABEL_LAYERS), 0, -1)
+        # The second layer, with which word order counts, is worth many epochs. A third is worth few.
+        layers = next((n for n in depths if rows(n) >= epochs * count * (1 if n > 2 else 0.25)), 1)
+        layers = self._set("label_layers", config.n_layers if self.start.tokenizer.chat_format.labels else layers)
+        spelled = {chat[-1]["content"] for chat in self.chats}
+        labels = len(set(map(label_key, spelled)))
+        variants = f" (in {len(spelled):,} spellings)" if len(spelled) > labels else ""
+        self.reasons.append(
+            f"The answers are {labels:,} labels{variants}, so this trains a specialist that does nothing but "
+            f"choose one. It has {layers} of the starting model's layers."
+        )
+        embedding = (self.start.model.tok_emb or self.start.model.lm_head).weight.detach()
+        self._set("embedding_lr", float(f"{0.14 * embedding[:: len(embedding) // 1000 + 1].std():.2g}"))
+        epochs = self._set("max_epochs", epochs) or math.inf
+        self._set("max_repeats", min(epochs, 100.0))
+        self._set("lora_rank", None)
+        self.values["model.dropout"] = 0.1
+        self._add_steps(min(rows(layers), epochs * count), size, 1, "rows", VALIDATION_TOKENS[1] * 2)
+
+    def _add_steps(self, rows: float, most: int, fewest_steps: int, unit: str, scored: int | None = None) -> None:
+        """`rows` is how many sequences the budget allows."""
+        size = most if self.options.steps else _power_of_two(rows / fewest_steps, self.settings.devices, most)
+        size = self._set("batch_size", size)
+        steps = min(self.options.steps or math.inf, math.ceil(min(rows, 2**40) / size))
+        # A short stage has too few held-out rows to choose a better checkpoint than its last.
+        count = int(np.clip(min(self.seconds / SECONDS_PER_VALIDATION, steps / STEPS_PER_VALIDATION), 1, 10))
+        affordable = 3 * VALIDATION_SHARE * self.seconds * (self.speed or 1) / (count + 1)  # no backward pass
+        self._set("eval_tokens", scored or int(np.clip(affordable, *VALIDATION_TOKENS)))
+        # The number of steps is an estimate, and the last one is always validated.
+        self._set("eval_every", None if count == 10 else math.ceil(steps / count * (1 + bool(self.speed) / count)))
+        known = f"About {steps:,} steps" if rows < math.inf or self.options.steps else "Steps"
+        self.reasons.append(
+            f"{known} of {size} {unit}, validated {f'up to {count} times' if count > 1 else 'at the end'}."
+        )
+
+
+def _power_of_two(wanted: float, least: int, most: int) -> int:
+    return max(least, min(most, 2 ** round(math.log2(np.clip(wanted, 1, 2**20)))))

@@ -1,0 +1,104 @@
+"""`auto` for a new model: it measures the machine and the text, and applies the rule under the user's settings."""
+
+import math
+import shlex
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from niels_gpt.autotune.machine import guessed_machine, measure_step
+from niels_gpt.autotune.pretrain_rule import Plan, Rule
+from niels_gpt.config.files import flattened, overridden, without_withdrawn
+from niels_gpt.config.settings import Settings
+from niels_gpt.config.validation import check_together, validated
+from niels_gpt.data.reading import active_sources
+from niels_gpt.data.sources import BYTES_PER_TOKEN, published_bytes, read_source
+from niels_gpt.data.sources.kinds import KINDS, kind_of
+from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.tokenizer_store import kept_tokenizer
+from niels_gpt.runs.request import AutoRecord, Request
+
+TIMINGS = 2  # of the plan for a guessed speed and, if its real speed calls for another model, of that one
+OUTGROWN = 4  # times the earlier budget
+
+
+class ModelSizer:
+    """Measures the machine and the text once, and plans as often as more is known."""
+
+    def __init__(self, request: Request) -> None:
+        settings, self.request = request.settings, request
+        named = {*request.auto.given, *request.overridden, *flattened(request.config.values)}
+        self.given = {key: value for key, value in flattened(settings.model_dump()).items() if key in named}
+        self.fixed: dict[str, Any] = {}  # what the tokenizer has settled
+        if (settings.data_dir or not request.restart) and (tokenizer := kept_tokenizer(settings.data_folder, settings)):
+            self.fixed["tokenizer.vocab_size"] = tokenizer.vocab_size
+        self._text_sizes, self._text_bytes = text_sizes(settings), 0.0
+        self.machine = guessed_machine(settings)
+        # A run is measured once, so that `prepare` and `fit` come to the same plan.
+        if known := not request.restart and request.auto.flops.get(self.machine.name):
+            self.machine = replace(self.machine, flops=known)
+        timed = None
+        for _ in range(0 if known else TIMINGS):
+            if (plan := self.plan()).size.depth != timed:
+                flops = measure_step(self._settings(plan)) * plan.size.flops_per_token()
+                self.machine, timed = replace(self.machine, flops=flops), plan.size.depth
+
+    def plan(self, spent: float = 0.0) -> Plan:
+        """`spent` is the seconds of the budget that are gone."""
+        rule = Rule(self.machine, self.request.settings.pretrain, self.fixed | self.given, spent)
+        enough = rule.wanted_text_bytes()
+        while self._text_bytes < enough and (more := next(self._text_sizes, None)) is not None:
+            self._text_bytes += more
+        plan = replace(rule, text_bytes=self._text_bytes if self._text_bytes < enough else math.inf).plan()
+        plan.values |= self.fixed
+        if kept := sorted(plan.values.keys() & self.given.keys()):
+            plan.reasons.append("As you set them: " + ", ".join(f"{key}={self.given[key]}" for key in kept) + ".")
+        plan.values = {key: value for key, value in plan.values.items() if key not in self.given}
+        return plan
+
+    def keep_tokenizer(self, settings: Settings) -> None:
+        """Later plans must suit the tokenizer that has been trained with these settings."""
+        self.fixed |= flattened(settings.tokenizer.model_dump(include={"vocab_size", "sample_bytes"}), "tokenizer.")
+
+    def request_for(self, plan: Plan) -> Request:
+        flops, chosen = {self.machine.name: self.machine.flops}, overridden({"auto": True}, plan.values)
+        record = AutoRecord(flops=flops, given=sorted(self.given), chosen=chosen, reasons=plan.reasons)
+        return replace(self.request, settings=self._settings(plan), auto=record)
+
+    def _settings(self, plan: Plan) -> Settings:
+        settings = self.request.settings
+        kept = overridden({"auto": True}, self.given)  # whatever else an earlier plan chose takes its default again
+        values = without_withdrawn(settings.model_dump(), self.request.auto.chosen, kept)
+        settings = validated(overridden(values, plan.values)).in_run(settings.run_dir)
+        check_together(settings, self.request.stages)
+        return settings
+
+
+def outgrown(request: Request, began_with: Settings) -> str | None:
+    """What a new plan would be, if pretraining now has many times the budget that its model was chosen for."""
+    old, new = began_with.pretrain, request.settings.pretrain
+    grown = any(now and now >= OUTGROWN * (then or 0) for then, now in ((old.time, new.time), (old.steps, new.steps)))
+    if not (grown and request.auto.flops):
+        return None
+    size, model = ModelSizer(request).plan().size, request.settings.model
+    if size.width <= model.d_model:
+        return None
+    budget = f"--time {math.ceil(new.time / 60)}m" if new.time else f"--steps {new.steps}"
+    return (
+        f"This run keeps its {model.n_layers} layers of width {model.d_model}, which were chosen for a far smaller "
+        f"budget. A new plan would take {size.layers} of width {size.width}, and end better. To start that one:\n"
+        f"  niels-gpt fit --run-dir {shlex.quote(str(request.run.path))} --stage pretrain --restart {budget}"
+    )
+
+
+def text_sizes(settings: Settings) -> Generator[float, None, None]:
+    """The bytes of the training text, piece by piece. Nothing is downloaded to find them out."""
+    for name, source in active_sources(settings, "pretrain").items():
+        if name not in settings.pretrain.sources:
+            continue
+        if KINDS[kind_of(name, source)].on_hub and not source.path:
+            yield min((source.max_tokens or math.inf) * BYTES_PER_TOKEN, published_bytes(name, source) or math.inf)
+            continue
+        with closing(read_source(name, source, "text", settings.data_folder / "downloads", Dropped())) as records:
+            yield from (record.utf8_size() for record in records)

@@ -1,0 +1,248 @@
+"""From a machine, an amount of text and a budget to settings, each with its reason. Nothing here measures or stores.
+
+Each table runs from our own measurements at its small end to published values at its large end: see docs/hardware.md.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from niels_gpt.autotune.machine import Machine
+from niels_gpt.autotune.size import DEPTHS, WIDTH_PER_LAYER, Size
+from niels_gpt.common.console import format_duration
+from niels_gpt.config.settings import PretrainSettings
+from niels_gpt.training.measure import meta_model, peak_bytes
+from niels_gpt.training.optim import OPTIMIZERS
+
+# Between two entries the logarithms are interpolated. Beyond the ends, the nearest entry holds.
+LEAST_TOKENS_PER_BLOCK_PARAMETER = {2: 0.2, 3: 4.0, 6: 8.0, 12: 12.0}  # by depth
+BATCH_TOKENS = {1e5: 512, 3e5: 1024, 1e6: 2048, 1e7: 4096, 1e9: 2**18, 1e10: 2**20}  # by the tokens of the run
+COUNTED_START_LR = {700: 0.03, 5000: 0.02}  # by its steps
+EVALUATIONS = {120: 3, 600: 4, 3600: 10, 8 * 3600: 20}  # by its seconds
+MEASURED_TOKENS = 6e7  # the longest of our own runs
+
+TEXT_BYTES_PER_TOKEN = 3.8
+TEXT_BYTES_PER_ENTRY = 250  # of the vocabulary; with less, most tokens are too rare to learn
+TOKENIZER_BYTES_PER_SECOND = 4000  # of the budget, so that the tokenizer takes a percent or two of it
+HURRIED_SECONDS, HURRIED_VOCABULARY = 100, 16_000  # a larger one takes 10 seconds more to train and to count
+MAX_EPOCHS, DROPOUT_EPOCHS, DROPOUT = 16.0, 3.0, 0.1
+MAX_EPOCHS_WITHOUT_DROPOUT = 4.0  # for a run that is given more time later
+SHARE_IN_STEPS, CLOSING_SECONDS = 0.95, 2.0  # the rest of the time goes to evaluations and checkpoints
+USABLE_MEMORY, LEAST_MICRO_BATCH = 0.9, 4  # a model must fit with so many sequences at once
+GPU_BATCH_TOKENS, FEWEST_STEPS = 16_384, 500  # a GPU idles on less, but a run must not come down to a few steps
+EVALUATION_SHARE, EVALUATION_TOKENS = 0.015, (4096, 2**20)
+SHORT_CONTEXT = 128
+SFT_NEGATIVES = 2048  # with as few as in pretraining, the whole softmax was better
+EMBEDDING_BETAS = [0.8, 0.995]  # a rare token's row must remember the size of its last gradient
+DECAY_TIMESCALE = 0.5  # the share of a run over which weight decay forgets an update
+BLOCK_DECAY, EMBEDDING_DECAY = (0.9, 120), (0.3, 40)  # on repeated text, that takes so many epochs, and at least steps
+
+
+@dataclass
+class Plan:
+    size: Size
+    tokens: float
+    tokens_per_second: float  # of the budget
+    values: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    reasons: list[str] = field(default_factory=list)
+
+    def add(self, values: dict[str, Any], reason: str) -> None:
+        self.values |= values
+        self.reasons.append(reason)
+
+
+@dataclass(frozen=True)
+class Rule:
+    machine: Machine
+    budget: PretrainSettings
+    given: dict[str, Any]  # the user's own settings, by dotted key, which the others must suit
+    spent: float = 0.0  # seconds of the budget
+    text_bytes: float = math.inf
+
+    def wanted_text_bytes(self) -> float:
+        """With more text than this, the plan is the same."""
+        size = self._size()
+        return max(
+            self._tokens(size) * TEXT_BYTES_PER_TOKEN / min(1, self._epochs_allowed),
+            size.vocabulary * TEXT_BYTES_PER_ENTRY,
+        )
+
+    def plan(self) -> Plan:
+        size = self._size()
+        plan = Plan(size, tokens := self._tokens(size), self._tokens_per_second(size))
+        seconds = tokens / plan.tokens_per_second
+        plan.reasons.append(
+            f"This machine ({self.machine.name}) trains at {self.machine.total_flops / 1e9:,.0f} GFLOP/s, "
+            f"so this is about {_short(tokens)} tokens in {format_duration(seconds)}."
+        )
+        self._add_text(plan, size, seconds)
+        self._add_model(plan, size, tokens)
+        steps = self._add_update(plan, size, tokens)
+        self._add_speedups(plan, size)
+        self._add_evaluation(plan, size, tokens, steps, seconds)
+        if tokens > MEASURED_TOKENS or self.machine.kind != "cpu":
+            plan.reasons.append(
+                f"This plan is extrapolated. The rule has been tried in CPU runs of up to {_short(MEASURED_TOKENS)} "
+                "tokens, and beyond them leads to nanochat's published sizes."
+            )
+        return plan
+
+    def _size(self) -> Size:
+        """The deepest model that gets enough tokens for its size, and fits."""
+        if depth := self._given_depth():
+            return Size(depth)
+        worthwhile = (
+            size
+            for size in map(Size, reversed(DEPTHS))
+            if self._tokens(size) >= size.block_parameters * _between(LEAST_TOKENS_PER_BLOCK_PARAMETER, size.depth)
+            and self._fits_in_memory(size)
+        )
+        return next(worthwhile, Size(DEPTHS[0]))
+
+    def _fits_in_memory(self, size: Size) -> bool:
+        needed = peak_bytes(meta_model(size.config), self.machine.kind, "bf16", LEAST_MICRO_BATCH, size.context, False)
+        return needed <= self.machine.memory_bytes * USABLE_MEMORY
+
+    @property
+    def _max_epochs(self) -> float:
+        return self.given.get("pretrain.max_epochs", MAX_EPOCHS) or math.inf
+
+    @property
+    def _epochs_allowed(self) -> float:
+        return min(self._max_epochs, self.budget.epochs or math.inf)
+
+    @property
+    def _text_tokens(self) -> float:
+        return self.text_bytes / TEXT_BYTES_PER_TOKEN
+
+    def _given_depth(self) -> int | None:
+        width = self.given.get("model.d_model")
+        return max(1, round(width / WIDTH_PER_LAYER)) if width else self.given.get("model.n_layers")
+
+    def _seq_len(self, size: Size) -> int:
+        return self.given.get("pretrain.seq_len") or min(self.given.get("model.max_seq_len", size.context), 2048)
+
+    def _tokens_per_second(self, size: Size) -> float:
+        return self.machine.total_flops * SHARE_IN_STEPS / size.flops_per_token()
+
+    def _tokens(self, size: Size) -> float:
+        """What the first of the budgets allows. Steps count at the given batch size, or the usual one for so many."""
+        limits = [self._text_tokens * self._epochs_allowed]
+        if self.budget.time:
+            limits.append(max(self.budget.time - self.spent - CLOSING_SECONDS, 0.1) * self._tokens_per_second(size))
+        if steps := self.budget.steps:
+            usual = _between({tokens / batch: batch for tokens, batch in BATCH_TOKENS.items()}, steps)
+            limits.append(steps * (self.given.get("pretrain.batch_size", 0) * self._seq_len(size) or usual))
+        return min(*limits, 1e13)
+
+    def _add_model(self, plan: Plan, size: Size, tokens: float) -> None:
+        why = "" if self._given_depth() else " A deeper one would get too few, or not fit in memory."
+        values = {f"model.{key}": value for key, value in size.model_settings().items()}
+        values["model.max_seq_len"] = max(size.context, self._seq_len(size))
+        embeddings = 1 if self.given.get("model.tie_embeddings") else 2
+        parameters = size.block_parameters + embeddings * size.width * plan.values["tokenizer.vocab_size"]
+        plan.add(
+            values,
+            f"Depth {size.depth}: {size.layers} layers of width {size.width}, {_short(parameters)} parameters. The "
+            f"{_short(size.block_parameters)} in its blocks get {tokens / size.block_parameters:.2g} tokens each.{why}",
+        )
+
+    def _add_text(self, plan: Plan, size: Size, seconds: float) -> None:
+        most = HURRIED_VOCABULARY if seconds < HURRIED_SECONDS else size.vocabulary
+        teachable = max(300, int(min(most, self.text_bytes / TEXT_BYTES_PER_ENTRY)))
+        vocabulary = self.given.get("tokenizer.vocab_size", teachable)
+        affordable = round(seconds * TOKENIZER_BYTES_PER_SECOND, -6)
+        sample = int(np.clip(max(affordable, vocabulary * TEXT_BYTES_PER_ENTRY), 4e6, 32e6))
+        why = ", all that this little text can teach" if vocabulary == teachable < most else ""
+        plan.add(
+            {"tokenizer.vocab_size": vocabulary, "tokenizer.sample_bytes": sample},
+            f"A vocabulary of {vocabulary:,}{why}.",
+        )
+        epochs = plan.tokens / max(self._text_tokens, 1)
+        plan.values |= {"pretrain.max_epochs": MAX_EPOCHS_WITHOUT_DROPOUT, "model.dropout": 0.0}
+        if epochs > DROPOUT_EPOCHS:
+            repeats = max(MAX_EPOCHS, min(self._max_epochs, 2 * epochs))
+            plan.add(
+                {"model.dropout": DROPOUT, "pretrain.max_epochs": MAX_EPOCHS, "pretrain.max_repeats": repeats},
+                f"There is little text ({_short(self.text_bytes)} bytes), so it is read {epochs:.0f} times. Dropout "
+                "and a strong weight decay keep the model from learning it by heart.",
+            )
+        if plan.tokens >= self._text_tokens * self._max_epochs:
+            reason = f"Pretraining ends at pretrain.max_epochs={self._max_epochs:g}, whatever time is left."
+            if epochs >= MAX_EPOCHS:
+                reason += " More time would hardly make a better model, but more text would."
+            plan.reasons.append(reason)
+
+    def _add_update(self, plan: Plan, size: Size, tokens: float) -> float:
+        """Choose the batch size, the learning rate and the weight decay, and return the number of steps."""
+        wanted = _between(BATCH_TOKENS, tokens)
+        if self.machine.kind != "cpu":
+            wanted = max(wanted, min(GPU_BATCH_TOKENS * self.machine.devices, tokens / FEWEST_STEPS))
+        devices, seq_len = self.machine.devices, self._seq_len(size)
+        doublings = max(0, round(math.log2(wanted / seq_len / devices)))
+        sequences = self.given.get("pretrain.batch_size", devices * 2**doublings)
+        steps = min(self.budget.steps or math.inf, max(1.0, tokens / (sequences * seq_len)))
+        lr = self.given.get("pretrain.lr") or float(f"{self._lr(size, steps):.2g}")
+        decay = min(0.1, 1 / (lr * steps * DECAY_TIMESCALE))
+        if tokens > self._text_tokens:
+            steps_per_epoch = self._text_tokens / (sequences * seq_len)
+            blocks, embeddings = (
+                max(epochs * steps_per_epoch, least) for epochs, least in (BLOCK_DECAY, EMBEDDING_DECAY)
+            )
+            decay, plan.values["pretrain.table_decay_steps"] = max(decay, 1 / (lr * blocks)), float(round(embeddings))
+        decay = float(f"{decay:.2g}")
+        plan.add(
+            {"pretrain.batch_size": sequences, "pretrain.lr": lr, "pretrain.weight_decay": decay},
+            f"About {_short(steps)} steps of {sequences * seq_len:,} tokens, at a learning rate of {lr:g} with a "
+            f"weight decay of {decay:g}. Longer runs take larger batches and lower learning rates.",
+        )
+        return steps
+
+    def _lr(self, size: Size, steps: float) -> float:
+        optimizer = self.given.get("pretrain.optimizer") or "muon"
+        if optimizer == "muon" and self._starts_from_counts(size):
+            return _between(COUNTED_START_LR, steps)
+        return OPTIMIZERS[optimizer].scratch_lr(size.width)
+
+    def _starts_from_counts(self, size: Size) -> bool:
+        return self.given.get("pretrain.start_from_counts", size.small and not self.given.get("model.tie_embeddings"))
+
+    def _add_speedups(self, plan: Plan, size: Size) -> None:
+        seq_len, vocabulary = self._seq_len(size), plan.values["tokenizer.vocab_size"]
+        counted = self._starts_from_counts(size)
+        negatives = size.negatives if size.negatives and 8 * size.negatives < vocabulary else None
+        piece = SHORT_CONTEXT if size.small and seq_len > SHORT_CONTEXT and seq_len % SHORT_CONTEXT == 0 else None
+        cuts = {
+            "pretrain.start_from_counts": (counted, "starts from counts of token pairs"),
+            "pretrain.sampled_softmax": (negatives, f"trains its head on a step's own tokens and {negatives} more"),
+            "pretrain.short_context": (piece, f"reads sequences of {piece} tokens in three steps of four"),
+        }
+        plan.values |= {key: value for key, (value, _) in cuts.items()}
+        sampled = self.given.get("pretrain.sampled_softmax", negatives) and vocabulary > 4 * SFT_NEGATIVES
+        plan.values["sft.sampled_softmax"] = SFT_NEGATIVES if sampled else None
+        plan.values["pretrain.decay_fraction"] = 1.0 if size.small else 0.7
+        if taken := [words for key, (value, words) in cuts.items() if value and key not in self.given]:
+            plan.reasons.append(f"Speed-ups for a small model: it {'; '.join(taken)}.")
+        if counted:  # SFT's learning rates are a quarter of pretraining's, as from any other start
+            plan.values |= {"pretrain.table_betas": EMBEDDING_BETAS, "sft.embedding_lr": 0.01, "sft.head_lr": 0.0005}
+
+    def _add_evaluation(self, plan: Plan, size: Size, tokens: float, steps: float, seconds: float) -> None:
+        count = round(_between(EVALUATIONS, seconds))
+        # This is the cost of a scored token, in trained ones.
+        cost = size.flops_per_token(plan.values["tokenizer.vocab_size"]) / 3 / size.flops_per_token()
+        scored = int(np.clip(tokens * EVALUATION_SHARE / cost / (count + 1), *EVALUATION_TOKENS)) // 1024 * 1024
+        plan.add(
+            {"pretrain.eval_every": math.ceil(steps / count), "pretrain.eval_tokens": scored},
+            f"About {count} evaluations, small enough to take a percent or two of the time.",
+        )
+
+
+def _between(table: dict[Any, Any], key: float) -> float:
+    return float(np.exp(np.interp(math.log(key), np.log(list(table)), np.log(list(table.values())))))
+
+
+def _short(number: float) -> str:
+    scale, suffix = next(unit for unit in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0, "")) if number >= unit[0])
+    return f"{float(f'{number / (scale or 1):.2g}'):g}{suffix}"

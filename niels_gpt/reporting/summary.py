@@ -1,0 +1,172 @@
+"""How `fit` ends: it tries out each stage's model, and then says what you got and what to do next."""
+
+import lzma
+import math
+import shlex
+import textwrap
+from statistics import fmean
+from typing import Any, TextIO
+
+from niels_gpt.common.console import log, printable
+from niels_gpt.common.storage import write_json
+from niels_gpt.config.stages import STAGES
+from niels_gpt.data.stage_data import StageData
+from niels_gpt.data.tokenizer import TextTokenizer
+from niels_gpt.evaluation.questions import BASELINE_ROWS, cached_questions
+from niels_gpt.evaluation.scoring import answer_metrics
+from niels_gpt.evaluation.training_data import data_of_stages
+from niels_gpt.reporting import findings
+from niels_gpt.reporting.history import History, read_histories
+from niels_gpt.reporting.page import write_report
+from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
+from niels_gpt.runs.folder import Run
+from niels_gpt.runs.lineage import objection
+from niels_gpt.runs.request import Request
+from niels_gpt.runs.scores import Outcome
+from niels_gpt.runtime.errors import UserError, read_json_object
+from niels_gpt.runtime.precision import find_device
+
+# All held-out rows are answered. Of more than ALWAYS_ROWS, only as many as cost a small share of the training tokens.
+ALWAYS_ROWS, SHARE_OF_TOKENS = 200, 0.03
+BASELINE_FROM_ROWS, LONG_ANSWER_ROWS = 16, 8
+CAP, SHORT_ANSWER = 128, 96  # tokens
+ENOUGH_STEPS, MOST_PASSES = 100, 4
+XZ_SEEN_TOKENS, XZ_SCORED_TOKENS = 200_000, 16_384
+
+
+def summarise_stage(request: Request, stage: str, summary: dict[str, Any], stream: TextIO | None) -> None:
+    """Try out a stage that has just finished, write the report, and print the stage's line."""
+    run = request.run
+    if not run.report.is_file():  # finishing a stage has deleted it
+        try_out(request, stage)
+        try:
+            write_report([run], run.report)
+            log(f"Report: {run.report}")
+        except Exception as error:  # whatever is wrong with the page, the next stage must still train
+            cure = f"The run is unharmed. `niels-gpt report {run.path}` tries again."
+            log(f"Could not write {run.report}: {error}\n{cure}")
+    if stream:
+        print(
+            f"{stage}: {summary['steps']:,} steps, {summary['tokens']:,} tokens, "
+            f"{summary['tokens_per_second']:,.0f} tokens/s, validation loss {summary['val_loss']:.3f}, "
+            f"{summary['val_bits_per_byte']:.3f} bits per byte",
+            file=stream,
+            flush=True,
+        )
+
+
+def try_out(request: Request, stage: str) -> None:
+    """Write the stage's outcome, for the checkpoint that stands for it."""
+    folder = request.run.stage(stage)
+    takes_last = STAGES[stage].starts_from and request.settings.export.checkpoint == "last"
+    path = folder.last if takes_last else folder.best
+    try:
+        saved = saved_model(checkpoint := read_checkpoint(path), path)
+        data, _ = next(data_of_stages(saved, path))
+        outcome: dict[str, Any] = {"checkpoint": path.name, "step": checkpoint["global_step"]}
+        if STAGES[stage].content == "text":
+            outcome["xz_bits_per_byte"] = _xz_bits_per_byte(data, saved.tokenizer)
+        else:
+            saved.model.to(find_device(request.settings.device))
+            outcome["answers"] = _answers(saved, data, checkpoint["tally"]["tokens"])
+        write_json(folder.outcome, Outcome.model_validate(outcome).model_dump(exclude_none=True))
+    except Exception as error:  # whatever went wrong, the next stage must still train
+        log(f"Could not try out {path}: {error}\nThe run is unharmed. `niels-gpt evaluate` measures it.")
+
+
+def _xz_bits_per_byte(data: StageData, tokenizer: TextTokenizer) -> float:
+    """What xz needs for held-out text after it has read training text."""
+
+    def size(text: bytes) -> int:
+        return len(lzma.compress(text, preset=4))
+
+    seen, bits = tokenizer.decode(data.sample_ids(XZ_SEEN_TOKENS).tolist()).encode(), 0.0
+    known = size(seen)
+    for name, source in data.val.items():
+        new = "".join(tokenizer.decode(ids[1:].tolist()) for ids, _ in source.for_scoring(XZ_SCORED_TOKENS)).encode()
+        bits += data.val_weights[name] * 8 * (size(seen + new) - known) / len(new)
+    return bits
+
+
+def _answers(saved: SavedModel, data: StageData, trained_tokens: int) -> dict[str, Any]:
+    rows, tokens = sum(map(len, data.val.values())), sum(part.tokens for part in data.val.values())
+    affordable = int(SHARE_OF_TOKENS * trained_tokens * rows / tokens)
+    is_chats, is_specialist = STAGES[data.stage].content == "chat", bool(saved.tokenizer.chat_format.labels)
+    questions = cached_questions(data.val, saved.tokenizer, max(ALWAYS_ROWS, affordable))
+    lengths = [len(saved.tokenizer.encode(question.answers[0])) for question in questions]
+    cap = min(CAP, max(lengths) + CAP - SHORT_ANSWER)
+    if not is_chats or fmean(length > SHORT_ANSWER for length in lengths) > 0.1:
+        # Long answers are never matched, and take long. Those that should be brief show whether the model stops.
+        brief = sorted(questions, key=lambda question: len(question.answers[0]))[:LONG_ANSWER_ROWS]
+        scores = answer_metrics(saved, brief, [], cap)[0]
+        return {key: scores[key] for key in ("answers", "stopped", "empty", "repetitive")}
+    compares = data.held_out and (is_specialist or len(questions) >= BASELINE_FROM_ROWS)
+    trained = cached_questions(data.train, saved.tokenizer, BASELINE_ROWS) if compares else []
+    return answer_metrics(saved, questions, trained, cap)[0]
+
+
+def print_conclusion(run: Run, stage: str, stream: TextIO) -> None:
+    """In the words of the report."""
+    try:
+        (history,) = (history for history in read_histories([run]) if history.stage == stage)
+    except ValueError:  # the report has failed in the same way, and said so
+        return
+    found = list(findings.of_one(history))
+    model = run.stage(stage).path / (history.outcome.checkpoint if history.outcome else "best.ckpt")
+    lines = ["", f"What you got: {model}" + (f", from step {history.outcome.step:,}" if history.outcome else "")]
+    for tone, headline, detail in found:
+        text = f"{'Warning: ' * (tone == 'warning')}{headline}. {detail}"
+        lines += textwrap.wrap(text, 100, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False)
+    steps = _training_steps(history, run, any(one.headline in findings.NEEDS_TIME for one in found))
+    lines.append("What to do next:")
+    if problem := _refusal(run):
+        lines.append(f"  {problem}.")
+    else:
+        steps |= _steps_with_the_model(history, shlex.quote(str(run.path)))
+    lines += [f"  niels-gpt {command}  # {purpose}" for command, purpose in steps.items()]
+    print(printable("\n".join(lines)), file=stream, flush=True)
+
+
+def _refusal(run: Run) -> str | None:
+    """Why the commands that take this run would refuse its model."""
+    try:
+        path = run.final_checkpoint()
+        return objection(run, path, read_checkpoint(path))
+    except UserError as error:
+        return str(error).rstrip(".")
+
+
+def larger_time(seconds: float, train_seconds: float, steps: int) -> str:
+    """The flag for a stage that has taken so long, and needs more."""
+    return f"--time {math.ceil(max(3 * seconds, seconds + ENOUGH_STEPS * train_seconds / max(steps, 1)) / 60)}m"
+
+
+def _training_steps(history: History, run_folder: Run, needs_time: bool) -> dict[str, str]:
+    run = shlex.quote(str(run_folder.path))
+    steps, stage, summary = {}, history.stage, history.summary
+    if needs_time and summary and not findings.ended_at_its_passes(history):
+        timed = larger_time(summary.seconds, summary.train_seconds, summary.steps)
+        budget = timed if history.options.time else f"--steps {max(3 * summary.steps, ENOUGH_STEPS)}"
+        steps[f"fit --run-dir {run} --stage {stage} {budget}"] = "train on, to this total"
+    elif needs_time and summary and not history.options.max_epochs and summary.epochs < MOST_PASSES - 1:
+        steps[f"fit --run-dir {run} --stage {stage} --set {stage}.epochs={MOST_PASSES}"] = "train on, for more passes"
+    if STAGES[stage].content != "text":
+        return steps
+    if chats := ", ".join(read_json_object(run_folder.settings_file)["settings"]["sft"]["sources"]):
+        steps[f"fit --run-dir {run} --stage sft"] = f"teach it to answer, from {chats}; --chat PATH takes others"
+    else:
+        steps[f"fit --run-dir {run} --stage sft --chat CHATS.jsonl"] = "teach it to answer"
+    return steps
+
+
+def _steps_with_the_model(history: History, run: str) -> dict[str, str]:
+    if STAGES[history.stage].content == "text":
+        return {f"evaluate --model {run} --task blimp": "measure its grammar"}
+    steps = {}
+    answers = history.outcome and history.outcome.answers
+    if answers and (answers.is_matched or answers.baselines):
+        steps[f"evaluate --model {run} --chat TEST.csv"] = "measure it on a table of yours"
+        steps[f"predict --model {run} --input NEW.csv --out answered.csv"] = "answer every row of a table"
+    if not answers or answers.macro_f1 is None:
+        steps[f"chat --model {run}"] = "talk to it"
+    return steps | {f"export --run-dir {run}": "write a folder that runs without the trainer"}

@@ -1,0 +1,147 @@
+"""The one timer of a training step, and the one estimate of its memory. Planning, `sweep` and `doctor` all use them."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from statistics import mean
+
+import numpy as np
+import torch
+
+from niels_gpt.config.settings import StageSettings
+from niels_gpt.data.examples import Example
+from niels_gpt.evaluation.log_probs import chunk_rows
+from niels_gpt.runs.provenance import Provenance
+from niels_gpt.runtime.config import ModelConfig
+from niels_gpt.runtime.model import GPT
+from niels_gpt.training.amp import PrecisionConfig
+from niels_gpt.training.batch import collate_padded
+from niels_gpt.training.frozen import split_weight
+from niels_gpt.training.lora import add_adapters
+from niels_gpt.training.losses import next_token_loss
+from niels_gpt.training.model_setup import new_model, prepare_for_device
+from niels_gpt.training.optim import build_optimizer, clip_gradients, default_recipe
+from niels_gpt.training.speedups.bf16_residual import residual_dtype
+from niels_gpt.training.speedups.cpu_kernels import use_cpu_kernels
+from niels_gpt.training.speedups.sampled_softmax import NegativeSampler
+from niels_gpt.training.speedups.short_context import FULL_LENGTH_EVERY, shortened
+
+SKEW = 1.6  # fitted to books and WikiText; Zipf's law alone, which is 1, has 40% too many different tokens
+WORKSPACE_BYTES = 2**29  # for kernels, and for what the allocator cannot reuse
+
+
+@dataclass
+class StepTime:
+    passes: float  # seconds of the forward and backward passes of a step
+    update: float  # seconds of the optimizer's step
+    warm_up: float  # what building the model, compiling and the first step took beyond that
+    tokens: int  # of a step
+    model: GPT  # the random model that was trained
+    optimizer_bytes: int
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / (self.passes + self.update)
+
+
+@torch.random.fork_rng([])
+@torch.inference_mode(False)
+@torch.enable_grad()
+def time_step(
+    config: ModelConfig,
+    options: StageSettings,
+    precision: PrecisionConfig,
+    seconds: float,
+    compiled: bool = False,
+    ranks: int = 1,
+) -> StepTime:
+    """Train a random model on random tokens for about `seconds`, as one of `ranks` would under these `options`.
+
+    Only two micro-batches of a step are computed, since more would only take longer.
+    """
+    started, seq_len = now(precision.device), options.seq_len or config.max_seq_len
+    model = _trial_model(config, options, precision, compiled)
+    nothing: Provenance = {"base": None, "stages": [], "untrained_ids": []}
+    recipe = default_recipe(options, config, nothing).overridden_by(options.model_copy(update={"lr": 1e-4}), nothing)
+    optimizer = build_optimizer(model, model, recipe, precision, compiled)
+
+    ids = random_ids(config.vocab_size, options.batch_size, seq_len + 1)
+    examples, rows = list(map(Example, ids)), math.ceil(options.batch_size / ranks)
+    size = min(options.micro_batch_size or rows, rows)
+    timed_rows, negatives = min(rows, 2 * size), None
+    if count := getattr(options, "sampled_softmax", None):  # each micro-batch pays for the whole step's tokens
+        negatives = NegativeSampler(np.bincount(ids.ravel(), minlength=config.vocab_size), count).draw(examples, [0])
+    short_context = getattr(options, "short_context", None)
+    cycle = FULL_LENGTH_EVERY if short_context else 1  # those steps differ, so they count in whole cycles
+
+    passes, updates = list[float](), list[float]()
+    while len(passes) % cycle or len(passes) <= cycle or sum(passes[cycle:] + updates[cycle:]) < seconds:
+        step_started = now(precision.device)
+        sequences = shortened(examples[:timed_rows], short_context, len(passes))
+        for batch in collate_padded(sequences, size * seq_len, 2, seq_len):
+            with precision.autocast():
+                loss = next_token_loss(
+                    model, replace(batch, negatives=negatives).to(precision.device), compiled and precision.memory_bound
+                )
+            (loss / ids.size).backward()
+        passes.append(now(precision.device) - step_started)
+        clip_gradients(optimizer, options.grad_clip, by_value=False, scaler=None)
+        optimizer.step()
+        optimizer.zero_grad()
+        updates.append(now(precision.device) - step_started - passes[-1])
+    if not loss.isfinite():
+        raise FloatingPointError("the loss is not finite")
+
+    one_pass, update = mean(passes[cycle:]), mean(updates[cycle:])  # the first cycle only warms up
+    warm_up = max(0.0, now(precision.device) - started - (one_pass + update) * len(passes))
+    moments = sum(value.nbytes for state in optimizer.state.values() for value in state.values())
+    return StepTime(one_pass * rows / timed_rows, update, warm_up, rows * seq_len, model, moments)
+
+
+def _trial_model(config: ModelConfig, options: StageSettings, precision: PrecisionConfig, compiled: bool) -> GPT:
+    model = new_model(config)
+    if options.lora_rank:
+        add_adapters(model.bfloat16().float(), options.lora_rank, [])  # open models come in BF16
+    model.activation_checkpointing, model.residual_dtype = options.activation_checkpointing, residual_dtype(precision)
+    prepare_for_device(model, precision, compiled)
+    use_cpu_kernels(model, precision, options.seq_len or config.max_seq_len, compiled)
+    return model.to(precision.device)
+
+
+def random_ids(vocab_size: int, rows: int, length: int) -> np.ndarray:
+    """Ids with about as many different tokens as text has, since a sampled softmax pays for each."""
+    return (vocab_size ** np.random.default_rng(0).random((rows, length)) ** SKEW).astype(np.int64) - 1
+
+
+def now(device: torch.device) -> float:
+    """The clock, once the device has done what it was given."""
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter()
+
+
+def meta_model(config: ModelConfig) -> GPT:
+    """A model whose weights have shapes but take no memory."""
+    with torch.device("meta"):
+        return GPT(config)
+
+
+def peak_bytes(model: GPT, device: str, precision: str, rows: int, seq_len: int, checkpointing: bool) -> int:
+    """The most memory that a step takes, with `rows` wholly supervised sequences in a micro-batch.
+
+    `device` is a type, such as "cuda". The model may be on the meta device.
+    """
+    config, tokens, size = model.config, rows * seq_len, 4 if precision == "fp32" else 2
+    weights = list(model.parameters())
+    held = sum(weight.nbytes + 12 * weight.numel() * weight.requires_grad for weight in weights)  # gradient, moments
+    rounded = (weight for weight in weights if weight.itemsize > size and (weight.requires_grad or not checkpointing))
+    held += size * sum(map(torch.numel, rounded))  # autocast's copies
+
+    # What a block keeps of a token for the backward pass: the norms in FP32, and the inputs of all products.
+    block = 16 * config.d_model + size * (3 * config.d_model + 6 * config.qkv_sizes[0] + 4 * config.d_ff)
+    scores = 4 * config.n_heads * seq_len if device == "mps" else 0  # with gradients, it has no fused attention
+    kept = config.n_layers * (4 * config.d_model if checkpointing else block + scores)
+    passing = block * (1 + checkpointing) + scores * (2 + checkpointing)  # in the block whose turn it is
+    logits = 8 * config.vocab_size * min(tokens, chunk_rows(device, config.vocab_size))
+    head = split_weight(model.lm_head)[0]
+    held += 8 * head.numel() * head.requires_grad  # a micro-batch's gradient, before and after it is scaled
+    return WORKSPACE_BYTES + held + tokens * kept + max(tokens * passing, logits)

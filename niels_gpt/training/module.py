@@ -1,0 +1,177 @@
+"""The LightningModule that all stages share: the training step, validation and the optimizer."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor
+
+from niels_gpt.config.settings import Settings
+from niels_gpt.config.validation import sequence_length
+from niels_gpt.evaluation.log_probs import token_losses
+from niels_gpt.runs.checkpoint import SavedModel
+from niels_gpt.training import losses
+from niels_gpt.training.amp import PrecisionConfig
+from niels_gpt.training.batch import MicroBatch
+from niels_gpt.training.lora import add_adapters
+from niels_gpt.training.model_setup import build_model, eager_mode, prepare_for_device, starting_model
+from niels_gpt.training.module_state import StatefulModule, TrainState
+from niels_gpt.training.optim import Recipe, build_optimizer, clip_gradients, default_recipe
+from niels_gpt.training.trainer_options import adapt_trainer, check_accumulation
+from niels_gpt.training.validation import ValidationMeter
+from niels_gpt.training.varlen import supports_varlen
+
+
+class StageModule(StatefulModule):
+    """Trains a model to predict the next token, at the positions that a batch supervises. Any Trainer can run it.
+
+    A stage subclasses it. The base class saves and loads checkpoints.
+    """
+
+    extra_metrics: tuple[str, ...] = ()  # the names of a stage's own validation metrics
+    logs_steps = True  # `self.log` takes 2% of a small model's step, so `fit` turns it off where nothing reads it
+
+    def __init__(self, settings: Settings, start: SavedModel | None = None) -> None:
+        """`start` is the model to train. By default it is the one that the settings name, or else a new one."""
+        super().__init__()
+        start = start or starting_model(settings, self.stage)
+        self.tokenizer = start.tokenizer if start else None  # a new model gets the one that its data module trains
+        self.provenance = start.provenance if start else {"base": None, "stages": [], "untrained_ids": []}
+        self.start_hashes = start.hashes if start else None
+        self.settings, self.model = build_model(settings, start)
+        self.prepare_weights()
+        if self.options.lora_rank:
+            add_adapters(self.model, self.options.lora_rank, self.provenance["untrained_ids"], settings.seed)
+        self.model.activation_checkpointing = self.options.activation_checkpointing
+        self.seq_len = sequence_length(self.settings, self.stage)
+        self.compiled = settings.compile is True
+        self.state = TrainState()
+        self.step_metrics: dict[str, Any] = {}  # filled while the last micro-batch has ended an optimizer step
+        self.val_metrics: dict[str, Any] = {}  # filled while the weights are those that were validated
+
+    def prepare_weights(self) -> None:
+        """A stage may change or freeze the starting weights here, before any LoRA adapters are added."""
+
+    def default_callbacks(self) -> list[Callback]:
+        """The callbacks that the stage needs under any Trainer: its learning-rate schedule and its speed-ups."""
+        raise NotImplementedError
+
+    def default_recipe(self) -> Recipe:
+        """The optimizer and the learning rates that apply where the settings name none."""
+        return default_recipe(self.options, self.model.config, self.provenance)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.default_recipe().overridden_by(self.options, self.provenance)
+
+    @property
+    def stop_id(self) -> int:
+        """The token that ends a document or an answer."""
+        raise NotImplementedError
+
+    def prompt_ids(self, prompt: str) -> list[int]:
+        """The tokens from which the model writes a sample for `prompt`."""
+        raise NotImplementedError
+
+    def setup(self, stage: str) -> None:
+        trainer, datamodule = self.trainer, self.datamodule
+        self.settings = self.settings.model_copy(update={self.stage: datamodule.options})  # with the Trainer's budget
+        self.tokenizer = datamodule.tokenizer
+        self.precision = PrecisionConfig.of_trainer(trainer)
+        prepare_for_device(self.model, self.precision, self.compiled)
+        # Compiled blocks would be compiled again for every new length.
+        datamodule.pads = self.compiled or not supports_varlen(self.model, self.precision)
+        self._step_loss: Any = 0.0
+        if stage == "fit":
+            self.begin_stage()
+            adapt_trainer(trainer, self.default_callbacks(), datamodule.data.max_steps)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.model(ids)
+
+    def compute_loss(self, batch: MicroBatch) -> Tensor:
+        """The micro-batch's summed loss. Override this to change it."""
+        return losses.next_token_loss(self.model, batch, compiled=self.compiled and self.precision.memory_bound)
+
+    def logits(self, batch: MicroBatch) -> Tensor:
+        """The logits (N, V) in FP32, at the N supervised positions."""
+        return losses.logits(batch.hidden_states(self.model)[: batch.supervised], self.model.lm_head.weight)
+
+    def targets(self, batch: MicroBatch) -> Tensor:
+        """The token ids (N) that the supervised positions should predict."""
+        return batch.targets[: batch.supervised]
+
+    def token_log_probs(self, batch: MicroBatch) -> Tensor:
+        """The log-probabilities (N) of the targets. This takes far less memory than `logits`."""
+        hidden = batch.hidden_states(self.model)[: batch.supervised]
+        return losses.token_log_probs(hidden, self.model.lm_head.weight, self.targets(batch))
+
+    def training_step(self, batch: MicroBatch, batch_idx: int) -> Tensor:
+        self.step_metrics, self._step_totals = {}, batch.step
+        check_accumulation(self.trainer, batch.step.micro_batches)
+        if not len(batch.inputs):  # the step's data fitted into fewer micro-batches
+            return torch.zeros((), device=self.device, requires_grad=True)
+        if self.model.config.dropout:
+            torch.manual_seed(batch.seed)
+        # Dividing by the whole step's count makes the update the same however the step is split.
+        loss = self.compute_loss(batch) / batch.step.loss_count
+        self._step_loss = self._step_loss + loss.detach()
+        return loss * batch.step.micro_batches  # Lightning and DDP take the mean over the micro-batches
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return build_optimizer(self, self.model, self.recipe, self.precision, self.compiled, self.trainer.world_size)
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Lightning's own clipping refuses a fused optimizer under mixed precision."""
+        limit = self.options.grad_clip if gradient_clip_val is None else gradient_clip_val
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        self._grad_norm = clip_gradients(optimizer, limit, gradient_clip_algorithm == "value", scaler)
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        """Update the weights and count the step. No tensor is read here, so the host never waits for a GPU."""
+        optimizer.step(closure=optimizer_closure)
+        optimizer.zero_grad()  # Lightning would hold the gradients through the next forward pass
+        loss, self._step_loss = self.trainer.strategy.reduce(self._step_loss, reduce_op="sum"), 0.0
+        self.step_metrics = {"train_loss": loss, "lr": optimizer.param_groups[0]["lr"], "grad_norm": self._grad_norm}
+        self.val_metrics = {}
+        self.state.count_step(self._step_totals, skipped=~self._grad_norm.isfinite())
+        if self.logs_steps:
+            self._log(self.step_metrics)
+
+    def eager(self) -> AbstractContextManager[None]:
+        """A context for validating and sampling, whose shapes should not be compiled."""
+        return eager_mode(self.compiled)
+
+    def on_validation_epoch_start(self) -> None:
+        self.meter = ValidationMeter(self.datamodule.data, self.stop_id, self.extra_metrics)
+
+    def validation_step(self, batch: MicroBatch, batch_idx: int) -> None:
+        if len(batch.inputs):
+            with self.eager():
+                self.score_batch(batch, batch.hidden_states(self.model))
+
+    def score_batch(self, batch: MicroBatch, hidden: Tensor) -> None:
+        """Add a validation batch to the meter. A stage with `extra_metrics` adds those too."""
+        each = token_losses(hidden, self.model.lm_head.weight, batch.targets)
+        self.meter.add_losses(batch.source, each, batch.targets)
+
+    def on_validation_epoch_end(self) -> None:
+        overall, by_source = self.meter.compute(self.trainer)
+        # Lightning's usual sanity check sees only two batches, so it does not count.
+        if not self.trainer.sanity_checking or self.trainer.num_sanity_val_steps == float("inf"):
+            self.val_metrics = overall | {"val_sources": by_source}
+        self._log(overall | {f"{key}/{name}": each[key] for name, each in by_source.items() for key in each})
+
+    def _log(self, metrics: dict[str, Any]) -> None:
+        """Log metrics that are already the same on all ranks."""
+        trainer = self.trainer
+        if trainer.loggers and trainer.state.fn == "fit":  # Lightning counts a step only after it has been logged
+            metrics = metrics | {"step": float(self.global_step + trainer.training)}
+        for name, value in metrics.items():
+            # Lightning would wait for the device to copy a float there, and to read a tensor for an absent bar.
+            value = torch.as_tensor(value) if trainer.training else value
+            in_bar = name in ("train_loss", "val_loss") and trainer.progress_bar_callback is not None
+            self.log(name, value, prog_bar=in_bar, sync_dist=not trainer.training, reduce_fx="max")

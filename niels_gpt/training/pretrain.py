@@ -1,0 +1,49 @@
+"""Pretraining: predicting every next token of plain text."""
+
+from lightning.pytorch import Callback
+
+from niels_gpt.data.examples import Example
+from niels_gpt.training.callbacks.schedule import Schedule
+from niels_gpt.training.datamodule import StageDataModule
+from niels_gpt.training.module import StageModule
+from niels_gpt.training.optim import Recipe
+from niels_gpt.training.speedups.bf16_residual import BF16Residual
+from niels_gpt.training.speedups.bigram_init import BigramInit, bigram_recipe
+from niels_gpt.training.speedups.cpu_kernels import CPUKernels
+from niels_gpt.training.speedups.induction_head import HoldInductionHead
+from niels_gpt.training.speedups.short_context import shortened
+
+
+class PretrainDataModule(StageDataModule):
+    """Cuts the joined documents into sequences of equal length, one to a row."""
+
+    stage = "pretrain"
+
+    def examples(self, step: int) -> list[Example]:
+        return shortened(super().examples(step), self.settings.pretrain.short_context, step)
+
+
+class PretrainModule(StageModule):
+    """Trains on every position of a sequence."""
+
+    stage = "pretrain"
+
+    @property
+    def starts_from_counts(self) -> bool:
+        return self.settings.pretrain.start_from_counts and not (self.provenance["base"] or self.provenance["stages"])
+
+    def default_callbacks(self) -> list[Callback]:
+        callbacks = [Schedule(), HoldInductionHead(), CPUKernels(), BF16Residual()]
+        return [*callbacks, BigramInit()] if self.starts_from_counts else callbacks
+
+    def default_recipe(self) -> Recipe:
+        recipe = super().default_recipe()
+        return bigram_recipe(recipe, self.model.config.d_model) if self.starts_from_counts else recipe
+
+    @property
+    def stop_id(self) -> int:
+        return self.datamodule.tokenizer.chat_format.document_end
+
+    def prompt_ids(self, prompt: str) -> list[int]:
+        """The prompt has no opening id, after which a model of books would write a title page."""
+        return self.datamodule.tokenizer.encode(prompt)

@@ -1,0 +1,22 @@
+"""Keeping the residual stream in BF16 while training, which halves the memory traffic between the products."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from niels_gpt.training.amp import PrecisionConfig
+
+
+def residual_dtype(precision: PrecisionConfig) -> torch.dtype | None:
+    """BF16 where that pays, and else None. FP16 lacks the range."""
+    pays = precision.device.type == "cpu" or precision.memory_bound
+    return torch.bfloat16 if precision.precision == "bf16" and pays else None
+
+
+class BF16Residual(Callback):
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.model.residual_dtype = residual_dtype(pl_module.precision)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.model.residual_dtype = None

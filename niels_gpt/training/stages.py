@@ -1,0 +1,36 @@
+"""The module and the data module of each stage. `config/stages.py` says what else a stage is."""
+
+from dataclasses import replace
+from typing import Any
+
+from niels_gpt.config.settings import Settings
+from niels_gpt.runs.checkpoint import SavedModel, saved_model
+from niels_gpt.runs.folder import Run
+from niels_gpt.training.classifier import ClassifierModule, has_labels, with_labels
+from niels_gpt.training.datamodule import StageDataModule
+from niels_gpt.training.dpo import DPODataModule, DPOModule
+from niels_gpt.training.model_setup import starting_model
+from niels_gpt.training.module import StageModule
+from niels_gpt.training.pretrain import PretrainDataModule, PretrainModule
+from niels_gpt.training.sft import SFTDataModule, SFTModule
+
+MODULES: dict[str, type[StageModule]] = {"pretrain": PretrainModule, "sft": SFTModule, "dpo": DPOModule}
+DATA_MODULES: dict[str, type[StageDataModule]] = {
+    "pretrain": PretrainDataModule,
+    "sft": SFTDataModule,
+    "dpo": DPODataModule,
+}
+
+
+def build_module(
+    settings: Settings, stage: str, checkpoint: dict[str, Any] | None = None, start: SavedModel | None = None
+) -> StageModule:
+    """The module of a new stage, or of the one that `checkpoint` resumes. `start` saves opening that model again."""
+    if checkpoint:
+        saved = saved_model(checkpoint, Run(settings.run_dir).stage(stage).last)
+        kind = ClassifierModule if has_labels(saved) else MODULES[stage]
+        return kind(settings, replace(saved, stages=saved.stages[:-1]))
+    start = start or starting_model(settings, stage, accept_labels=stage == "sft")
+    if start and stage == "sft" and (settings.sft.label_layers or has_labels(start)):
+        return ClassifierModule(settings, with_labels(start, settings))
+    return MODULES[stage](settings, start)
