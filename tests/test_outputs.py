@@ -126,12 +126,29 @@ def test_a_users_name_is_not_taken_for_a_prompt(chat_run, tmp_path):
     assert "--prompt-column" in predict(chat_run, table, tmp_path / "out.csv", code=2).err
 
 
-@pytest.mark.parametrize("name", ["predict", "evaluate"])
-def test_a_system_column_does_not_join_the_prompt_unasked(model, tmp_path, name):
-    table = write_csv(tmp_path / "new.csv", ("text", "system", "team"), ("my parcel", "invoice tool", "shipping"))
-    flags = ("--input", table, "--out", tmp_path / "out.csv") if name == "predict" else ("--chat", table)
-    assert "--prompt-column text" in command(name, "--model", model, *flags, code=2).err
-    command(name, "--model", model, *flags, "--prompt-column", "text")
+@pytest.mark.parametrize(
+    ("trained", "extra", "joins"),
+    [
+        (("text", "team"), "system", False),
+        (("text", "team", "system"), "system", True),
+        (("question", "answer"), "context", False),
+    ],
+)
+def test_a_column_joins_the_prompt_only_if_the_model_trained_on_one(chat_run, tmp_path, trained, extra, joins):
+    rows = [(*row, f"desk {number % 2}")[: len(trained)] for number, row in enumerate(tickets(range(10)))]
+    table = write_csv(tmp_path / "train.csv", trained, *rows)
+    flags = "--run-dir", tmp_path / "run", "--init", chat_run, "--chat", table, "--steps", 1
+    command("fit", "--stage", "sft", *flags, *tiny())
+    model, out = tmp_path / "run/sft/best.ckpt", tmp_path / "out.jsonl"
+    table = write_csv(tmp_path / "new.csv", (*trained[:2], extra), *[("my box", "x", text) for text in ("", "invoice")])
+    assert repr(extra) in predict(model, table, out).err
+    assert (len({row["confidence"] for row in read_lines(out)}) == 2) == joins
+    flags = "--model", model, "--chat", table, "--predictions", out
+    if extra == "context":
+        assert "--prompt-column" in command("evaluate", *flags, code=2).err
+    else:
+        command("evaluate", *flags)
+        assert (len({row["confidence"] for row in read_lines(out)}) == 2) == joins
 
 
 def test_parquet_columns_keep_their_types(model, tmp_path):

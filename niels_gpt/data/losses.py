@@ -42,11 +42,17 @@ _CURES = {
 class Losses(BaseModel):
     files: dict[str, list[str]] = {}  # by reason
     columns: TableColumns | None = None  # those that were not left out, for the model to remember
+    extra_columns: list[str] | None = None  # likewise
     warning: str | None = None  # a sentence that follows the source's name, and names no file
 
 
 def record_losses(cache: Cache, corpus: Corpus) -> None:
-    losses = Losses(files=corpus.dropped.files, columns=corpus.dropped.columns, warning=_warning(cache, corpus))
+    losses = Losses(
+        files=corpus.dropped.files,
+        columns=corpus.dropped.columns,
+        extra_columns=corpus.dropped.extra_columns,
+        warning=_warning(cache, corpus),
+    )
     if losses != Losses():
         write_json(cache.folder / LOSSES_FILE, losses.model_dump())
     else:

@@ -62,7 +62,7 @@ def from_files(
             rows.append((content_hash(chat_bytes(record.content)), first_question(saved, record)))
         return record
 
-    records = read_as_in_training(source, content, stages, dropped, saved.task.get("columns"))
+    records = read_as_in_training(source, content, stages, dropped, saved.task)
     try:
         corpus = Corpus(map(noted, records), dropped, scratch)
     except UserError as error:

@@ -96,8 +96,13 @@ def task_of(data: StageData) -> ChatTask:
     """What a model that trains on these chats remembers of them."""
     if STAGES[data.stage].content != "chat":
         return {}
-    tables = (read_losses(data.caches[data.sources[name].folder]).columns for name in data.train)
-    return {"columns": columns} if (columns := next(filter(None, tables), None)) else {}
+    sources = [read_losses(data.caches[data.sources[name].folder]) for name in data.train]
+    task = ChatTask()
+    if columns := next((source.columns for source in sources if source.columns), None):
+        task["columns"] = columns
+    if all(source.extra_columns is not None for source in sources):
+        task["extra_columns"] = sorted({kind for source in sources for kind in source.extra_columns or ()})
+    return task
 
 
 def _chats(sources: Sources, limit: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:

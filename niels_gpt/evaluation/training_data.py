@@ -15,15 +15,17 @@ from niels_gpt.data.corpus import Corpus, chat_bytes, content_hash
 from niels_gpt.data.encoding import Encoder
 from niels_gpt.data.preparation import Preparation
 from niels_gpt.data.readers import fields
+from niels_gpt.data.readers.columns import Columns, known_columns
 from niels_gpt.data.readers.fields import plain_name
-from niels_gpt.data.readers.prompts import check_extra_columns, extra_columns, prompt_columns, table_rows
+from niels_gpt.data.readers.prompts import prompt_columns, table_rows, untrained_columns
 from niels_gpt.data.sources import read_source
-from niels_gpt.data.sources.records import Dropped, Record, TableColumns
+from niels_gpt.data.sources.records import Dropped, Record, listed
 from niels_gpt.data.split import SPLITTERS, occurs_in
 from niels_gpt.data.stage_data import StageData, parsed_record
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, settings_of
 from niels_gpt.runs.folder import Run, StageFolder
+from niels_gpt.runs.provenance import ChatTask
 from niels_gpt.runtime.errors import UserError, read_bytes, read_json_object
 
 
@@ -81,11 +83,11 @@ def _tokenizer_of(folder: StageFolder) -> TextTokenizer:
 
 
 def read_as_in_training(
-    given: SourceSettings, content: Content, stages: list[StageData], dropped: Dropped, columns: TableColumns | None
+    given: SourceSettings, content: Content, stages: list[StageData], dropped: Dropped, task: ChatTask
 ) -> Iterator[Record]:
     """A path in one of the stages' sources is read with its settings, but for those that are `given`.
 
-    Any other table is read by the `columns` that the model remembers.
+    Any other table is read by the columns that the model remembers in its `task`.
     """
     known = [
         (name, source, Path(root)) for data in stages for name, source in data.listed.items() for root in source.path
@@ -95,26 +97,46 @@ def read_as_in_training(
             (name, source) for name, source, root in known if user_path(path).resolve().is_relative_to(root.resolve())
         )
         name, source = next(inside, (content, SourceSettings()))
-        if content == "chat" and columns and not source.path:
-            source = _with_remembered_columns(path, given, columns)
+        skips_system = False
+        if content == "chat" and not source.path and ("columns" in task or "extra_columns" in task):
+            source, skips_system = _with_remembered_columns(path, given, task)
         changes = given.model_dump(exclude_defaults=True) | {"path": [path], "max_tokens": None}
-        yield from read_source(name, source.model_copy(update=changes), content, Path(), dropped)
+        for record in read_source(name, source.model_copy(update=changes), content, Path(), dropped):
+            yield _with_system_turn(record, given.system) if skips_system else record
 
 
-def _with_remembered_columns(path: str, given: SourceSettings, columns: TableColumns) -> SourceSettings:
-    """Return the settings that read a table as `predict` would. One without the model's prompt columns is refused."""
-    sample, _ = fields.sampled(table_rows(path, given.encoding, Dropped(), columns["prompt_columns"]), Dropped())
+def _with_system_turn(record: Record, system: str | None) -> Record:
+    """Return the chat with `system` in place of its own system turn."""
+    assert isinstance(record.content, list)
+    opening = [{"role": "system", "content": system.strip()}] if system else []
+    return record._replace(content=opening + [turn for turn in record.content if turn["role"] != "system"])
+
+
+def _with_remembered_columns(path: str, given: SourceSettings, task: ChatTask) -> tuple[SourceSettings, bool]:
+    """Return the settings that read a table as `predict` would, and whether its system column is left out."""
+    remembered = task["columns"]["prompt_columns"] if "columns" in task else []
+    sample, _ = fields.sampled(
+        table_rows(path, given.encoding, Dropped(), given.prompt_columns or remembered), Dropped()
+    )
     if not sample:  # None of several files has those columns.
         sample, _ = fields.sampled(table_rows(path, given.encoding, Dropped()), Dropped())
     if not sample or any(fields.holds_turns(fields.with_plain_names(*row)) for row in sample):
-        return SourceSettings()  # These are whole chats.
+        return SourceSettings(), False  # These are whole chats.
     spelled = fields.column_names(sample)
-    chosen = prompt_columns(path, spelled, given.prompt_columns, columns["prompt_columns"])
-    if not given.prompt_columns:
-        check_extra_columns(path, extra_columns(spelled, chosen), columns["prompt_columns"])
-    has_answers = set(map(plain_name, as_strings(columns["answer_column"]))) <= set(map(plain_name, spelled))
-    answers = columns["answer_column"] if has_answers else None
-    return SourceSettings().model_copy(update={"prompt_columns": list(chosen.prompts), "answer_column": answers})
+    names = [plain_name(name) for name in spelled]
+    if remembered or given.prompt_columns:
+        chosen = prompt_columns(path, spelled, given.prompt_columns, remembered)
+    else:
+        chosen = known_columns(names) or Columns(asked=True)
+    is_default = bool(remembered and not given.prompt_columns)
+    untrained = untrained_columns(path, spelled, chosen, task.get("extra_columns"), is_default)
+    if context := [name for name in untrained if plain_name(name) not in fields.SYSTEM]:
+        cure = "Name the user's turn with --prompt-column."
+        raise UserError(f"The model trained on no column like {listed(context)} of {path}. {cure}")
+    source = SourceSettings().model_copy(update={"prompt_columns": list(chosen.prompts) if chosen.asked else []})
+    if "columns" in task and set(map(plain_name, as_strings(task["columns"]["answer_column"]))) <= set(names):
+        source = source.model_copy(update={"answer_column": task["columns"]["answer_column"]})
+    return source, bool(untrained)
 
 
 def separate(corpus: Corpus, stages: list[StageData], system: str | None) -> tuple[np.ndarray, np.ndarray]:

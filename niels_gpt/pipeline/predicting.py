@@ -15,10 +15,9 @@ from niels_gpt.data.readers.fields import Row, plain_name
 from niels_gpt.data.readers.prompts import (
     arrow_table,
     asking,
-    check_extra_columns,
-    extra_columns,
     prompt_columns,
     table_rows,
+    untrained_columns,
 )
 from niels_gpt.data.sources.records import Dropped, describe, listed
 from niels_gpt.data.table_writing import check_rows_fit, check_table_name, write_extended_parquet, write_table
@@ -51,9 +50,9 @@ def predict(model: str | None, source: SourceSettings, out: Path, cap: int | Non
     columns = prompt_columns(source.path[0], spelled, source.prompt_columns, remembered)
     needed = [*columns.messages, *columns.prompts]
     spelled, total = _survey(read(dropped := Dropped(), needed))
-    extras = extra_columns(spelled, columns)
-    if not (source.prompt_columns or columns.messages):
-        check_extra_columns(source.path[0], extras, remembered)
+    is_default = bool(remembered and not source.prompt_columns)
+    untrained = untrained_columns(source.path[0], spelled, columns, saved.task.get("extra_columns"), is_default)
+    extras = [name for name in columns.extras(spelled) if name not in untrained]
     check_rows_fit(out, (row.values for row in read(Dropped(), needed)))
     names = _output_names(spelled)
     left_out = f". Left out: {describe(dropped)}" if dropped else ""

@@ -69,6 +69,7 @@ class ChatTask(TypedDict, total=False):
     """
 
     columns: TableColumns
+    extra_columns: list[str]  # which of "system", "context" and "history" its tables had; absent if unknown
     calibration: tuple[FiniteFloat, FiniteFloat]  # the slope and the offset for the log-odds of its confidence
     novelty: NoveltyModel
 

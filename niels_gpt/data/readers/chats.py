@@ -64,6 +64,10 @@ def row_chats(
         dropped.note_columns(file.name, names, uses)
     if chosen and chosen.asked and not dropped.columns:
         dropped.columns = chosen.remembered()
+    table = chosen or by_names(tuple(fields.column_names(sample)))
+    if table and not table.messages:
+        kinds = table.extras(fields.column_names(longer_sample)).values()
+        dropped.extra_columns = sorted({*kinds, *(dropped.extra_columns or ())})
     for values, origin in rows if chosen else _gathered(rows, chat_id):
         values = {"messages": values} if isinstance(values, list) and any(map(is_message, values)) else values
         if isinstance(values, dict) and not chosen and isinstance(turns := exported_turns(values, origin), list):

@@ -38,6 +38,14 @@ class Columns(NamedTuple):
             "tools": [*TOOLS],
         }
 
+    def extras(self, names: Sequence[str]) -> dict[str, str]:
+        """Return those of a table's columns that join the prompt by their usual names, each with its kind."""
+        kinds = dict.fromkeys(fields.SYSTEM, "system")
+        if not self.asked:
+            kinds |= dict.fromkeys(fields.CONTEXT, "context") | {"history": "history"}
+        joining = kinds.keys() - set(map(plain_name, self.prompts))
+        return {name: kinds[plain_name(name)] for name in names if plain_name(name) in joining}
+
     def remembered(self) -> TableColumns:
         """In the form that a model keeps them in."""
         answers = [*self.answers] if len(self.answers) > 1 else self.answers[0]

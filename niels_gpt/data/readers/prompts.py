@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from niels_gpt.common.console import log
 from niels_gpt.common.paths import as_strings
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers import fields
@@ -105,23 +106,25 @@ def prompt_columns(path: str, spelled: Sequence[str], asked: Sequence[str], reme
     raise UserError(f"{fault}. Its columns are {listed(spelled)}. {cure}")
 
 
-def extra_columns(spelled: Sequence[str], columns: Columns) -> dict[str, str]:
-    """Return the columns that training would add to the prompt by their usual names, each with its kind."""
-    kinds = dict.fromkeys(fields.SYSTEM, "system")
-    if not columns.asked:
-        kinds |= dict.fromkeys(fields.CONTEXT, "context") | {"history": "history"}
-    prompts = set(map(plain_name, columns.prompts))
-    return {name: kinds[plain_name(name)] for name in spelled if plain_name(name) in kinds.keys() - prompts}
+def untrained_columns(
+    path: str, spelled: Sequence[str], columns: Columns, trained: Sequence[str] | None, is_default: bool
+) -> list[str]:
+    """Return the columns that would join the prompt by their names, though the model trained on none of their kind.
 
-
-def check_extra_columns(path: str, extras: dict[str, str], remembered: Sequence[str]) -> None:
-    """Refuse a column that would change the prompts of a model that may never have read such a column."""
-    if extras and remembered:
-        flags = " ".join(f"--prompt-column {shlex.quote(name)}" for name in remembered)
+    `trained` holds the kinds that it did train on, or None if it does not remember. Then a table that is read by the
+    model's columns by default is refused, if it has such a column.
+    """
+    extras = {} if columns.messages else columns.extras(spelled)
+    if extras and trained is None and is_default:
+        flags = " ".join(f"--prompt-column {shlex.quote(name)}" for name in columns.prompts)
         raise UserError(
             f"{path} has a column {next(iter(extras))!r}, and it cannot be told whether the model trained on one. "
             f"To use it as the system turn, give {flags}. To leave it out, rename it."
         )
+    untrained = [name for name, kind in extras.items() if trained is not None and kind not in trained]
+    if untrained:
+        log(f"Left out of the prompts, since the model trained on no such column: {listed(untrained)}")
+    return untrained
 
 
 def asking(row: Row, columns: Columns, extras: Iterable[str], source: SourceSettings) -> list[Message] | str:

@@ -29,6 +29,7 @@ class Dropped(Counter[str]):
         self.files: dict[str, list[str]] = defaultdict(list)  # by reason
         self.understood: dict[str, list[str]] = defaultdict(list)  # files, by their columns or their encoding
         self.columns: TableColumns | None = None  # of the first table that was not read by the usual names
+        self.extra_columns: list[str] | None = None  # the kinds that joined a table's prompts, such as "system"
         self.lost_bytes = 0  # of the chats and the faulty files among what was left out
 
     def __add__(self, other: Counter[str]) -> "Dropped":  # type: ignore[override]
