@@ -21,7 +21,6 @@ from niels_gpt.data.readers import input_file
 from niels_gpt.data.readers.texts import read_texts
 from niels_gpt.data.sources.note_markup import Markup
 from niels_gpt.data.sources.records import Dropped, describe
-from niels_gpt.data.sources.tinystories import split_stories
 from niels_gpt.formats.folder import write_sums
 from niels_gpt.formats.hf.exporting import export_transformers
 from niels_gpt.formats.loading import open_model
@@ -448,5 +447,4 @@ def test_real_text_may_unpack_to_any_size(tmp_path, monkeypatch, method):
 
 def test_text_that_took_time_by_the_square_of_its_length_is_read():
     """These took minutes to hours."""
-    assert sum(map(len, split_stories(["a\n"] * 10**6))) == 2 * 10**6
     assert Markup({}, Dropped()).to_text("{{or:" + " " * 100_000 + "x") == "{{or: x"

@@ -69,7 +69,7 @@ def read_losses(cache: Cache) -> Losses:
 def _warning(cache: Cache, corpus: Corpus) -> str | None:
     counts = Counter(corpus.dropped) + Counter(cache.dropped)
     lost = Counter({reason: count for reason, count in counts.items() if _cure(reason)})
-    if not lost:
+    if not lost or not corpus.read_bytes:
         return None
     rows = lost.total() / (lost.total() + len(cache.index) + counts["duplicates"])
     # Bytes stand for tokens, since what is lost in reading never meets the tokenizer.

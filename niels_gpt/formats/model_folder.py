@@ -20,6 +20,7 @@ _UNTAGGED_PRIVATE = ": local files, with no credit given\n"  # in a card of the 
 _DESCRIPTIONS = [
     *("config.json", "adapter_config.json", "generation_config.json", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", TASK_FILE),
+    "additional_chat_templates/tool_use.jinja",
 ]
 
 

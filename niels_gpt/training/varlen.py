@@ -55,7 +55,8 @@ class VarlenAttention:
         from torch.nn.attention.varlen import varlen_attn  # it imports torch's compiler
 
         sizes: Any = *self.cu_seqlens, max(self.queries), max(self.keys)
-        return varlen_attn(q, k, v, *sizes, window_size=((window or 0) - 1, 0), enable_gqa=True)
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))  # torch 2.11 has no `enable_gqa`
+        return varlen_attn(q, k, v, *sizes, window_size=((window or 0) - 1, 0))
 
     @torch.autocast("cpu", enabled=False)
     def _one_by_one(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:

@@ -80,7 +80,6 @@ def test_chats(folder, prepare):
     assert fuzz_files(folder, samples.CHATS, partial(prepare, "sft", "--chat"), 200) == {}
 
 
-@pytest.mark.xfail(reason="`evaluate` divides by zero when it can use no pair of a file")
 def test_preferences(folder, bundle):
     assert (
         fuzz_files(folder, samples.PREFERENCES, partial(exit_code, "evaluate", "--model", bundle, "--preferences"), 60)

@@ -9,13 +9,13 @@ from rich.console import Console
 from rich.table import Table
 
 from niels_gpt.common.console import format_duration, printable
-from niels_gpt.common.storage import write_bytes
+from niels_gpt.common.outputs import write_output
 from niels_gpt.config.files import Values, overridden
 from niels_gpt.config.settings import BUDGETS, Settings
 from niels_gpt.config.yaml_text import yaml_text
 from niels_gpt.runtime.errors import UserError
 
-HEADER = b"# Written by `niels-gpt sweep`, which replaces this file for as long as it begins with this line."
+HEADER = b"# Written by `niels-gpt sweep`"
 
 
 def check_replaceable(path: Path) -> None:
@@ -31,8 +31,8 @@ def write_config(path: Path, settings: Settings, choices: Values) -> None:
     values = overridden(values, choices)
     values["pretrain"] = {key: value for key, value in values["pretrain"].items() if value or key not in BUDGETS}
     check_replaceable(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_bytes(path, HEADER + b"\n" + yaml_text(values).encode())
+    with write_output(path) as file:
+        file.write(HEADER + b"\n" + yaml_text(values).encode())
 
 
 def print_ranking(results: dict[str, Any]) -> None:
