@@ -15,7 +15,7 @@ from niels_gpt.config.flags import Flags
 from niels_gpt.config.settings import Settings, SourceSettings
 from niels_gpt.fit import fit as fit
 from niels_gpt.prepare import prepare as prepare
-from niels_gpt.runs.request import resolve
+from niels_gpt.runs.run_config import resolve
 
 if TYPE_CHECKING:
     from niels_gpt.training.public import *  # noqa: F403
@@ -30,15 +30,15 @@ def __getattr__(name: str) -> Any:
 
 def load_settings(config: PathLike | None = None, **flags: Unpack[Flags]) -> Settings:
     """The settings that `fit` would use. A plan of `auto` is stored in the run, so that the next call gets the same."""
-    request = resolve(config, flags)
-    if request.settings.auto:
+    run_config = resolve(config, flags)
+    if run_config.settings.auto:
         from niels_gpt.autotune.planner import with_choices
 
-        request = with_choices(request)
-        if not request.run.stage(request.stages[0]).started:
-            request.run.path.mkdir(parents=True, exist_ok=True)
-            request.store()
-    return request.settings
+        run_config = with_choices(run_config)
+        if not run_config.run.stage(run_config.stages[0]).started:
+            run_config.run.path.mkdir(parents=True, exist_ok=True)
+            run_config.store()
+    return run_config.settings
 
 
 def export(

@@ -12,7 +12,7 @@ from niels_gpt.common.paths import PathLike
 from niels_gpt.config.flags import Flags, training_parser
 from niels_gpt.config.stages import STAGES
 from niels_gpt.runs.lineage import is_stale
-from niels_gpt.runs.request import resolve
+from niels_gpt.runs.run_config import resolve
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -31,7 +31,7 @@ def fit(
 ) -> dict[str, Any]:
     """Train, or resume, and return each stage's summary by its name. `stream` gets what the command prints."""
     started = time.monotonic()
-    request = resolve(config, flags)
+    run_config = resolve(config, flags)
 
     # These imports take seconds, so `--help` and a mistake in the flags are answered before them.
     from niels_gpt.autotune.planner import Planner, show_plan
@@ -41,21 +41,21 @@ def fit(
     from niels_gpt.training.run_lock import working_on
 
     if dry_run:
-        return show_plan(request, stream)
+        return show_plan(run_config, stream)
     with Launcher.joined(callbacks or []) as launcher:
         if launcher.rank:  # under torchrun or srun, rank 0 does all below and sends the others their jobs
             return launcher.serve()
-        launcher.check(request.settings)
-        planner, summaries = Planner(request), {}
-        with working_on(request), keeping_awake(), clock.watching():
-            for stage in request.stages:
+        launcher.check(run_config.settings)
+        planner, summaries = Planner(run_config), {}
+        with working_on(run_config), keeping_awake(), clock.watching():
+            for stage in run_config.stages:
                 with explaining_lack_of_memory(stage):
                     summaries[stage] = fit_stage(stage, planner, launcher, started)
                 started = clock.now()  # each stage has a budget of its own
                 release_host_memory()
-                summarise_stage(planner.request, stage, summaries[stage], stream)
+                summarise_stage(planner.run_config, stage, summaries[stage], stream)
             if stream:
-                print_conclusion(request.run, request.stages[-1], stream)
+                print_conclusion(run_config.run, run_config.stages[-1], stream)
         launcher.announce(summaries)
     return summaries
 
@@ -65,40 +65,40 @@ def fit_stage(stage: str, planner: "Planner", launcher: "Launcher", started: flo
     from niels_gpt.reporting.terminal import describe_job, warn_after_training
     from niels_gpt.runs.resuming import checkpoint_to_resume, finished_summary, seconds_spent
 
-    request = planner.request = planner.request.for_stage(stage)
-    run, checkpoint = request.run, None
-    adds_chats = request.starts_anew(stage) and not request.restart
+    run_config = planner.run_config = planner.run_config.for_stage(stage)
+    run, checkpoint = run_config.run, None
+    adds_chats = run_config.starts_anew(stage) and not run_config.restart
 
     # Is there a checkpoint to resume, and anything left to do?
     if adds_chats:
         log("SFT has finished, so a new stage goes on from its model, on the earlier chats and the new ones.")
-    elif not request.restart and is_stale(run, stage):
+    elif not run_config.restart and is_stale(run, stage):
         log(f"{STAGES[stage].title} is stale, since the model that it began from has changed, so it starts anew.")
-    elif not request.restart:
-        checkpoint = checkpoint_to_resume(request.settings, stage)
-        if summary := finished_summary(request.settings, stage, checkpoint):
-            if stage == request.stages[-1]:  # else a later stage may yet refuse these settings
-                request.store()
+    elif not run_config.restart:
+        checkpoint = checkpoint_to_resume(run_config.settings, stage)
+        if summary := finished_summary(run_config.settings, stage, checkpoint):
+            if stage == run_config.stages[-1]:  # else a later stage may yet refuse these settings
+                run_config.store()
             return summary
 
     # The tokenizer, the caches, the size of the model, and the module.
     job = planner.plan(stage, checkpoint, started)
-    request, spent = planner.request, seconds_spent(checkpoint)
+    run_config, spent = planner.run_config, seconds_spent(checkpoint)
 
     # Only now that nothing can be refused any more, an earlier attempt at the stage makes way.
     if adds_chats:
-        request.store()  # first, so that a kill in between loses neither the model nor the chats
-        job.folder.move_aside(request.settings.sft.continues)
+        run_config.store()  # first, so that a kill in between loses neither the model nor the chats
+        job.folder.move_aside(run_config.settings.sft.continues)
     elif not checkpoint:
         job.folder.move_aside()
-    request.store()
+    run_config.store()
     del checkpoint  # it maps a file that is about to be replaced
 
-    describe_job(job, request, spent + clock.now() - started)
+    describe_job(job, run_config, spent + clock.now() - started)
     try:
         summary = launcher.train(job, started)
     except BaseException:
-        if request.restart and run.stage(request.stages[0]).started:
+        if run_config.restart and run.stage(run_config.stages[0]).started:
             log("To resume, leave out --restart, which would start anew once more.")
         raise
     warn_after_training(job, summary)

@@ -8,14 +8,14 @@ from niels_gpt.common.cli import run_command
 from niels_gpt.common.console import log
 from niels_gpt.common.paths import PathLike
 from niels_gpt.config.flags import Flags, training_parser
-from niels_gpt.runs.request import resolve
+from niels_gpt.runs.run_config import resolve
 
 
 def prepare(
     config: PathLike | None = None, *, show: int = 0, stream: TextIO | None = None, **flags: Unpack[Flags]
 ) -> dict[str, Any]:
     """Build the tokenizer and the caches, and return each stage's table of sources."""
-    request = resolve(config, flags)
+    run_config = resolve(config, flags)
 
     # These imports take seconds, so `--help` and a mistake in the flags are answered before them.
     from niels_gpt.autotune.planner import Planner
@@ -25,9 +25,9 @@ def prepare(
     from niels_gpt.runs.resuming import changes_since_start
     from niels_gpt.training.run_lock import working_on
 
-    run, planner = request.run, Planner(request)
-    with working_on(request):
-        with explaining_lack_of_memory(request.stages[0]):
+    run, planner = run_config.run, Planner(run_config)
+    with working_on(run_config):
+        with explaining_lack_of_memory(run_config.stages[0]):
             datamodules = planner.prepare_all()
         for datamodule in datamodules:
             datamodule.read_for(step=None)
@@ -36,13 +36,16 @@ def prepare(
                 print_examples(datamodule.data, datamodule.tokenizer, show, stream)
                 print(file=stream)
             warn_of_limits(datamodule.data)
-            if request.restart:
+            if run_config.restart:
                 run.stage(datamodule.stage).move_aside()
-        begun, settings = [stage for stage in request.stages if run.stage(stage).started], planner.request.settings
+        begun, settings = (
+            [stage for stage in run_config.stages if run.stage(stage).started],
+            planner.run_config.settings,
+        )
         if any(changes_since_start(read_checkpoint(run.stage(stage).last), settings, stage) for stage in begun):
             log("The run began with other settings, and keeps them. `fit --restart` with these flags starts anew.")
         else:
-            planner.request.store()
+            planner.run_config.store()
     return {datamodule.stage: datamodule.data.table for datamodule in datamodules}
 
 

@@ -15,7 +15,7 @@ from niels_gpt.config.demo import DEMO
 from niels_gpt.config.settings import parse_duration
 from niels_gpt.config.validation import check_together
 from niels_gpt.runs.folder import Run
-from niels_gpt.runs.request import Request, resolve
+from niels_gpt.runs.run_config import RunConfig, resolve
 from niels_gpt.runtime.errors import UserError
 
 
@@ -26,10 +26,10 @@ def sweep(args: argparse.Namespace) -> None:
     check_replaceable(out := user_path(args.out) if args.out else folder / "fastest.yaml")
     if args.measure >= args.timeout:
         raise UserError("--measure leaves no candidate time to finish. Give a larger --timeout.")
-    requests = {name: _request(name, args.overrides) for name in args.config or [DEMO]}
+    run_configs = {name: _run_config(name, args.overrides) for name in args.config or [DEMO]}
     from niels_gpt.autotune.sweep.running import Sweep, explain_failure  # slow, so mistakes are answered first
 
-    results = Sweep(folder, args.time, args.measure, args.timeout).run(requests, args.memory, out, args.restart)
+    results = Sweep(folder, args.time, args.measure, args.timeout).run(run_configs, args.memory, out, args.restart)
     if args.json:
         print(json.dumps(results, indent=2))
     else:
@@ -37,18 +37,22 @@ def sweep(args: argparse.Namespace) -> None:
     log(f"To train with the best: niels-gpt fit --config {out}" if results["out"] else explain_failure(results))
 
 
-def _request(config: str, overrides: list[str]) -> Request:
+def _run_config(config: str, overrides: list[str]) -> RunConfig:
     """What `fit` would make of the config in a new run."""
     with TemporaryDirectory() as empty:
-        request = resolve(config, {"stage": "pretrain", "run_dir": empty, "overrides": overrides})
-    if request.settings.auto and not request.settings.init and "d_model" not in request.config.values.get("model", {}):
+        run_config = resolve(config, {"stage": "pretrain", "run_dir": empty, "overrides": overrides})
+    if (
+        run_config.settings.auto
+        and not run_config.settings.init
+        and "d_model" not in run_config.config.values.get("model", {})
+    ):
         raise UserError(
             f"--config {config} chooses its model from the text, which a sweep has not got. Give a preset with a "
             "shape, or the pretrain/resolved_settings.json of a run that has begun."
         )
-    request.settings = request.settings.model_copy(update={"auto": False})  # the measurements are of this shape
-    check_together(request.settings, request.stages)
-    return request
+    run_config.settings = run_config.settings.model_copy(update={"auto": False})  # the measurements are of this shape
+    check_together(run_config.settings, run_config.stages)
+    return run_config
 
 
 def parse_memory(text: str) -> int:

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import torch
 
 from niels_gpt.config.flags import training_parser
-from niels_gpt.runs.request import resolve
+from niels_gpt.runs.run_config import resolve
 from niels_gpt.runtime.decoder import Answer, Decoder
 from niels_gpt.runtime.request import Request
 

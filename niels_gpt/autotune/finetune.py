@@ -15,7 +15,7 @@ from niels_gpt.config.validation import check_together, validated
 from niels_gpt.data.examples import even_picks
 from niels_gpt.data.labels import are_labels, label_key, stage_chats
 from niels_gpt.runs.checkpoint import SavedModel
-from niels_gpt.runs.request import AutoRecord, Request
+from niels_gpt.runs.run_config import AutoRecord, RunConfig
 from niels_gpt.runtime.chat_format import Message, common_prefix_length
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.distributed import parallel_devices
@@ -36,14 +36,14 @@ VALIDATION_SHARE, VALIDATION_TOKENS = 0.04, (256, 8192)
 
 
 def plan_finetuning(
-    request: Request, stage: StageName, start: SavedModel | None, spent: float = 0
-) -> tuple[Request, float | None]:
-    """The request with the choices and, for a budget in time of which `spent` seconds are gone, the speed."""
-    values = request.settings.model_dump()
-    given = {key: value for key, value in flattened(values).items() if key in request.given}
-    earlier = {key: value for key, value in request.auto.chosen.items() if key in (stage, "model")}
+    run_config: RunConfig, stage: StageName, start: SavedModel | None, spent: float = 0
+) -> tuple[RunConfig, float | None]:
+    """The run config with the choices and, for a budget in time of which `spent` seconds are gone, the speed."""
+    values = run_config.settings.model_dump()
+    given = {key: value for key, value in flattened(values).items() if key in run_config.given}
+    earlier = {key: value for key, value in run_config.auto.chosen.items() if key in (stage, "model")}
     values = without_withdrawn(values, earlier, overridden({}, given))
-    settings = validated(values).in_run(request.settings.run_dir)
+    settings = validated(values).in_run(run_config.settings.run_dir)
     assert start
     rule = _Rule(settings, stage, start, given, spent)
     rule.choose()
@@ -51,9 +51,9 @@ def plan_finetuning(
         rule.reasons.append("As you set them: " + ", ".join(f"{key}={given[key]}" for key in kept) + ".")
     values = {key: value for key, value in rule.values.items() if key not in given}
     settings = validated(overridden(settings.model_dump(), values)).in_run(settings.run_dir)
-    check_together(settings, request.stages)
-    record = AutoRecord(chosen=merged(request.auto.chosen, overridden({"auto": True}, values)), reasons=rule.reasons)
-    return replace(request, settings=settings, auto=record), rule.speed
+    check_together(settings, run_config.stages)
+    record = AutoRecord(chosen=merged(run_config.auto.chosen, overridden({"auto": True}, values)), reasons=rule.reasons)
+    return replace(run_config, settings=settings, auto=record), rule.speed
 
 
 @dataclass

@@ -11,7 +11,7 @@ from niels_gpt.config.yaml_text import yaml_text
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.data.tokenizer_training import TooLittleTextError
 from niels_gpt.runs.checkpoint import settings_of
-from niels_gpt.runs.request import Request
+from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.execution import check_disk_space, choose_execution, fit_into_memory
@@ -24,28 +24,28 @@ NEGLIGIBLE_SHARE = 0.02  # of a budget in time: if preparing the data takes no m
 
 
 class Planner:
-    """Plans a command's stages in turn. `request` gains the choices of `auto` as they are made."""
+    """Plans a command's stages in turn. `run_config` gains the choices of `auto` as they are made."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, run_config: RunConfig) -> None:
+        self.run_config = run_config
         self._datamodules: dict[str, StageDataModule] = {}
         self._only_prepares = False
 
     def plan(self, stage: str, checkpoint: dict[str, Any] | None, started: float) -> TrainingJob:
         """The job of a new stage, or of the one that `checkpoint` resumes. Its clock began at `started`."""
         start, speed = None, None
-        if checkpoint and stage == "pretrain" and (advice := outgrown(self.request, settings_of(checkpoint))):
+        if checkpoint and stage == "pretrain" and (advice := outgrown(self.run_config, settings_of(checkpoint))):
             log(advice)
-        if not checkpoint and is_open_to_auto(self.request, stage):
-            if self.request.settings.init:
-                start = starting_model(self.request.settings, stage, accept_labels=stage == "sft")
-                self.request, speed = plan_finetuning(self.request, stage, start, self._seconds_since(started))
+        if not checkpoint and is_open_to_auto(self.run_config, stage):
+            if self.run_config.settings.init:
+                start = starting_model(self.run_config.settings, stage, accept_labels=stage == "sft")
+                self.run_config, speed = plan_finetuning(self.run_config, stage, start, self._seconds_since(started))
                 self._datamodules.pop(stage, None)  # it was prepared for another batch size
             else:
                 self._size_new_model(started)
-            log("The plan:\n  " + "\n  ".join(self.request.auto.reasons))
+            log("The plan:\n  " + "\n  ".join(self.run_config.auto.reasons))
 
-        module = build_module(self.request.settings, stage, checkpoint, start)
+        module = build_module(self.run_config.settings, stage, checkpoint, start)
         execution = choose_execution(module.settings, stage, checkpoint)
         cast_frozen_weights(module.model, execution.precision, checkpoint and checkpoint["state_dict"])
         if not self._only_prepares:  # before hours go into the data
@@ -65,15 +65,15 @@ class Planner:
     def prepare_all(self) -> list[StageDataModule]:
         """The data that each of the stages would have if it began now."""
         self._only_prepares = True
-        return [self.plan(self.request.stages[0], None, clock.now()).datamodule, *self._datamodules.values()]
+        return [self.plan(self.run_config.stages[0], None, clock.now()).datamodule, *self._datamodules.values()]
 
     def _size_new_model(self, started: float) -> None:
         """Build the tokenizer and the caches for the whole budget, then size the model for what is left of it."""
-        sizer, datamodule = ModelSizer(self.request), self._datamodule("pretrain")
+        sizer, datamodule = ModelSizer(self.run_config), self._datamodule("pretrain")
 
         def prepare_data() -> None:
-            self.request = sizer.request_for(plan := sizer.plan())
-            datamodule.settings = self.request.settings
+            self.run_config = sizer.config_for(plan := sizer.plan())
+            datamodule.settings = self.run_config.settings
             datamodule.prepare(None, model_config(datamodule.settings), plan.tokens_per_second)
 
         try:
@@ -88,48 +88,48 @@ class Planner:
         budget, spent = datamodule.options.time, self._seconds_since(started)
         if budget and spent > budget * NEGLIGIBLE_SHARE:
             sizer.keep_tokenizer(datamodule.settings)
-            self.request = sizer.request_for(plan := sizer.plan(spent))
-            datamodule.resize(self.request.settings, plan.tokens_per_second)
+            self.run_config = sizer.config_for(plan := sizer.plan(spent))
+            datamodule.resize(self.run_config.settings, plan.tokens_per_second)
 
     def _prepare_later_stages(self, stage: str, tokenizer: TextTokenizer, config: ModelConfig) -> None:
         """Read their data now, so that a fault in it does not wait for hours of training."""
         for later in self._stages_after(stage):
-            if self._only_prepares or not self.request.run.stage(later).started:
+            if self._only_prepares or not self.run_config.run.stage(later).started:
                 datamodule = self._datamodule(later)
                 datamodule.prepare(tokenizer, config)
                 tokenizer = datamodule.tokenizer
 
     def _datamodule(self, stage: str) -> StageDataModule:
-        return self._datamodules.setdefault(stage, DATA_MODULES[stage](self.request.settings))
+        return self._datamodules.setdefault(stage, DATA_MODULES[stage](self.run_config.settings))
 
     def _stages_after(self, stage: str) -> list[str]:
-        return self.request.stages[self.request.stages.index(stage) + 1 :]
+        return self.run_config.stages[self.run_config.stages.index(stage) + 1 :]
 
     def _seconds_since(self, started: float) -> float:
         return 0.0 if self._only_prepares else clock.now() - started
 
 
-def is_open_to_auto(request: Request, stage: str) -> bool:
+def is_open_to_auto(run_config: RunConfig, stage: str) -> bool:
     """Whether `auto` plans the stage. It plans new pretraining, and each new stage of a run that has `init`."""
-    settings, is_new = request.settings, request.starts_anew(stage) or not request.run.stage(stage).started
+    settings, is_new = run_config.settings, run_config.starts_anew(stage) or not run_config.run.stage(stage).started
     return settings.auto and is_new and bool(settings.stage(stage).sources if settings.init else stage == "pretrain")
 
 
-def with_choices(request: Request) -> Request:
-    """The request with the plan of `auto` for its first stage, for which all of the budget is ahead."""
-    settings, stage = request.settings, request.stages[0]
-    if not is_open_to_auto(request, stage):
-        return request
+def with_choices(run_config: RunConfig) -> RunConfig:
+    """The run config with the plan of `auto` for its first stage, for which all of the budget is ahead."""
+    settings, stage = run_config.settings, run_config.stages[0]
+    if not is_open_to_auto(run_config, stage):
+        return run_config
     if settings.init:
-        return plan_finetuning(request, stage, starting_model(settings, stage, accept_labels=stage == "sft"))[0]
-    sizer = ModelSizer(request)
-    return sizer.request_for(sizer.plan())
+        return plan_finetuning(run_config, stage, starting_model(settings, stage, accept_labels=stage == "sft"))[0]
+    sizer = ModelSizer(run_config)
+    return sizer.config_for(sizer.plan())
 
 
-def show_plan(request: Request, stream: TextIO | None) -> dict[str, Any]:
+def show_plan(run_config: RunConfig, stream: TextIO | None) -> dict[str, Any]:
     """Print the plan, and the settings in the form of a config file. Nothing is written."""
-    request = with_choices(request)
-    values = request.settings.model_dump(exclude_defaults=True, exclude={"auto"})
+    run_config = with_choices(run_config)
+    values = run_config.settings.model_dump(exclude_defaults=True, exclude={"auto"})
     if stream:
-        stream.writelines([*(f"# {printable(reason)}\n" for reason in request.auto.reasons), yaml_text(values)])
-    return {"reasons": request.auto.reasons, "settings": values}
+        stream.writelines([*(f"# {printable(reason)}\n" for reason in run_config.auto.reasons), yaml_text(values)])
+    return {"reasons": run_config.auto.reasons, "settings": values}

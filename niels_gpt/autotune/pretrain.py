@@ -17,7 +17,7 @@ from niels_gpt.data.sources import BYTES_PER_TOKEN, published_bytes, read_source
 from niels_gpt.data.sources.kinds import KINDS, kind_of
 from niels_gpt.data.sources.records import Dropped
 from niels_gpt.data.tokenizer_store import kept_tokenizer
-from niels_gpt.runs.request import AutoRecord, Request
+from niels_gpt.runs.run_config import AutoRecord, RunConfig
 
 TIMINGS = 2  # of the plan for a guessed speed and, if its real speed calls for another model, of that one
 OUTGROWN = 4  # times the earlier budget
@@ -26,17 +26,19 @@ OUTGROWN = 4  # times the earlier budget
 class ModelSizer:
     """Measures the machine and the text once, and plans as often as more is known."""
 
-    def __init__(self, request: Request) -> None:
-        settings, self.request = request.settings, request
-        named = {*request.auto.given, *request.overridden, *flattened(request.config.values)}
+    def __init__(self, run_config: RunConfig) -> None:
+        settings, self.run_config = run_config.settings, run_config
+        named = {*run_config.auto.given, *run_config.overridden, *flattened(run_config.config.values)}
         self.given = {key: value for key, value in flattened(settings.model_dump()).items() if key in named}
         self.fixed: dict[str, Any] = {}  # what the tokenizer has settled
-        if (settings.data_dir or not request.restart) and (tokenizer := kept_tokenizer(settings.data_folder, settings)):
+        if (settings.data_dir or not run_config.restart) and (
+            tokenizer := kept_tokenizer(settings.data_folder, settings)
+        ):
             self.fixed["tokenizer.vocab_size"] = tokenizer.vocab_size
         self._text_sizes, self._text_bytes = text_sizes(settings), 0.0
         self.machine = guessed_machine(settings)
         # A run is measured once, so that `prepare` and `fit` come to the same plan.
-        if known := not request.restart and request.auto.flops.get(self.machine.name):
+        if known := not run_config.restart and run_config.auto.flops.get(self.machine.name):
             self.machine = replace(self.machine, flops=known)
         timed = None
         for _ in range(0 if known else TIMINGS):
@@ -46,7 +48,7 @@ class ModelSizer:
 
     def plan(self, spent: float = 0.0) -> Plan:
         """`spent` is the seconds of the budget that are gone."""
-        rule = Rule(self.machine, self.request.settings.pretrain, self.fixed | self.given, spent)
+        rule = Rule(self.machine, self.run_config.settings.pretrain, self.fixed | self.given, spent)
         enough = rule.wanted_text_bytes()
         while self._text_bytes < enough and (more := next(self._text_sizes, None)) is not None:
             self._text_bytes += more
@@ -61,34 +63,34 @@ class ModelSizer:
         """Later plans must suit the tokenizer that has been trained with these settings."""
         self.fixed |= flattened(settings.tokenizer.model_dump(include={"vocab_size", "sample_bytes"}), "tokenizer.")
 
-    def request_for(self, plan: Plan) -> Request:
+    def config_for(self, plan: Plan) -> RunConfig:
         flops, chosen = {self.machine.name: self.machine.flops}, overridden({"auto": True}, plan.values)
         record = AutoRecord(flops=flops, given=sorted(self.given), chosen=chosen, reasons=plan.reasons)
-        return replace(self.request, settings=self._settings(plan), auto=record)
+        return replace(self.run_config, settings=self._settings(plan), auto=record)
 
     def _settings(self, plan: Plan) -> Settings:
-        settings = self.request.settings
+        settings = self.run_config.settings
         kept = overridden({"auto": True}, self.given)  # whatever else an earlier plan chose takes its default again
-        values = without_withdrawn(settings.model_dump(), self.request.auto.chosen, kept)
+        values = without_withdrawn(settings.model_dump(), self.run_config.auto.chosen, kept)
         settings = validated(overridden(values, plan.values)).in_run(settings.run_dir)
-        check_together(settings, self.request.stages)
+        check_together(settings, self.run_config.stages)
         return settings
 
 
-def outgrown(request: Request, began_with: Settings) -> str | None:
+def outgrown(run_config: RunConfig, began_with: Settings) -> str | None:
     """What a new plan would be, if pretraining now has many times the budget that its model was chosen for."""
-    old, new = began_with.pretrain, request.settings.pretrain
+    old, new = began_with.pretrain, run_config.settings.pretrain
     grown = any(now and now >= OUTGROWN * (then or 0) for then, now in ((old.time, new.time), (old.steps, new.steps)))
-    if not (grown and request.auto.flops):
+    if not (grown and run_config.auto.flops):
         return None
-    size, model = ModelSizer(request).plan().size, request.settings.model
+    size, model = ModelSizer(run_config).plan().size, run_config.settings.model
     if size.width <= model.d_model:
         return None
     budget = f"--time {math.ceil(new.time / 60)}m" if new.time else f"--steps {new.steps}"
     return (
         f"This run keeps its {model.n_layers} layers of width {model.d_model}, which were chosen for a far smaller "
         f"budget. A new plan would take {size.layers} of width {size.width}, and end better. To start that one:\n"
-        f"  niels-gpt fit --run-dir {shlex.quote(str(request.run.path))} --stage pretrain --restart {budget}"
+        f"  niels-gpt fit --run-dir {shlex.quote(str(run_config.run.path))} --stage pretrain --restart {budget}"
     )
 
 

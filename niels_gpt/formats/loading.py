@@ -13,7 +13,7 @@ from niels_gpt.formats.model_folder import HUB_ID, ModelFolder
 from niels_gpt.formats.reproduction import with_reproductions
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
 from niels_gpt.runs.folder import RUNS, Run, checkpoint_of
-from niels_gpt.runs.lineage import objection
+from niels_gpt.runs.lineage import export_blocker
 from niels_gpt.runs.provenance import TASK_FILE, checked_provenance
 from niels_gpt.runtime.errors import UserError, library_reading, read_json_object
 
@@ -38,7 +38,7 @@ def open_model(
             raise UserError(f"{name} is a {path.suffix} file. Give {_KINDS}.")
         _keeps_its_format(enable_thinking, name)
         saved = saved_model(checkpoint := read_checkpoint(path), path)
-        if chosen and (problem := objection(Run(path.parent.parent), path, checkpoint)):
+        if chosen and (problem := export_blocker(Run(path.parent.parent), path, checkpoint)):
             if strict:
                 raise UserError(f"{problem}\nTo use this checkpoint as it is, give --model {path}")
             log(problem)

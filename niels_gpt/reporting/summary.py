@@ -20,8 +20,8 @@ from niels_gpt.reporting.history import History, read_histories
 from niels_gpt.reporting.page import write_report
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
 from niels_gpt.runs.folder import Run
-from niels_gpt.runs.lineage import objection
-from niels_gpt.runs.request import Request
+from niels_gpt.runs.lineage import export_blocker
+from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runs.scores import Outcome
 from niels_gpt.runtime.errors import UserError, read_json_object
 from niels_gpt.runtime.precision import find_device
@@ -34,11 +34,11 @@ ENOUGH_STEPS, MOST_PASSES = 100, 4
 XZ_SEEN_TOKENS, XZ_SCORED_TOKENS = 200_000, 16_384
 
 
-def summarise_stage(request: Request, stage: str, summary: dict[str, Any], stream: TextIO | None) -> None:
+def summarise_stage(run_config: RunConfig, stage: str, summary: dict[str, Any], stream: TextIO | None) -> None:
     """Try out a stage that has just finished, write the report, and print the stage's line."""
-    run = request.run
+    run = run_config.run
     if not run.report.is_file():  # finishing a stage has deleted it
-        try_out(request, stage)
+        try_out(run_config, stage)
         try:
             write_report([run], run.report)
             log(f"Report: {run.report}")
@@ -55,10 +55,10 @@ def summarise_stage(request: Request, stage: str, summary: dict[str, Any], strea
         )
 
 
-def try_out(request: Request, stage: str) -> None:
+def try_out(run_config: RunConfig, stage: str) -> None:
     """Write the stage's outcome, for the checkpoint that stands for it."""
-    folder = request.run.stage(stage)
-    takes_last = STAGES[stage].starts_from and request.settings.export.checkpoint == "last"
+    folder = run_config.run.stage(stage)
+    takes_last = STAGES[stage].starts_from and run_config.settings.export.checkpoint == "last"
     path = folder.last if takes_last else folder.best
     try:
         saved = saved_model(checkpoint := read_checkpoint(path), path)
@@ -67,7 +67,7 @@ def try_out(request: Request, stage: str) -> None:
         if STAGES[stage].content == "text":
             outcome["xz_bits_per_byte"] = _xz_bits_per_byte(data, saved.tokenizer)
         else:
-            saved.model.to(find_device(request.settings.device))
+            saved.model.to(find_device(run_config.settings.device))
             outcome["answers"] = _answers(saved, data, checkpoint["tally"]["tokens"])
         write_json(folder.outcome, Outcome.model_validate(outcome).model_dump(exclude_none=True))
     except Exception as error:  # whatever went wrong, the next stage must still train
@@ -131,7 +131,7 @@ def _refusal(run: Run) -> str | None:
     """Why the commands that take this run would refuse its model."""
     try:
         path = run.final_checkpoint()
-        return objection(run, path, read_checkpoint(path))
+        return export_blocker(run, path, read_checkpoint(path))
     except UserError as error:
         return str(error).rstrip(".")
 

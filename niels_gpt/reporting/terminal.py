@@ -10,7 +10,7 @@ from niels_gpt.config.stages import STAGES
 from niels_gpt.data.display import print_table, warn_of_limits
 from niels_gpt.reporting.findings import FEW_STEPS
 from niels_gpt.reporting.summary import larger_time
-from niels_gpt.runs.request import Request
+from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.training.distributed import world_size
 from niels_gpt.training.lora import describe_parameters
 from niels_gpt.training.trainer import TrainingJob
@@ -18,12 +18,12 @@ from niels_gpt.training.trainer import TrainingJob
 LEAST_SHARE_IN_STEPS = 0.25  # with less, a budget in time has bought next to nothing
 
 
-def describe_job(job: TrainingJob, request: Request, spent: float) -> None:
+def describe_job(job: TrainingJob, run_config: RunConfig, spent: float) -> None:
     """Show the data, the device and the budget, of which `spent` seconds are gone."""
     module, data, execution = job.module, job.datamodule.data, job.execution
     assert module
-    asked, shape = request.settings.model_dump(), module.model.config.to_dict()
-    for section, _, name in (key.partition(".") for key in request.overridden):
+    asked, shape = run_config.settings.model_dump(), module.model.config.to_dict()
+    for section, _, name in (key.partition(".") for key in run_config.overridden):
         if section in ("model", "tokenizer") and name in shape and asked[section][name] not in (None, shape[name]):
             log(f"--set {section}.{name}={asked[section][name]} has no effect: the starting model has {shape[name]}.")
     print_table(data, sys.stderr)

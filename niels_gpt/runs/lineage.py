@@ -52,7 +52,7 @@ def is_stale(run: Run, stage: StageName) -> bool:
     return is_stale(run, parent)
 
 
-def objection(run: Run, path: Path, checkpoint: dict[str, Any]) -> str | None:
+def export_blocker(run: Run, path: Path, checkpoint: dict[str, Any]) -> str | None:
     """Say why `checkpoint`, which stands for its stage at `path`, should not be taken for the run's result.
 
     The text names the cure and has no full stop. It names any earlier model that can be used instead.

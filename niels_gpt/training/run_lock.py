@@ -10,30 +10,30 @@ from niels_gpt.config.stages import STAGES
 from niels_gpt.data.display import preview_sources
 from niels_gpt.formats.loading import open_model
 from niels_gpt.runs.lineage import check_can_start
-from niels_gpt.runs.request import Request
+from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.precision import choose_precision
 
 
 @contextmanager
-def working_on(request: Request) -> Iterator[None]:
+def working_on(run_config: RunConfig) -> Iterator[None]:
     """Make the quick checks, move aside a run that restarts, and take the lock."""
-    run, settings, first = request.run, request.settings, request.stages[0]
+    run, settings, first = run_config.run, run_config.settings, run_config.stages[0]
     choose_precision(settings.device, settings.precision)
-    for stage in request.stages:
-        if request.starts_anew(stage) or not (run.stage(stage).started or run.stage(stage).best.exists()):
+    for stage in run_config.stages:
+        if run_config.starts_anew(stage) or not (run.stage(stage).started or run.stage(stage).best.exists()):
             preview_sources(settings, stage)
     if not run.exists():
         check_can_start(run, first, settings.init)
     parent = STAGES[first].starts_from
-    if request.restart and run.exists() and (not parent or (settings.init and not run.stage(parent).path.exists())):
-        _move_run_aside(request)
+    if run_config.restart and run.exists() and (not parent or (settings.init and not run.stage(parent).path.exists())):
+        _move_run_aside(run_config)
     with locked(run.path, "run", wait=False):
         yield
 
 
-def _move_run_aside(request: Request) -> None:
-    run, settings = request.run, request.settings
+def _move_run_aside(run_config: RunConfig) -> None:
+    run, settings = run_config.run, run_config.settings
     sources = [
         source for stage in map(settings.stage, STAGES) for source in (stage.sources | stage.val_sources).values()
     ]
@@ -46,4 +46,4 @@ def _move_run_aside(request: Request) -> None:
         pass  # no other command works there. Windows cannot rename a folder while the lock in it is held
     log(f"Moved the earlier run to {move_aside(run.path)}")
     run.path.mkdir()
-    request.store()  # they came in part from the run that has gone
+    run_config.store()  # they came in part from the run that has gone

@@ -16,7 +16,7 @@ from niels_gpt.autotune.sweep.workload import Workload
 from niels_gpt.common.clock import keeping_awake
 from niels_gpt.common.console import log
 from niels_gpt.common.storage import locked, move_aside, write_json
-from niels_gpt.runs.request import Request
+from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runtime.errors import UserError
 
 DEFAULT_SECONDS = 8 * 3600.0
@@ -41,8 +41,8 @@ class Sweep:
         self.budget, self.seconds = budget, budget or DEFAULT_SECONDS  # the second is what the estimate is for
         self.measure_seconds, self.timeout = measure_seconds, timeout
 
-    def run(self, requests: dict[str, Request], memory: int | None, out: Path, restart: bool) -> dict[str, Any]:
-        """The results, as `--json` prints them. `requests` are by the config's name."""
+    def run(self, run_configs: dict[str, RunConfig], memory: int | None, out: Path, restart: bool) -> dict[str, Any]:
+        """The results, as `--json` prints them. `run_configs` are by the config's name."""
         with locked(self.folder, "sweep", wait=False), keeping_awake():
             if restart and self.path.exists():
                 log(f"Moved the earlier measurements to {move_aside(self.path)}")
@@ -50,18 +50,18 @@ class Sweep:
             if self.store.trials:
                 log(f"Reusing what applies of the {len(self.store.trials)} measurements in {self.path}")
             (self.folder / "logs").mkdir(exist_ok=True)
-            machine = self._machine({request.settings.device for request in requests.values()})
+            machine = self._machine({run_config.settings.device for run_config in run_configs.values()})
             free = machine.free_memory_bytes
             if memory and memory > free:
                 log(f"Only {free / 1e9:.1f} GB of memory are free, so that is the cap.")
             self.memory_cap = min(memory or int(free * DEFAULT_MEMORY_SHARE), free)
 
-            benches = [Bench(self, name, each, Workload(each.settings, machine)) for name, each in requests.items()]
+            benches = [Bench(self, name, each, Workload(each.settings, machine)) for name, each in run_configs.items()]
             ranking = [(bench.row(candidate), bench, candidate) for bench in benches for candidate in bench.search()]
             ranking.sort(key=lambda entry: [-entry[0].get(key, 0) for key in ("estimated_tokens", "tokens_per_second")])
             best, bench, candidate = ranking[0]
             if works := best["status"] == "ok":
-                self._write(out, bench.request, candidate)
+                self._write(out, bench.run_config, candidate)
         return {
             "machine": machine.model_dump(),
             "seconds": self.seconds,
@@ -84,10 +84,10 @@ class Sweep:
             self.store.machines[found.identity] = found
         return self.store.machines[found.identity]
 
-    def _write(self, out: Path, request: Request, candidate: Candidate) -> None:
+    def _write(self, out: Path, run_config: RunConfig, candidate: Candidate) -> None:
         """Without `--time`, the config keeps its own budget."""
         budget = {"pretrain.time": self.budget, "pretrain.steps": None, "pretrain.epochs": None} if self.budget else {}
-        write_config(out, request.settings, candidate.settings() | budget)
+        write_config(out, run_config.settings, candidate.settings() | budget)
         if candidate.compile and not budget:
             log("The config compiles, which may not pay in a run of minutes. Give --time to rank for a shorter run.")
 
@@ -103,13 +103,13 @@ class Bench:
 
     sweep: Sweep
     name: str
-    request: Request
+    run_config: RunConfig
     workload: Workload
     trials: dict[Candidate, Trial] = field(default_factory=dict)
 
     def search(self) -> list[Candidate]:
         """The candidates that were tried. What `--set` names is not varied."""
-        settings, rows, named = self.request.settings, self.workload.rows, self.request.overridden
+        settings, rows, named = self.run_config.settings, self.workload.rows, self.run_config.overridden
         options, precisions = settings.pretrain, self.workload.machine.precisions
         size = "pretrain.micro_batch_size" in named and options.micro_batch_size
         Search(

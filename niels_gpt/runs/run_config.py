@@ -61,7 +61,7 @@ class _Stored(BaseModel):
 
 
 @dataclass
-class Request:
+class RunConfig:
     run: Run
     stages: list[StageName]
     restart: bool
@@ -79,8 +79,8 @@ class Request:
             return self.restart
         return read_json_object(folder.resolved_settings)[stage].get("continues") != earlier
 
-    def for_stage(self, stage: StageName) -> "Request":
-        """The request as it holds when `stage` has its turn. A stage that has started keeps its seed and its model."""
+    def for_stage(self, stage: StageName) -> "RunConfig":
+        """The config as it holds when `stage` has its turn. A stage that has started keeps its seed and its model."""
         values, own = self.settings.model_dump(), self.run.stage(stage).resolved_settings
         if stage != self.stages[0] and own.exists():
             kept = flattened({key: value for key, value in read_config(str(own)).items() if key in KEPT_BY_A_STAGE})
@@ -101,7 +101,7 @@ class Request:
             write_json(self.run.settings_file, values)
 
 
-def resolve(config: PathLike | None, flags: Flags) -> Request:
+def resolve(config: PathLike | None, flags: Flags) -> RunConfig:
     """The settings of a command, as they hold for its first stage."""
     check_flags(flags)
     name, restart, overrides = os.fspath(config or ""), bool(flags.get("restart")), overrides_of(flags)
@@ -148,7 +148,7 @@ def resolve(config: PathLike | None, flags: Flags) -> Request:
     auto = stored.auto if settings.auto else AutoRecord()
     changed = {key for key, value in flattened(settings.model_dump()).items() if before.get(key) != value}
     set_keys = list(flattened(overrides))
-    return Request(run, stages, restart, settings, set_keys, changed | {*set_keys}, given, record, auto)
+    return RunConfig(run, stages, restart, settings, set_keys, changed | {*set_keys}, given, record, auto)
 
 
 def _chats_are_unasked_for(settings: Settings, named: set[str]) -> bool:
