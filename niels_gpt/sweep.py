@@ -27,7 +27,7 @@ def sweep(args: argparse.Namespace) -> None:
     if args.measure >= args.timeout:
         raise UserError("--measure leaves no candidate time to finish. Give a larger --timeout.")
     run_configs = {name: _run_config(name, args.overrides) for name in args.config or [DEMO]}
-    from niels_gpt.autotune.sweep.running import Sweep, explain_failure  # slow, so mistakes are answered first
+    from niels_gpt.autotune.sweep.runner import Sweep, explain_failure  # slow, so mistakes are answered first
 
     results = Sweep(folder, args.time, args.measure, args.timeout).run(run_configs, args.memory, out, args.restart)
     if args.json:

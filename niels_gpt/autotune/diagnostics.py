@@ -28,8 +28,7 @@ from niels_gpt.runtime.self_check import decoding_fault
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.batch import MicroBatch, collate_padded
 from niels_gpt.training.callbacks.self_check import needs_explicit_mask
-from niels_gpt.training.flops import flops_per_token, peak_flops
-from niels_gpt.training.measure import time_step
+from niels_gpt.training.measure import flops_per_token, peak_flops, time_step
 from niels_gpt.training.model_setup import eager_mode
 from niels_gpt.training.module_state import library_versions
 from niels_gpt.training.precision import choose_precision, precisions_to_try

@@ -19,7 +19,7 @@ from niels_gpt.runs.run_config import AutoRecord, RunConfig
 from niels_gpt.runtime.chat_format import Message, common_prefix_length
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.distributed import parallel_devices
-from niels_gpt.training.flops import flops_per_token
+from niels_gpt.training.measure import flops_per_token
 from niels_gpt.training.speed import block_flops_per_second
 
 SURVEYED_CHATS, ENCODED_CHATS = 50_000, 100

@@ -15,7 +15,7 @@ from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.execution import check_disk_space, choose_execution, fit_into_memory
-from niels_gpt.training.frozen import cast_frozen_weights
+from niels_gpt.training.lora import cast_frozen_weights
 from niels_gpt.training.model_setup import starting_model
 from niels_gpt.training.stages import DATA_MODULES, build_module
 from niels_gpt.training.trainer import TrainingJob

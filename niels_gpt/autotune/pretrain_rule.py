@@ -1,6 +1,7 @@
-"""From a machine, an amount of text and a budget to settings, each with its reason. Nothing here measures or stores.
+"""From a machine, an amount of text and a budget to a model's size and settings, each with its reason.
 
-Each table runs from our own measurements at its small end to published values at its large end: see docs/hardware.md.
+Nothing here measures or stores. Each table runs from our own measurements at its small end to published values at its
+large end: see docs/hardware.md.
 """
 
 import math
@@ -9,13 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from niels_gpt.autotune.machine import Machine
-from niels_gpt.autotune.size import DEPTHS, WIDTH_PER_LAYER, Size
 from niels_gpt.common.console import format_duration
 from niels_gpt.config.settings import PretrainSettings
-from niels_gpt.training.measure import meta_model, peak_bytes
+from niels_gpt.runtime.config import ModelConfig
+from niels_gpt.training.measure import flops_per_token, meta_model, peak_bytes
 from niels_gpt.training.optim import OPTIMIZERS
 
+WIDTH_PER_LAYER = 64  # nanochat's
+SMALL_DEPTH = 6  # up to here the head is a large part of the work, and runs are short enough for the speed-ups
+DEPTHS = (*range(1, SMALL_DEPTH), *range(SMALL_DEPTH, 33, 2))
+SMALL_ROPE_THETA = 100_000.0  # leaves enough low RoPE frequencies for the induction head to match tokens on
+TILE = 128  # a GPU's attention and matrix products are at their best on multiples of this
+DRAWN_ROWS_PER_CHANNEL, OWN_ROWS_PER_CHANNEL = 2, 6  # the second is an estimate, since batches grow with the width
 # Between two entries the logarithms are interpolated. Beyond the ends, the nearest entry holds.
 LEAST_TOKENS_PER_BLOCK_PARAMETER = {2: 0.2, 3: 4.0, 6: 8.0, 12: 12.0}  # by depth
 BATCH_TOKENS = {1e5: 512, 3e5: 1024, 1e6: 2048, 1e7: 4096, 1e9: 2**18, 1e10: 2**20}  # by the tokens of the run
@@ -38,6 +44,48 @@ SFT_NEGATIVES = 2048  # with as few as in pretraining, the whole softmax was bet
 EMBEDDING_BETAS = [0.8, 0.995]  # a rare token's row must remember the size of its last gradient
 DECAY_TIMESCALE = 0.5  # the share of a run over which weight decay forgets an update
 BLOCK_DECAY, EMBEDDING_DECAY = (0.9, 120), (0.3, 40)  # on repeated text, that takes so many epochs, and at least steps
+
+
+class Size:
+    def __init__(self, depth: int) -> None:
+        self.depth, self.small = depth, depth <= SMALL_DEPTH
+        self.layers = max(2, depth)  # one layer cannot copy from its context
+        self.width = WIDTH_PER_LAYER * depth
+        self.head_dim = WIDTH_PER_LAYER if self.small or self.width % TILE else TILE
+        multiple = 32 if self.small else TILE
+        self.feed_forward = round(self.width * 8 / 3 / multiple) * multiple
+        self.context = 512 if self.small else 1024 if depth < 12 else 2048
+        self.vocabulary = 32_000  # given enough text and time
+        self.negatives = max(256, DRAWN_ROWS_PER_CHANNEL * self.width) if self.small else None
+        self.block_parameters = self.layers * self.width * (4 * self.width + 3 * self.feed_forward)
+        self.config = ModelConfig.from_dict(self.model_settings() | {"vocab_size": self.vocabulary}, "The plan")
+
+    def flops_per_token(self, head_rows: int | None = None) -> int:
+        sampled = self.negatives and self.negatives + OWN_ROWS_PER_CHANNEL * self.width
+        return flops_per_token(self.config, head_rows or sampled or self.vocabulary, self.context)
+
+    def model_settings(self) -> dict[str, Any]:
+        return {
+            "n_layers": self.layers,
+            "d_model": self.width,
+            "n_heads": self.width // self.head_dim,
+            "d_ff": self.feed_forward,
+            "max_seq_len": self.context,
+            "tie_embeddings": False,
+        } | ({"rope_theta": SMALL_ROPE_THETA} if self.small else {})
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    kind: str  # cpu, cuda or mps
+    flops: float  # of one device, in whole steps
+    memory_bytes: int  # of one
+    devices: int = 1
+
+    @property
+    def total_flops(self) -> float:
+        return self.flops * (1 if self.kind == "cpu" else self.devices)  # CPU ranks share the cores
 
 
 @dataclass

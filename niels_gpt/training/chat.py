@@ -6,7 +6,7 @@ from niels_gpt.evaluation.questions import task_of
 from niels_gpt.runs.provenance import ChatTask
 from niels_gpt.runtime.chat_format import ChatFormat
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training.frozen import embeddings_dominate, freeze_embeddings
+from niels_gpt.training.lora import embeddings_dominate, freeze_embeddings
 from niels_gpt.training.module import StageModule
 
 TWIN_DISTANCE = 0.25  # as a share of the usual distance between rows

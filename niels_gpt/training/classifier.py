@@ -6,6 +6,7 @@ training leaves out the work on those.
 
 import math
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,22 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
+from niels_gpt.common.console import log
 from niels_gpt.config.settings import Settings
 from niels_gpt.data.label_pieces import with_label_pieces
 from niels_gpt.data.labels import MAX_LABELS, new_labels, stage_chats
+from niels_gpt.evaluation.answering import Answerer, fit_calibration
+from niels_gpt.evaluation.novelty import fit_novelty
+from niels_gpt.evaluation.questions import cached_questions, validation_questions
 from niels_gpt.runs.checkpoint import SavedModel
-from niels_gpt.runs.provenance import ChatTask
+from niels_gpt.runs.provenance import ChatTask, NoveltyModel
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT, SwiGLU
 from niels_gpt.training.batch import MicroBatch
+from niels_gpt.training.callbacks.base import StepCallback
 from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.chat import ChatModule
-from niels_gpt.training.frozen import PartlyFrozenGPT, freeze_embeddings, split_weight
+from niels_gpt.training.lora import PartlyFrozenGPT, freeze_embeddings, split_weight
 from niels_gpt.training.model_setup import starting_model
 from niels_gpt.training.optim import Recipe, default_recipe
 
@@ -36,6 +42,7 @@ MEAN_GAIN = 20.0  # so that the mean outweighs the last token
 # and the head reads it as a label's turn or the stop's. So a specialist stops, however little it has trained.
 TURN, LABEL_WEIGHT, STOP_WEIGHT = 0, 60.0, -400.0
 TRAINED_ROWS, COUNTED_TOKENS = 8192, 2**22  # of the embedding: those of the commonest tokens
+NOVELTY_ROWS, NOVELTY_TOKENS = 1000, 16_384  # the most training data that the novelty model is fitted on
 
 
 class ClassifierModule(ChatModule):
@@ -219,3 +226,34 @@ def _detach_turn(_: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 def _with_turn(x: Tensor, turn: Tensor | float) -> Tensor:
     """`x`, with the turn channel taken from `turn`."""
     return x.where(torch.arange(x.size(-1), device=x.device) != TURN, turn)
+
+
+class LabelAccuracy(StepCallback):
+    """Adds `val_exact_match`, which then chooses the best checkpoint, and fits the model's confidence.
+
+    The loss would choose worse: it rises with a few sure mistakes while ever more rows come out right.
+    """
+
+    def on_validation_end(self, *_: Any) -> None:
+        module, trainer = self.module, self.trainer
+        if not (trainer.global_step and module.val_metrics and isinstance(module, ClassifierModule)):
+            return
+        with module.eager():
+            measured = trainer.strategy.broadcast(self._measure() if trainer.is_global_zero else None)
+        assert measured
+        module.val_metrics["val_exact_match"], module.state.calibration, module.state.novelty = measured
+
+    def _measure(self) -> tuple[float, tuple[float, float], NoveltyModel]:
+        """The accuracy on held-out rows, the calibration on them, and the novelty model."""
+        module, data, tokenizer = self.module, self.module.datamodule.data, self.module.datamodule.tokenizer
+        answerer = Answerer(SavedModel(module.model, tokenizer), module.precision.profile)
+        held_out = validation_questions(data, tokenizer, module.datamodule.eval_tokens)
+        said = answerer(held_out)
+        right = [one.text in asked.answers for asked, one in zip(held_out, said, strict=True)]
+        share, step = fmean(right), self.trainer.global_step
+        log(f"{module.stage} step {step:,}: right on {share:.1%} of {len(right):,} held-out rows")
+
+        affordable = int(NOVELTY_TOKENS / fmean(len(question.prompt) for question in held_out))
+        trained = cached_questions(data.train, tokenizer, min(NOVELTY_ROWS, affordable + 1))
+        novelty = fit_novelty(answerer.label_states(trained), answerer.label_states(held_out))
+        return share, fit_calibration([one.confidence or 0 for one in said], right), novelty

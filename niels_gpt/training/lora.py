@@ -1,11 +1,16 @@
-"""LoRA: train a low-rank correction beside each frozen matrix."""
+"""Training few of the weights: LoRA adapters, frozen embeddings, and storing what is frozen in BF16."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training.frozen import freeze_embeddings
+
+HUGE_VOCABULARY = 2**18
 
 
 class LoRALinear(nn.Module):
@@ -38,3 +43,79 @@ def describe_parameters(module: nn.Module) -> str:
     added = sum(weight.numel() for name, weight in weights.items() if name.endswith(("lora_a", "lora_b", ".0.rows")))
     size = f"{sum(map(torch.numel, weights.values())) - added:,} parameters"
     return f"{size}, and {added:,} that LoRA trains" if any(name.endswith("lora_a") for name in weights) else size
+
+
+class TrainedRows(nn.Module):
+    """A learned offset for a few rows of a frozen embedding. Training avoids `forward`, which copies the weight."""
+
+    ids: Tensor
+
+    def __init__(self, ids: list[int], width: int) -> None:
+        super().__init__()
+        self.register_buffer("ids", torch.tensor(sorted(ids)))
+        self.rows = nn.Parameter(torch.zeros(len(ids), width))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.index_add(0, self.ids, self.rows.to(weight.dtype))
+
+    def extend(self, ids: list[int]) -> None:
+        """Let further rows learn. Call it before the optimizer is made."""
+        earlier, self.ids = self.ids, self.ids.new_tensor(sorted({*ids, *self.ids.tolist()}))
+        rows = self.rows.new_zeros(len(self.ids), self.rows.size(1))
+        self.rows = nn.Parameter(rows.index_copy_(0, torch.searchsorted(self.ids, earlier), self.rows.detach()))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if len(ids := state_dict.get(f"{prefix}ids", self.ids)) != len(self.ids):  # as many rows as were trained
+            self.ids, self.rows = (
+                self.ids.new_empty(len(ids)),
+                nn.Parameter(self.rows.new_empty(len(ids), self.rows.size(1))),
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def embeddings_dominate(model: GPT) -> bool:
+    """Whether a huge vocabulary takes most of the weights, as in Gemma 3 270M."""
+    blocks, whole = (sum(map(torch.numel, part.parameters())) for part in (model.blocks, model))
+    return model.config.vocab_size >= HUGE_VOCABULARY and 2 * blocks < whole
+
+
+def freeze_embeddings(model: GPT, trained_ids: list[int]) -> None:
+    """Freeze the embedding and the head, except for the rows of `trained_ids`."""
+    for layer in filter(None, (model.tok_emb, model.lm_head)):
+        layer.requires_grad_(False)
+        if trained_ids:
+            parametrize.register_parametrization(layer, "weight", TrainedRows(trained_ids, model.config.d_model))
+    if trained_ids:
+        model.__class__ = PartlyFrozenGPT
+
+
+def split_weight(layer: Any) -> tuple[Tensor, TrainedRows | None]:
+    """The stored weight of an embedding or a head, and the trained rows that are to be added to it, if any."""
+    if parametrize.is_parametrized(layer) and isinstance(trained := layer.parametrizations.weight[-1], TrainedRows):
+        return layer.parametrizations.weight.original, trained
+    return layer.weight, None
+
+
+class PartlyFrozenGPT(GPT):
+    """Adds the trained rows after the lookup, so that the whole embedding is never copied."""
+
+    def embed(self, ids: Tensor) -> Tensor:
+        weight, trained = split_weight(self.tok_emb or self.lm_head)
+        assert trained
+        places = torch.searchsorted(trained.ids, ids.contiguous()).clamp(max=len(trained.ids) - 1)
+        return F.embedding(ids, weight) + F.embedding(places, trained.rows) * (trained.ids[places] == ids)[..., None]
+
+
+def cast_frozen_weights(model: GPT, precision: str, coming: Mapping[str, Tensor] | None = None) -> None:
+    """Store them in BF16 if the step computes in it and they came in it. `coming` are weights about to be loaded."""
+    for name, weight in model.named_parameters("model"):
+        if weight.dim() == 2 and not weight.requires_grad:
+            values = (coming or {}).get(name, weight)
+            exact = precision == "bf16" and (values.dtype == torch.bfloat16 or values.equal(values.bfloat16().float()))
+            weight.data = weight.data.to(torch.bfloat16 if exact else torch.float32)
+    if split_weight(model.lm_head)[0].dtype == torch.bfloat16 and not model.lm_head._forward_pre_hooks:
+        model.lm_head.register_forward_pre_hook(_as_its_weight)  # so that the model also runs without autocast
+
+
+def _as_its_weight(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].type_as(split_weight(head)[0])

@@ -12,7 +12,7 @@ from niels_gpt.data.packing import IGNORE_INDEX
 from niels_gpt.evaluation.log_probs import row_chunks
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.batch import MicroBatch
-from niels_gpt.training.frozen import TrainedRows, split_weight
+from niels_gpt.training.lora import TrainedRows, split_weight
 
 VOCABULARY_SLICE = 16_384
 

@@ -22,7 +22,7 @@ from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.amp import PrecisionConfig
-from niels_gpt.training.frozen import cast_frozen_weights
+from niels_gpt.training.lora import cast_frozen_weights
 
 
 def starting_model(settings: Settings, stage: str, accept_labels: bool = False) -> SavedModel | None:

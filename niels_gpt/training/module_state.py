@@ -27,8 +27,7 @@ from niels_gpt.runtime.model import GPT
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.batch import StepTotals
 from niels_gpt.training.datamodule import StageDataModule
-from niels_gpt.training.frozen import cast_frozen_weights
-from niels_gpt.training.lora import describe_parameters
+from niels_gpt.training.lora import cast_frozen_weights, describe_parameters
 from niels_gpt.training.optim import Recipe, is_our_optimizer
 
 LIBRARIES = ("torch", "lightning", "sentencepiece", "tokenizers", "safetensors", "numpy", "datasets")

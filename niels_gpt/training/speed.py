@@ -14,8 +14,7 @@ from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError, read_json_object
 from niels_gpt.runtime.precision import find_device
 from niels_gpt.training.distributed import parallel_devices
-from niels_gpt.training.flops import flops_per_token
-from niels_gpt.training.measure import meta_model, time_step
+from niels_gpt.training.measure import flops_per_token, meta_model, time_step
 from niels_gpt.training.precision import stage_precision
 
 COMPILE_FROM_SECONDS, COMPILE_FROM_STEPS = 600, 2000

@@ -1,7 +1,12 @@
 """Training one stage on this rank: the callbacks, the Lightning Trainer, and its `fit`."""
 
+import logging
 import math
-from collections.abc import Sequence
+import signal
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,22 +26,19 @@ from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.precision import find_device
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.callbacks.cadence import Cadence
-from niels_gpt.training.callbacks.checkpoint import RunCheckpoint
+from niels_gpt.training.callbacks.checkpoint import AtomicCheckpointIO, RunCheckpoint
 from niels_gpt.training.callbacks.divergence import DivergenceGuard
-from niels_gpt.training.callbacks.labels import LabelAccuracy
-from niels_gpt.training.callbacks.metrics import MetricsWriter
+from niels_gpt.training.callbacks.logs import MetricsWriter, SampleWriter
 from niels_gpt.training.callbacks.progress import Progress
-from niels_gpt.training.callbacks.samples import SampleWriter
 from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.callbacks.self_check import SelfCheck
 from niels_gpt.training.callbacks.signals import GracefulStop
-from niels_gpt.training.checkpoint_io import AtomicCheckpointIO
+from niels_gpt.training.classifier import LabelAccuracy
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.distributed import RankEnvironment
 from niels_gpt.training.execution import Execution
 from niels_gpt.training.loggers import open_loggers
 from niels_gpt.training.module import StageModule
-from niels_gpt.training.quiet import quiet_lightning
 from niels_gpt.training.stages import build_module
 
 
@@ -69,7 +71,6 @@ class TrainingJob:
         return module
 
 
-@quiet_lightning()
 def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], distributed: bool) -> dict[str, Any]:
     """Train to the end of the budget, whose clock began at `started`, and return the summary. Every rank calls this."""
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
@@ -94,7 +95,7 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
         checkpoint,
         Cadence(checkpoint, stop, guard),  # decides when to validate, save and stop
     ]
-    with open_loggers(settings, job.folder, job.first_step, rank) as loggers:
+    with _quiet_lightning(), open_loggers(settings, job.folder, job.first_step, rank) as loggers:
         trainer = Trainer(
             accelerator=precision.device.type,
             devices=[torch.cuda.current_device()] if precision.device.type == "cuda" else 1,
@@ -136,3 +137,21 @@ def _fit_or_resume(trainer: Trainer, module: StageModule, job: TrainingJob) -> N
             f"{job.folder.last} holds training state that cannot be restored ({error!r:.200}). "
             f"Put the run's own file back, or start anew with {restart_flags(module.stage)}."
         ) from None
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Silence Lightning's tips, and leave logging, signal handlers and the random state as they were."""
+    with warnings.catch_warnings(), torch.random.fork_rng([]), ExitStack() as undo:
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        if threading.current_thread() is threading.main_thread():  # after Ctrl-C, Lightning would ignore the next
+            undo.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+        try:
+            yield
+        except SystemExit as stop:  # Lightning's answer to Ctrl-C is to end the process
+            if isinstance(stop.__context__, KeyboardInterrupt):
+                raise stop.__context__ from None
+            raise

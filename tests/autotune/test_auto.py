@@ -12,12 +12,9 @@ import torch
 import yaml
 from helpers import before_step, chats, command, documents, read_json, weights, write_chats, write_documents
 
-from niels_gpt.autotune import machine as measuring
 from niels_gpt.autotune import pretrain
-from niels_gpt.autotune.machine import Machine
 from niels_gpt.autotune.planner import Planner
-from niels_gpt.autotune.pretrain_rule import Rule
-from niels_gpt.autotune.size import Size
+from niels_gpt.autotune.pretrain_rule import Machine, Rule, Size
 from niels_gpt.common.clock import clock
 from niels_gpt.config.settings import PretrainSettings, Settings
 from niels_gpt.training.execution import rows_within, usual_micro_batch_size
@@ -40,7 +37,7 @@ def size_of(settings):
 def speed(monkeypatch):
     def set_speed(flops):
         monkeypatch.setattr(pretrain, "measure_step", lambda settings: flops / size_of(settings).flops_per_token())
-        monkeypatch.setattr(measuring, "device_memory", lambda device: 80 * 2**30)
+        monkeypatch.setattr(pretrain, "device_memory", lambda device: 80 * 2**30)
 
     set_speed(7e10)
     return set_speed
@@ -111,7 +108,7 @@ def test_the_step_that_is_timed_is_the_planned_one_and_compiled_if_the_run_will_
         timed.append((config.d_model, options.sampled_softmax, compiled))
         return SimpleNamespace(tokens_per_second=5e11 / Size(config.d_model // 64).flops_per_token())
 
-    monkeypatch.setattr(measuring, "time_step", time_step)
+    monkeypatch.setattr(pretrain, "time_step", time_step)
     monkeypatch.setattr("niels_gpt.training.speed.find_device", lambda name: torch.device("cuda"))
     for time, compiled in (("1h", True), ("2m", False)):
         settings, _ = dry_run(tmp_path / "run", "--time", time)
@@ -128,10 +125,10 @@ def test_the_timed_step_has_as_many_different_tokens_as_a_real_one(vocabulary, w
 
 def test_the_speed_counts_the_window_that_is_trained_and_not_a_longer_context(monkeypatch):
     monkeypatch.setattr(
-        measuring, "time_step", lambda _, options, *rest: SimpleNamespace(tokens_per_second=options.seq_len)
+        pretrain, "time_step", lambda _, options, *rest: SimpleNamespace(tokens_per_second=options.seq_len)
     )
     values = {"device": "cpu", "model": {"max_seq_len": 8192}, "pretrain": {"batch_size": 1}}
-    assert measuring.measure_step(Settings.model_validate(values)) == 2048
+    assert pretrain.measure_step(Settings.model_validate(values)) == 2048
 
 
 def test_the_plan_is_for_the_time_that_preparing_has_left_and_a_stage_without_any_says_so(

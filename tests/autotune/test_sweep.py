@@ -13,12 +13,10 @@ from helpers import TINY, command, read_json, sets
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from niels_gpt.autotune.sweep import running as sweeping
+from niels_gpt.autotune.sweep import runner as sweeping
 from niels_gpt.autotune.sweep.isolation import isolated
-from niels_gpt.autotune.sweep.measuring import measure_candidate
-from niels_gpt.autotune.sweep.records import Candidate, Machine, Measurement
-from niels_gpt.autotune.sweep.search import Search, micro_batch_sizes
-from niels_gpt.autotune.sweep.workload import Workload
+from niels_gpt.autotune.sweep.measure import Workload, measure_candidate
+from niels_gpt.autotune.sweep.search import Candidate, Machine, Measurement, Search, micro_batch_sizes
 from niels_gpt.config.files import parse_yaml
 from niels_gpt.config.settings import ModelSettings, PretrainSettings, Settings
 from niels_gpt.config.yaml_text import yaml_text

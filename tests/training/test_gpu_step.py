@@ -15,10 +15,10 @@ from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.model import GPT, Block
 from niels_gpt.training import amp
 from niels_gpt.training.batch import MicroBatch
-from niels_gpt.training.callbacks import metrics
+from niels_gpt.training.callbacks import logs
 from niels_gpt.training.callbacks.base import StepCallback
-from niels_gpt.training.flops import published_peak_flops
 from niels_gpt.training.losses import _compiled_errors
+from niels_gpt.training.measure import published_peak_flops
 from niels_gpt.training.speedups import bf16_residual
 
 SHAPE = {"vocab_size": 50, "n_layers": 1, "d_model": 32, "n_heads": 4, "n_kv_heads": 2, "d_ff": 64, "max_seq_len": 64}
@@ -116,7 +116,7 @@ def test_losses_that_are_read_late_still_stop_a_run_before_it_saves(fit, tmp_pat
 
 
 def test_the_share_of_the_peak_counts_the_products_that_torch_counts(fit, tmp_path, monkeypatch):
-    monkeypatch.setattr(metrics, "peak_flops", lambda precision: 1e10)
+    monkeypatch.setattr(logs, "peak_flops", lambda precision: 1e10)
     fit("run", *PRETRAIN, "--steps", 3)
     model = GPT(
         ModelConfig.from_dict(read_json(tmp_path / "run/pretrain/resolved_settings.json")["record"]["model"], "")

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from niels_gpt.formats.loading import open_model
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training import execution, frozen, speed
+from niels_gpt.training import execution, lora, speed
 from niels_gpt.training.execution import rows_within
 from niels_gpt.training.lora import add_adapters
 from niels_gpt.training.losses import summed_loss
@@ -49,13 +49,13 @@ def with_lora(config):
     """As if it had come in BF16."""
     add_adapters(model := GPT(config), 16, [1, 2])
     came = {name: weight.bfloat16() for name, weight in model.named_parameters("model")}
-    frozen.cast_frozen_weights(model, "bf16", came)
+    lora.cast_frozen_weights(model, "bf16", came)
     return model
 
 
 def peak_of_a_pass(model, tokens):
     """Besides the weights."""
-    ids, (head, correction) = torch.zeros(1, tokens, dtype=torch.long), frozen.split_weight(model.lm_head)
+    ids, (head, correction) = torch.zeros(1, tokens, dtype=torch.long), lora.split_weight(model.lm_head)
     with Allocations(model.parameters()) as allocations:
         with torch.autocast("cpu"):
             loss = summed_loss(model.hidden_states(ids), head, ids, trained_rows=correction)
@@ -85,7 +85,7 @@ def test_lora_on_a_large_model_fits_what_a_small_device_has_free(device, memory)
 def test_a_huge_head_takes_less_in_a_pass_than_its_own_weights():
     with FakeTensorMode():
         model = with_lora(replace(SMOLLM2_1_7B, vocab_size=2**18, n_layers=1, d_model=640, d_ff=2048))
-        assert frozen.embeddings_dominate(model)
+        assert lora.embeddings_dominate(model)
         assert peak_of_a_pass(model, 1024) < 2**18 * 640 * 2
 
 
@@ -122,7 +122,7 @@ def test_frozen_weights_stay_in_bf16_through_a_resume_and_the_checkpoint_alone_e
     module, ids = SFTModule.load_from_checkpoint(tmp_path / "last.ckpt"), torch.arange(20)[None]
     exported = open_model(str(tmp_path / "bundle")).model(ids)
     torch.testing.assert_close(exported, module.model(ids), atol=1e-4, rtol=0)
-    frozen.cast_frozen_weights(module.model, "bf16")
+    lora.cast_frozen_weights(module.model, "bf16")
     torch.testing.assert_close(exported, module.model(ids).float(), atol=0.2, rtol=0)  # without autocast
 
 
@@ -135,8 +135,8 @@ def test_the_rows_that_learn_get_the_gradient_that_the_whole_table_would_give_th
     torch.manual_seed(0)
     model, ids = GPT(replace(SMOLLM2_1_7B, vocab_size=9, n_layers=1, d_model=32, head_dim=2, d_ff=8)), torch.arange(9)
     targets, table = ids.roll(-1).where(ids != 4, -100), model.lm_head.weight
-    frozen.freeze_embeddings(tuned := deepcopy(model), [1, 5])
-    head, correction = frozen.split_weight(tuned.lm_head)
+    lora.freeze_embeddings(tuned := deepcopy(model), [1, 5])
+    head, correction = lora.split_weight(tuned.lm_head)
     with torch.no_grad():
         table[[1, 5]] += correction.rows.normal_(std=0.1)
     F.cross_entropy(model(ids[None])[0], targets, reduction="sum").backward()
@@ -146,7 +146,7 @@ def test_the_rows_that_learn_get_the_gradient_that_the_whole_table_would_give_th
 
 
 def test_tables_that_take_most_of_the_weights_learn_only_their_new_control_rows(tmp_path, chat_file, monkeypatch):
-    monkeypatch.setattr(frozen, "HUGE_VOCABULARY", 100)
+    monkeypatch.setattr(lora, "HUGE_VOCABULARY", 100)
     start = open_model(str(base := base_model(tmp_path / "base")))
     for name, rows in (("null", sorted(start.untrained_ids)), ("false", list(range(start.model.config.vocab_size)))):
         tuned = open_model(str(fine_tune(tmp_path / name, base, chat_file, 2, {"sft.freeze_embeddings": name}))).model

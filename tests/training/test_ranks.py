@@ -23,7 +23,7 @@ from niels_gpt.fit import main
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training import optimizer
 from niels_gpt.training.distributed import Place, launched_place, process_group
-from niels_gpt.training.workers import run_in_workers
+from niels_gpt.training.launcher import run_in_workers
 
 STAGES = ("pretrain", "sft")
 PATIENCE_SECONDS = 600  # past this, it hangs

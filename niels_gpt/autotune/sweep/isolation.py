@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from niels_gpt.autotune.sweep.records import Status
+from niels_gpt.autotune.sweep.search import Status
 from niels_gpt.common.memory import is_out_of_memory
 
 POLL_SECONDS = 0.02
@@ -27,7 +27,7 @@ def isolated(function: Callable[[], Any], log: Path, timeout: float, max_residen
     """What the process prints goes to `log`, which is kept only after an error."""
     # A server that has done the imports of `fit` saves seconds for each candidate. On macOS, forking is not safe.
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    context.set_forkserver_preload(["niels_gpt.autotune.planner", "niels_gpt.autotune.sweep.measuring"])
+    context.set_forkserver_preload(["niels_gpt.autotune.planner", "niels_gpt.autotune.sweep.measure"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(function, sender, log))
     process.start()

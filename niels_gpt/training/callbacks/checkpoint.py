@@ -1,13 +1,18 @@
-"""The checkpoints and the summary of a run's stage."""
+"""Writing the checkpoints and the summary of a run's stage."""
 
 import math
 import os
 import shutil
+from pathlib import Path
 from typing import Any
+
+import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 from niels_gpt.common.console import log
 from niels_gpt.common.storage import atomic_write, move_aside, write_json
 from niels_gpt.runs.resuming import mark_finished
+from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.callbacks.base import State, StepCallback
 from niels_gpt.training.callbacks.divergence import DivergedError, DivergenceGuard
 from niels_gpt.training.callbacks.schedule import Schedule
@@ -101,3 +106,19 @@ class RunCheckpoint(StepCallback):
             "padding_fraction": state.padding / (state.tokens + state.padding),
             "skipped_steps": int(state.skipped_steps),
         }
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Saves atomically. Lightning's own goes through the system's temp folder, and swallows a PermissionError."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(Path(path)) as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
+                    raise UserError(f"A checkpoint cannot hold a {unsafe[0]}. Keep a callback's state to plain values.")
+        except (OSError, RuntimeError) as error:  # torch wraps a failed write in the second
+            cause = error if isinstance(error, OSError) else error.__context__ or error
+            raise OSError(f"Could not write {path} ({cause}). The earlier checkpoints are intact") from None

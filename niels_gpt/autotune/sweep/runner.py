@@ -1,4 +1,4 @@
-"""A sweep from start to end: the machine, each config's candidates, the ranking and the config for `fit`."""
+"""A sweep from start to end: the machine, each config's candidates, and the ranking."""
 
 import hashlib
 import time
@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from niels_gpt.autotune.sweep.isolation import isolated
-from niels_gpt.autotune.sweep.measuring import measure_candidate, measure_machine
+from niels_gpt.autotune.sweep.measure import Workload, measure_candidate, measure_machine
 from niels_gpt.autotune.sweep.output import write_config
-from niels_gpt.autotune.sweep.records import Candidate, Machine, Status, Store, Trial
-from niels_gpt.autotune.sweep.search import Search, micro_batch_sizes
-from niels_gpt.autotune.sweep.workload import Workload
+from niels_gpt.autotune.sweep.search import Candidate, Machine, Search, Status, Store, Trial, micro_batch_sizes
 from niels_gpt.common.clock import keeping_awake
 from niels_gpt.common.console import log
 from niels_gpt.common.storage import locked, move_aside, write_json

@@ -1,17 +1,67 @@
-"""Timing the steps, and writing `metrics.jsonl`."""
+"""Writing `metrics.jsonl` and `samples.jsonl`."""
 
+import json
+import math
 import operator
-from typing import Any
+import os
+from contextlib import suppress
+from typing import Any, ClassVar
+
+from pydantic import NonNegativeInt, TypeAdapter
 
 from niels_gpt.common.clock import clock
+from niels_gpt.common.console import log
 from niels_gpt.common.memory import peak_memory_bytes
+from niels_gpt.common.storage import sync
+from niels_gpt.config.settings import ChatSettings
+from niels_gpt.evaluation.questions import Question, cached_questions
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.generation import greedy_ids
 from niels_gpt.training.batch import MicroBatch
-from niels_gpt.training.callbacks.jsonl_logger import JsonlLogger
+from niels_gpt.training.callbacks.base import StepCallback
 from niels_gpt.training.callbacks.schedule import Schedule
-from niels_gpt.training.flops import flops_per_token, peak_flops
-from niels_gpt.training.frozen import split_weight
+from niels_gpt.training.lora import split_weight
+from niels_gpt.training.measure import flops_per_token, peak_flops
 
 LOGGED_BY_THE_MODULE = ("step", "train_loss", "lr", "grad_norm")
+
+
+class JsonlLogger(StepCallback):
+    """Appends JSON Lines to a log, which a resume cuts back to its checkpoint. CSVLogger would delete it."""
+
+    name: ClassVar[str]  # of the file in a `StageFolder`
+    size = 0
+
+    def on_fit_start(self, *_: Any) -> None:
+        self.path = getattr(self.claim_folder(), self.name)
+        if self.path.exists() and not self.path.is_file():
+            raise UserError(f"{self.path} is a folder, a pipe or a device, where a log belongs. Remove it.")
+        if self.trainer.is_global_zero:
+            with self.path.open("a+b") as file:
+                file.seek(0)
+                self.size = file.truncate(file.read(min(self.size, self.path.stat().st_size)).rfind(b"\n") + 1)
+
+    def append(self, entry: dict[str, Any]) -> None:
+        entry = entry | {
+            key: None for key, value in entry.items() if isinstance(value, float) and not math.isfinite(value)
+        }
+        try:
+            with self.path.open("ab") as file:
+                file.write(json.dumps(entry).encode() + b"\n")
+        except OSError as error:
+            with suppress(OSError):
+                os.truncate(self.path, self.size)  # a full disk takes part of a line
+            error.filename = str(self.path)
+            raise
+        self.size = self.path.stat().st_size
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.size:  # so that a checkpoint never counts on lines that a power cut would lose
+            sync(self.path)
+        return {f"{self.name}_size": self.size}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.size = TypeAdapter(NonNegativeInt).validate_python(state_dict[f"{self.name}_size"])
 
 
 class MetricsWriter(JsonlLogger):
@@ -104,3 +154,31 @@ class MetricsWriter(JsonlLogger):
             logger.log_metrics(
                 {k: v for k, v in others.items() if not (line["step"] and k.startswith("val_"))}, line["step"]
             )
+
+
+class SampleWriter(JsonlLogger):
+    """After each validation, the greedy continuation of each of `sample_prompts`."""
+
+    name = "samples"
+
+    def on_validation_end(self, *_: Any) -> None:
+        module, step = self.module, self.trainer.global_step
+        if not (self.trainer.is_global_zero and self.trainer.state.fn == "fit" and module.val_metrics):
+            return
+        for number, (ids, prompt, *_rest) in enumerate(self._questions()):
+            if (cap := min(module.options.sample_tokens, module.model.config.max_seq_len - len(ids))) < 1:
+                continue
+            with module.eager():
+                answer = greedy_ids(module.model, ids, cap, module.stop_id, module.precision.profile)
+            text = module.datamodule.tokenizer.decode(answer)
+            self.append({"step": step, "prompt": prompt, "text": text})
+            if number == 0 and step:
+                log(f"  {prompt[:100]!r} -> {text[:100]!r}")
+
+    def _questions(self) -> list[Question]:
+        """A user's own chats are tried with held-out ones of theirs, unless they name prompts."""
+        data, prompts = self.module.datamodule, self.module.options.sample_prompts
+        own = {name: part for name, part in data.data.val.items() if data.data.listed[name].path}
+        if own and isinstance(self.module.options, ChatSettings) and prompts == ChatSettings().sample_prompts:
+            return cached_questions(own, data.tokenizer, len(prompts))
+        return [Question(self.module.prompt_ids(prompt), prompt) for prompt in prompts]
