@@ -178,6 +178,7 @@ class SFTSettings(ChatSettings):
     task: bool = False  # `auto` then aims at accuracy on this one job, at the cost of all others
     label_layers: Size | None = None  # train a specialist for labels, of so many of the starting model's layers
     best_by: Literal["loss", "exact_match"] = "loss"
+    added: list[SourceName] = []  # the sources that joined a finished stage, oldest first. Their answers win
     continues: Annotated[str, StringConstraints(pattern=r"^sft\.old-\d+$")] | None = None  # an earlier stage's folder
 
 

@@ -40,11 +40,11 @@ def refuse_another_job(settings: Settings, added: Collection[str]) -> None:
 
 
 def drop_replaced_answers(options: StageSettings, caches: dict[str, Cache], splits: dict[str, Split]) -> None:
-    """Where the user's files hold the same prompt, take out of `splits` the answers that the last does not give.
+    """Where sources hold the same prompt, take out of `splits` the answers that the last does not give.
 
     That holds for further chats, and for a specialist. Other chats may well give one prompt several answers.
     """
-    if not (isinstance(options, SFTSettings) and (options.continues or options.label_layers)):
+    if not (isinstance(options, SFTSettings) and (options.added or options.label_layers)):
         return
     names = [name for name in options.sources if name in caches]
     groups, counts = np.unique(
@@ -52,7 +52,7 @@ def drop_replaced_answers(options: StageSettings, caches: dict[str, Cache], spli
     )
     exchanges = {name: list(_last_exchanges(caches[name], groups[counts > 1])) for name in names}
     latest: dict[bytes, set[bytes]] = {}
-    for name in (name for name in names if options.sources[name].path):
+    for name in (name for name in names if options.label_layers or name in options.added):
         own: dict[bytes, set[bytes]] = {}
         for _, prompt, answer in exchanges[name]:
             own.setdefault(prompt, set()).add(answer)

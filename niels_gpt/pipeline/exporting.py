@@ -15,7 +15,7 @@ from niels_gpt.formats.bundle.exporting import export_bundle
 from niels_gpt.formats.hf.adapter_export import export_adapter
 from niels_gpt.formats.hf.exporting import TORCH_DTYPES, export_transformers
 from niels_gpt.formats.loading import open_model
-from niels_gpt.formats.model_card import PRIVATE_WARNING
+from niels_gpt.formats.model_card import PRIVATE_WARNING, labels_notice
 from niels_gpt.formats.weights import tensor_map
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.folder import Run, StageFolder, checkpoint_of
@@ -61,6 +61,8 @@ def export(
     check_scores(measured, saved, path)
     if holds_private_data(saved.provenance):
         log(PRIVATE_WARNING)
+    if notice := labels_notice(saved):
+        log(notice)
     folder = user_path(out or ("bundle" if format == "bundle" else f"bundle-{format}"))
     origin = _origin(path)
     if format == "bundle":

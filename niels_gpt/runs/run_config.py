@@ -118,6 +118,7 @@ def resolve(config: PathLike | None, flags: Flags) -> RunConfig:
         preset = validated(record.values).model_dump()
         for each in STAGES.keys() - started:
             values[each] |= {key: preset[each][key] for key in SOURCE_LISTS}
+        values["sft"]["added"] = values["sft"]["added"] if "sft" in started else []
     earlier_chats = deepcopy(values["sft"]["sources"])
     apply_data_flags(values, flags)
     same_start = earlier_init in (values["init"], values["init"] and absolute_path(values["init"]))
@@ -144,7 +145,7 @@ def resolve(config: PathLike | None, flags: Flags) -> RunConfig:
     if not settings.auto or started:  # else its choices come first
         check_together(settings, stages)
     if adds and not any(source["path"] in named_paths for source in earlier_chats.values()):
-        refuse_another_job(settings, [each for each in settings.sft.sources if each not in earlier_chats])
+        refuse_another_job(settings, [each for each in settings.sft.added if each not in earlier_chats])
     auto = stored.auto if settings.auto else AutoRecord()
     changed = {key for key, value in flattened(settings.model_dump()).items() if before.get(key) != value}
     set_keys = list(flattened(overrides))
@@ -172,6 +173,7 @@ def _adds_chats(run: Run, sft: Values, earlier: Values, restart: bool) -> bool:
     elif new and finished and not moved:
         free = (f"chats-{number}" for number in count(2) if f"chats-{number}" not in earlier)
         sft["sources"] = earlier | {next(free) if name in earlier else name: source for name, source in new.items()}
+        sft["added"] += [name for name in sft["sources"] if name not in earlier]
         for source in new.values():
             source |= _same_columns(source, earlier)
         names = (f"sft.old-{number}" for number in count(1 + int((sft["continues"] or "-0").rpartition("-")[2])))

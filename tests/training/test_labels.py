@@ -129,6 +129,19 @@ def test_a_later_table_corrects_the_earlier_one(trained, tmp_path):
     assert [row["prediction"] for row in predictions(run, changed, tmp_path)].count("refunds") >= 10
 
 
+def test_corrections_hold_for_a_model_that_writes_and_after_a_restart(chat_run, tmp_path):
+    rows = [(f"{word}?", f"It is {word}.") for word in WORDS[:20]]
+    first, second = write_table(tmp_path / "a.csv", rows), write_table(tmp_path / "b.csv", [(rows[0][0], "No.")])
+    flags = "--stage", "sft", "--init", chat_run, "--run-dir", tmp_path / "run", "--steps", 1, *tiny()
+    command("fit", *flags, "--chat", first)
+    for more in (["--chat", second], ["--restart"]):
+        assert "answers that a later source changes: 1" in command("fit", *flags, *more).err
+
+
+def test_an_export_says_that_it_holds_labels(trained, tmp_path):
+    assert "3 labels" in command("export", "--run-dir", trained / "run", "--out", tmp_path / "bundle").err
+
+
 def test_a_table_of_another_job_is_refused_and_the_run_stays_as_it_was(trained, tmp_path):
     run = shutil.copytree(trained / "run", tmp_path / "run")
     reviews = write_table(tmp_path / "reviews.csv", [(f"{w} {n}", ["good", "bad"][n]) for w in THINGS for n in (0, 1)])

@@ -90,8 +90,8 @@ def write_tokenizer(saved: SavedModel, folder: Path) -> None:
 def write_readme(saved: SavedModel, folder: Path, usage: str, scores: Scores | None, library_name: str) -> None:
     front_matter = yaml.safe_dump({"library_name": library_name, **_front_matter(saved)})
     (folder / "README.md").write_bytes(f"---\n{front_matter}---\n\n{usage}\n{model_card(saved, scores)}".encode())
-    if saved.task:
-        labels = saved.tokenizer.chat_format.labels  # a template cannot hold them
+    labels = saved.tokenizer.chat_format.labels  # a template cannot hold them
+    if saved.task or labels:
         (folder / TASK_FILE).write_bytes(json_bytes(saved.task | ({"label_ids": labels} if labels else {})))
 
 
