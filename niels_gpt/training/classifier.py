@@ -78,7 +78,7 @@ class ClassifierModule(ChatModule):
 
     def default_callbacks(self) -> list[Callback]:
         """No speed-ups: the pooled residual is too large for BF16."""
-        return [Schedule()]
+        return [Schedule(), LabelAccuracy()]
 
     def default_recipe(self) -> Recipe:
         options, config = (

@@ -33,7 +33,6 @@ from niels_gpt.training.callbacks.progress import Progress
 from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.callbacks.self_check import SelfCheck
 from niels_gpt.training.callbacks.signals import GracefulStop
-from niels_gpt.training.classifier import LabelAccuracy
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.distributed import RankEnvironment
 from niels_gpt.training.execution import Execution
@@ -88,7 +87,6 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
         *user_callbacks,
         stop,
         guard,
-        LabelAccuracy(),
         MetricsWriter(),
         Progress(),
         SampleWriter(),
