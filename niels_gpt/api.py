@@ -6,13 +6,13 @@ A user's mistake raises `ValueError`. Heavy libraries are imported only when the
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Unpack
 
 from niels_gpt.common.paths import PathLike, Paths, as_strings, user_path
 from niels_gpt.config.flags import Flags
 from niels_gpt.config.settings import Settings, SourceSettings
+from niels_gpt.export import export as export
 from niels_gpt.fit import fit as fit
 from niels_gpt.prepare import prepare as prepare
 from niels_gpt.runs.run_config import resolve
@@ -39,22 +39,6 @@ def load_settings(config: PathLike | None = None, **flags: Unpack[Flags]) -> Set
             run_config.run.path.mkdir(parents=True, exist_ok=True)
             run_config.store()
     return run_config.settings
-
-
-def export(
-    *,
-    run_dir: PathLike | None = None,
-    model: PathLike | None = None,
-    out: PathLike | None = None,
-    format: str = "bundle",
-    dtype: str | None = None,
-    scores: PathLike | None = None,
-    max_new_tokens: int | None = None,
-) -> Path:
-    """Write a model as a folder that runs without the trainer, and return that folder."""
-    from niels_gpt.pipeline.exporting import export
-
-    return export(_text(run_dir), _text(model), _text(out), format, dtype, _text(scores), max_new_tokens)
 
 
 def evaluate(

@@ -15,7 +15,7 @@ def chat(args: argparse.Namespace) -> None:
     if isinstance(args.max_new_tokens, str) or args.max_new_tokens == 0:
         raise UserError("--max-new-tokens must be a whole number, 1 or more.")
     sampling = sampling_of(args)
-    from niels_gpt.formats.loading import open_model
+    from niels_gpt.formats.load import open_model
     from niels_gpt.runs.folder import Run
     from niels_gpt.runtime.conversation import Conversation, talk
     from niels_gpt.runtime.decoder import Decoder

@@ -1,35 +1,156 @@
 """Write a model as a folder that runs without the trainer."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from niels_gpt import api
 from niels_gpt.common.cli import run_command
-from niels_gpt.common.console import printable
+from niels_gpt.common.console import log, printable
+from niels_gpt.common.paths import PathLike, user_path
+from niels_gpt.runs.folder import Run, StageFolder, checkpoint_of
+from niels_gpt.runtime.errors import UserError
+
+if TYPE_CHECKING:
+    from niels_gpt.runs.checkpoint import SavedModel
+    from niels_gpt.runs.scores import Scores
+
+DTYPES = {
+    "bundle": ["f32"],
+    "transformers": ["f32", "f16", "bf16"],
+    "gguf": ["f32", "f16", "bf16", "q8_0", "q4_0"],
+    "peft": ["f32"],
+}
+ROUNDING_TOKENS = 8192  # both losses are of the same tokens, so a few show their difference
 
 
-def export(args: argparse.Namespace) -> None:
-    print(printable(str(api.export(**vars(args)))))
+def export(
+    *,
+    run_dir: PathLike | None = None,
+    model: PathLike | None = None,
+    out: PathLike | None = None,
+    format: str = "bundle",
+    dtype: str | None = None,
+    scores: PathLike | None = None,
+    max_new_tokens: int | None = None,
+) -> Path:
+    """Write a model as a folder that runs without the trainer, and return that folder."""
+    dtype = dtype or "f32"
+    _check_format(format, dtype, max_new_tokens)
+    if run_dir and model:
+        raise UserError("Give either --run-dir or --model, not both.")
+    name = os.fspath(model or run_dir or Run.newest().path)
+    path = user_path(name)
+    if run_dir and not checkpoint_of(path):
+        raise UserError(f"{run_dir} is not a run directory. Give the one that `fit` used, or use --model.")
+
+    # These imports take seconds, so `--help` and a mistake in the flags are answered before them.
+    from niels_gpt.formats.bundle import export_bundle
+    from niels_gpt.formats.hf.writer import export_adapter, export_transformers
+    from niels_gpt.formats.load import open_model
+    from niels_gpt.formats.model_card import PRIVATE_WARNING, labels_notice
+    from niels_gpt.runs.provenance import holds_private_data
+    from niels_gpt.runs.scores import read_scores
+
+    measured = None if scores is None else read_scores(user_path(scores))
+    saved = open_model(name, strict=True, for_export=True)
+    _check_scores(measured, saved, path)
+    if holds_private_data(saved.provenance):
+        log(PRIVATE_WARNING)
+    if notice := labels_notice(saved):
+        log(notice)
+
+    folder, run = user_path(out or ("bundle" if format == "bundle" else f"bundle-{format}")), _run_of(path)
+    if format == "bundle":
+        saved.model.config = replace(saved.model.config, max_new_tokens=max_new_tokens)
+        export_bundle(saved, folder, measured, run)
+    elif format == "transformers":
+        export_transformers(saved, folder, measured, run, dtype)
+    elif format == "peft":
+        export_adapter(saved, checkpoint_of(path) or path, folder, measured, run)
+    else:
+        from niels_gpt.formats.gguf.writer import export_gguf  # only this format needs the `gguf` library
+
+        export_gguf(saved, folder, dtype, measured, run)
+    if dtype != "f32":
+        log(_rounding_cost(saved, path, format, dtype))
+    return folder
+
+
+def _check_format(format: str, dtype: str, max_new_tokens: int | None) -> None:
+    if format not in DTYPES:
+        raise UserError(f"--format must be one of {', '.join(DTYPES)}, not {format!r}.")
+    if dtype not in DTYPES[format]:
+        if others := " or ".join(name for name in DTYPES if dtype in DTYPES[name]):
+            raise UserError(f"This --dtype is for --format {others}; {format} takes {', '.join(DTYPES[format])}.")
+        raise UserError(f"--dtype must be one of {', '.join(DTYPES[format])}, not {dtype!r}.")
+    if max_new_tokens is not None and format != "bundle":
+        raise UserError("--max-new-tokens is for bundles. The other formats have no cap.")
+
+
+def _check_scores(scores: "Scores | None", saved: "SavedModel", path: Path) -> None:
+    """Refuse the scores of other weights. Without any, point to those that the run keeps."""
+    from niels_gpt.evaluation.training_data import stage_folder
+    from niels_gpt.runs.provenance import weights_sha256
+    from niels_gpt.runs.scores import kept_files
+
+    if scores is None:  # they are not added unasked, since an export depends on its checkpoint and its options alone
+        for stage in saved.stages[-1:]:
+            if kept := kept_files(stage_folder(path, stage["stage"])).get(stage["figures"]["steps"]):
+                log(f"To put this checkpoint's task scores on its model card, add --scores {kept}")
+    elif scores.weights_sha256 != weights_sha256(saved.model):
+        raise UserError(
+            "The scores were measured on other weights than these: another model, or another step of this one. "
+            "Run `evaluate --json` again, with the model that you export."
+        )
+
+
+def _run_of(path: Path) -> Run | None:
+    """Return the run that `path` is, or whose stage or checkpoint it is. Its untouched exports may be replaced."""
+    stage = StageFolder.named_by(path.resolve())
+    run = stage.run if stage else Run(path)
+    return run if run.settings_file.exists() else None
+
+
+def _rounding_cost(saved: "SavedModel", path: Path, format: str, dtype: str) -> str:
+    """Round the weights of `saved` in place, and say what that does to the validation loss of its last stage."""
+    from niels_gpt.evaluation.held_out import TRAINED_ON, from_run
+    from niels_gpt.evaluation.scoring import loss_metrics
+
+    if format == "gguf":
+        from niels_gpt.formats.gguf.writer import round_weights
+    else:
+        from niels_gpt.formats.hf.writer import round_weights
+
+    try:
+        *_, (key, data) = from_run(saved, path).items()
+    except UserError:
+        return f"What rounding to {dtype} cost was not measured, since that needs a run's validation data."
+    data = replace(data, max_tokens=ROUNDING_TOKENS // len(data.sources))
+    before = loss_metrics(saved, data)
+    round_weights(saved.model, dtype)
+    after = loss_metrics(saved, data)
+    return (
+        f"Rounding to {dtype} takes the {'training' if key.endswith(TRAINED_ON) else 'held-out'} loss from "
+        f"{before['loss']:.4f} to {after['loss']:.4f} ({after['loss'] - before['loss']:+.4f}), "
+        f"on {after['tokens']:,} tokens."
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("niels-gpt export", description=__doc__, allow_abbrev=False)
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--run-dir", metavar="DIR", help="default: the newest run in runs/")
-    source.add_argument("--model", metavar="M", help="a run, checkpoint, bundle, Transformers folder or hub id")
-    parser.add_argument("--out", metavar="DIR", help="default: bundle, or bundle-FORMAT")
-    parser.add_argument(
-        "--format", choices=["bundle", "transformers", "gguf", "peft"], default="bundle", help="default: bundle"
-    )
-    parser.add_argument(
-        "--dtype",
-        choices=["f32", "f16", "bf16", "q8_0", "q4_0"],
-        help="for Transformers (the first three) and GGUF; default: f32",
-    )
-    parser.add_argument("--max-new-tokens", metavar="N", type=int, help="a bundle's highest cap (default: 384)")
-    parser.add_argument("--scores", metavar="FILE", help="what `evaluate --json` printed, for the model card")
-    return run_command(parser, export, argv)
+    add = parser.add_argument
+    add("--run-dir", metavar="DIR", help="default: the newest run in runs/")
+    add("--model", metavar="M", help="in its place, a run, checkpoint, bundle, Transformers folder or hub id")
+    add("--out", metavar="DIR", help="default: bundle, or bundle-FORMAT")
+    add("--format", choices=DTYPES, default="bundle", help="default: bundle")
+    add("--dtype", choices=DTYPES["gguf"], help="for Transformers (the first three) and GGUF; default: f32")
+    add("--max-new-tokens", metavar="N", type=int, help="a bundle's highest cap (default: 384)")
+    add("--scores", metavar="FILE", help="what `evaluate --json` printed, for the model card")
+    return run_command(parser, lambda args: print(printable(str(export(**vars(args))))), argv)
 
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ from niels_gpt.data.readers.texts import read_texts
 from niels_gpt.data.sources.note_markup import Markup
 from niels_gpt.data.sources.records import Dropped, describe
 from niels_gpt.formats.folder import write_sums
-from niels_gpt.formats.hf.exporting import export_transformers
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.hf.writer import export_transformers
+from niels_gpt.formats.load import open_model
 from niels_gpt.runs.checkpoint import read_checkpoint
 from niels_gpt.runtime.batch_file import read_batch
 from niels_gpt.runtime.bundle import load_bundle

@@ -18,8 +18,8 @@ from niels_gpt.data.readers.chats import read_chats
 from niels_gpt.data.sources.records import Dropped, describe
 from niels_gpt.evaluation.questions import Question
 from niels_gpt.evaluation.tool_calls import grade_calls
-from niels_gpt.formats.hf.exporting import export_transformers
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.hf.writer import export_transformers
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.chat_format import calls_in
 from niels_gpt.runtime.generation import generate

@@ -23,7 +23,7 @@ from niels_gpt.evaluation.questions import Question
 from niels_gpt.evaluation.scoring import answer_metrics, loss_metrics
 from niels_gpt.evaluation.tasks import TASKS, parse_tasks, read_task
 from niels_gpt.evaluation.training_data import stage_folder
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.reporting.page import write_report
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.folder import Run

@@ -23,7 +23,7 @@ from niels_gpt.data.sources.records import Dropped, describe, listed
 from niels_gpt.data.table_writing import check_rows_fit, check_table_name, write_extended_parquet, write_table
 from niels_gpt.evaluation.answering import PREDICTED, Answerer, Prediction
 from niels_gpt.evaluation.questions import question_of
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.formats.model_card import has_learned_to_answer
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.folder import Run

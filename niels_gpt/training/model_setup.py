@@ -12,7 +12,7 @@ from niels_gpt.common.memory import tune_allocator
 from niels_gpt.config.files import RECORD_KEY
 from niels_gpt.config.settings import ModelSettings, Settings
 from niels_gpt.config.validation import model_config
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.lineage import check_can_start, starting_checkpoint

@@ -8,7 +8,7 @@ from niels_gpt.common.console import log
 from niels_gpt.common.storage import locked, move_aside
 from niels_gpt.config.stages import STAGES
 from niels_gpt.data.display import preview_sources
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runs.lineage import check_can_start
 from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runtime.errors import UserError

@@ -8,7 +8,7 @@ import torch
 from helpers import chat, chats, command, documents, read_json, tiny, write_chats, write_documents
 from tiny_transformers import save_model
 
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.generation import generate
 

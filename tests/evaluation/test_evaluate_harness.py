@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download
 
 from niels_gpt.evaluation.accuracy import scored_choices, task_metrics
 from niels_gpt.evaluation.tasks import read_task
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 
 pytestmark = [pytest.mark.download, pytest.mark.real_data]
 

@@ -19,7 +19,7 @@ from niels_gpt.evaluation.accuracy import encode_item, score_task
 from niels_gpt.evaluation.items import Item
 from niels_gpt.evaluation.likelihood import Continuation, likelihoods
 from niels_gpt.evaluation.tasks import read_task
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.chat_format import BOS, NATIVE_FORMAT
 
 ROWS = {

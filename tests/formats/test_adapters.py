@@ -11,7 +11,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from tiny_transformers import CHATML_TOKENS, CHATS, byte_level, edit_json, load_model, logit_gap, our_prompt, save_model
 from transformers import AutoTokenizer
 
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.errors import UserError
 
 IDS = list(range(40))

@@ -12,10 +12,10 @@ from conftest import IDENTITY
 from helpers import ROOT, chat, command, python, read_json, weights
 from safetensors.torch import load_file
 
+from niels_gpt.formats import bundle as bundle_format
 from niels_gpt.formats import weights as weights_format
-from niels_gpt.formats.bundle import exporting as bundle_format
 from niels_gpt.formats.folder import write_sums
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime import command as bundle_command
 from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.checksums import format_sums

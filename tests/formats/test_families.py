@@ -21,7 +21,7 @@ from tiny_transformers import (
 )
 
 from niels_gpt import api
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.generation import generate_ids
 from niels_gpt.runtime.quantization import quantize_model
 from niels_gpt.runtime.request import Request

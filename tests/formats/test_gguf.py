@@ -10,10 +10,9 @@ from llama_cpp import F32_ATTENTION, serving
 from tiny_transformers import LLAMA3_ROPE
 
 from niels_gpt import export
-from niels_gpt.formats.bundle.exporting import export_bundle
-from niels_gpt.formats.gguf.exporting import export_gguf
-from niels_gpt.formats.gguf.weights import rounded
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.bundle import export_bundle
+from niels_gpt.formats.gguf.writer import export_gguf, round_weights
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.checksums import read_sums, verify
 from niels_gpt.runtime.errors import UserError
@@ -81,8 +80,7 @@ def test_the_shapes_of_imported_models_run_as_ours(shape, tmp_path):
 def test_llama_cpp_computes_the_model_with_rounded_weights(dtype, tolerance, tmp_path):
     saved = random_model(own_tokenizer("bpe"), d_ff=80)
     export_gguf(saved, tmp_path / "gguf", dtype)
-    for name, weight in saved.model.state_dict().items():
-        weight.copy_(rounded(weight, dtype, name == "lm_head.weight"))
+    round_weights(saved.model, dtype)
     with serving(tmp_path / "gguf") as server:
         _, _, error = continuations(saved, server, WHO, 64)
     assert 0 < error < tolerance

@@ -24,8 +24,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from niels_gpt.data.tokenizer import SPACE_MARK, TextTokenizer
 from niels_gpt.data.tokenizer_training import RESERVED_PIECES
-from niels_gpt.formats.gguf.exporting import export_gguf
 from niels_gpt.formats.gguf.tokenizer import convert_tokenizer
+from niels_gpt.formats.gguf.writer import export_gguf
 from niels_gpt.runtime.chat_format import NATIVE_FORMAT
 from niels_gpt.runtime.errors import UserError
 

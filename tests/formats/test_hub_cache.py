@@ -5,7 +5,7 @@ import json
 import pytest
 from tiny_transformers import save_model
 
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.errors import UserError
 
 COMMIT = "a" * 40

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tiny_transformers import LLAMA3_ROPE, TEXTS, byte_level, edit_json, load_model, logit_gap, our_prompt, save_model
 
 from niels_gpt.formats.folder import write_sums
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.chat_format import CONTROL_NAMES
 from niels_gpt.runtime.errors import UserError
 
@@ -167,7 +167,7 @@ def test_importing_needs_no_transformers_and_runs_none_of_the_folders_code(folde
         (folder / name).write_text("raise SystemExit('the folder ran')")
     edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_llama.Mine"})
     edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["modeling_llama.Mine", None]})
-    code = "import sys; sys.modules['transformers'] = None; import niels_gpt.formats.loading as m; m.open_model('.')"
+    code = "import sys; sys.modules['transformers'] = None; import niels_gpt.formats.load as m; m.open_model('.')"
     assert python("-P", "-c", code, cwd=folder).err.count("own code (auto_map) is not run") == 2
 
 

@@ -29,9 +29,9 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from niels_gpt import api
-from niels_gpt.formats.bundle.exporting import export_bundle
-from niels_gpt.formats.hf.exporting import export_transformers
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.bundle import export_bundle
+from niels_gpt.formats.hf.writer import export_transformers
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.generation import generate

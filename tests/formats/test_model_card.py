@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tiny_transformers import save_model
 
 from niels_gpt.autotune import pretrain
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 
 FORMATS = ["bundle", "transformers", "gguf"]
 TASK = {"items": 1, "chance": 0.5, "accuracy": 0, "accuracy_stderr": 0}

@@ -11,8 +11,8 @@ from helpers import ROOT, chat, command, tiny, write_chats
 from torch import no_grad, tensor
 
 from niels_gpt.autotune import pretrain
-from niels_gpt.formats.gguf.exporting import export_gguf
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.gguf.writer import export_gguf
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.generation import generate
 
 PRESETS = {file.stem: yaml.safe_load(file.read_text()) for file in sorted((ROOT / "configs").glob("*.yaml"))}

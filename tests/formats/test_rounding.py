@@ -11,8 +11,8 @@ from tiny_transformers import save_model
 from transformers import AutoModelForCausalLM
 
 from niels_gpt import api
-from niels_gpt.formats.hf.exporting import export_transformers
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.hf.writer import export_transformers
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.errors import UserError
 
 

@@ -11,7 +11,7 @@ from helpers import chat, command, read_json, sets
 from tiny_transformers import CHATML, CHATML_TOKENS, GEMMA, INST, byte_level, save_model
 from transformers import AutoTokenizer
 
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 
 PROPERTIES = {
     "town": {"type": "string", "description": 'Such as "Zürich": <north>, & so on \\'},

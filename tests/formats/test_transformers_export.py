@@ -23,8 +23,8 @@ from tiny_transformers import (
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling, GenerationConfig, pipeline
 
 from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.formats.hf.exporting import export_transformers
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.hf.writer import export_transformers
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.chat_format import BOS, CONTROL_NAMES, EOS, PAD
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.generation import generate, greedy_ids

@@ -8,7 +8,7 @@ import torch
 from conftest import IDENTITY
 from helpers import chat, python
 
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.choices import encode_choices
 from niels_gpt.runtime.generation import generate, generate_batch

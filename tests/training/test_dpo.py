@@ -16,7 +16,7 @@ from niels_gpt import api
 from niels_gpt.data.readers.preferences import file_pairs
 from niels_gpt.data.readers.rows import data_files
 from niels_gpt.data.sources.records import Dropped
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.formats.weights import to_transformers
 
 PAIRS = [{"prompt": f"Say {word}", "chosen": f"Please, {word}.", "rejected": f"No {word}"} for word in WORDS[:40]]

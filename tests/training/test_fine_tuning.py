@@ -6,7 +6,7 @@ import torch
 from helpers import chat, command, python, read_json, read_lines, sets, weights
 from tiny_transformers import CHATML_TOKENS, byte_level, save_model
 
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.training.sft import SFTModule
 
 SMALL = sets({"device": "cpu", "precision": "fp32", "sft.sample_tokens": 2, "pretrain.sample_tokens": 2})

@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training import execution, lora, speed

@@ -22,7 +22,7 @@ from helpers import (
 )
 
 from niels_gpt.data.examples import Example
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.chat_format import UNK
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.training.losses import summed_loss

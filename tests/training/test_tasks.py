@@ -12,7 +12,7 @@ from tiny_transformers import GEMMA, gemma_like, load_model, save_model, their_p
 from transformers import AutoTokenizer
 
 from niels_gpt import api
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.generation import generate
 

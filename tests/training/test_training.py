@@ -24,7 +24,7 @@ from helpers import (
 )
 
 from niels_gpt.common.storage import locked
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 
 
 @pytest.mark.parametrize(

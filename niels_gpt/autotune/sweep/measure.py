@@ -19,7 +19,7 @@ from niels_gpt.config.files import overridden
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.validation import model_config, sequence_length, validated
 from niels_gpt.evaluation.log_probs import token_losses
-from niels_gpt.formats.loading import open_model
+from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.generation import greedy_ids
 from niels_gpt.training.amp import DTYPES
 from niels_gpt.training.callbacks.cadence import MIN_STEPS_BETWEEN_VALIDATIONS, VALIDATIONS

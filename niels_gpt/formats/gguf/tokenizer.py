@@ -1,6 +1,8 @@
-"""`tokenizer.json` as one of llama.cpp's three tokenizers, with an account of where the two differ."""
+"""Converts `tokenizer.json` to one of llama.cpp's three tokenizers, and lists where the two differ."""
 
 import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -8,7 +10,7 @@ from gguf import GGUFWriter, TokenType
 from tokenizers import Tokenizer
 
 from niels_gpt.data.tokenizer import SPACE_MARK, TextTokenizer
-from niels_gpt.formats.gguf.unigram import plamo2_scores
+from niels_gpt.data.tokenizer_training import SCORE_STEP
 from niels_gpt.formats.string_templates import continuation_jinja_template, control_spellings, is_native, jinja_template
 from niels_gpt.runtime.chat_format import PAD, UNK
 from niels_gpt.runtime.errors import UserError
@@ -32,6 +34,12 @@ PRE_TOKENIZERS = {
 
 # Any change of case or Unicode form, and any cut at spaces, digits or punctuation, shows on this text.
 _PROBE = "It's  12,345 É e\u0301 \ufb01 你好!\r\n\t(x) "
+
+UNIT = 1e-4  # llama.cpp rounds scores to this
+UNITS_PER_STEP = 256
+ROUNDS = 4  # a nudge can upset a tie that was settled before
+
+Cut = tuple[str, str]
 
 
 @dataclass
@@ -221,3 +229,38 @@ def _describe(step: dict[str, Any]) -> str:
 
 def _refuse(reason: str) -> NoReturn:
     raise UserError(f"llama.cpp cannot reproduce this tokenizer: {reason}. Use --format transformers or bundle.")
+
+
+def plamo2_scores(scores: dict[str, float], cut: Callable[[str], list[str]]) -> dict[str, float]:
+    """`cut` gives the pieces that our tokenizer makes of a text."""
+    units = {piece: round(score / SCORE_STEP * UNITS_PER_STEP) for piece, score in scores.items()}
+    ties = [(ours, theirs) for ours, theirs in _ties(units) if cut("".join(ours)) == list(ours)]
+
+    def total(pieces: Cut) -> int:
+        return sum(units[piece] for piece in pieces)
+
+    # Two ties can pull against each other, as those of `ere` and `rer` do. The likelier text has the last word.
+    ties.sort(key=lambda tie: total(tie[0]))
+    for ours, theirs in ties * ROUNDS:
+        if (lead := total(ours) - total(theirs)) <= 0:
+            rarest = min({*ours} ^ {*theirs}, key=lambda piece: (scores[piece], piece))  # it is in the fewest texts
+            units[rarest] += 1 - lead if rarest in ours else lead - 1
+    return {piece: score * UNIT for piece, score in units.items()}
+
+
+def _ties(scores: dict[str, int]) -> Iterator[tuple[Cut, Cut]]:
+    """Every `head|middle+tail` that scores the same as `head+middle|tail`, and has other pieces."""
+    heads, tails = defaultdict(list), defaultdict(list)  # by the middle, and by what it adds to the score
+    for piece, score in scores.items():
+        for position in range(1, len(piece)):
+            left, right = piece[:position], piece[position:]
+            if left in scores:
+                heads[right, score - scores[left]].append(left)
+            if right in scores:
+                tails[left, score - scores[right]].append(right)
+    for (middle, gain), found in heads.items():
+        for head in found:
+            for tail in tails[middle, gain]:
+                ours, theirs = (head, middle + tail), (head + middle, tail)
+                if {*ours} != {*theirs}:
+                    yield ours, theirs

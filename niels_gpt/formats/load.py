@@ -1,4 +1,4 @@
-"""Opening a model by whatever names it."""
+"""Opens a model by whatever names it: a run, a checkpoint, a folder or a hub id."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,9 +6,8 @@ from typing import Any
 
 from niels_gpt.common.console import log
 from niels_gpt.common.paths import user_path
-from niels_gpt.formats.bundle.importing import import_bundle, import_petitgpt
-from niels_gpt.formats.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
-from niels_gpt.formats.hf.importing import import_transformers
+from niels_gpt.formats.bundle import import_bundle, import_petitgpt
+from niels_gpt.formats.hf.reader import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, import_transformers
 from niels_gpt.formats.model_folder import HUB_ID, ModelFolder
 from niels_gpt.formats.reproduction import with_reproductions
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model

@@ -1,14 +1,18 @@
-"""The prompt template of a Modelfile, in the language of Go's text/template.
-
-Every action trims the whitespace around it, so the layout of the code here does not reach the prompt. Text that is to
-reach it goes into string constants.
-"""
+"""The Modelfile from which Ollama makes a model, with its prompt template in Go's text/template."""
 
 import re
 
+from niels_gpt.formats.architectures import architecture_of, gguf_context_length
 from niels_gpt.formats.gguf.tokenizer import Vocabulary
+from niels_gpt.formats.model_card import has_learned_to_answer
+from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runtime.chat_format import END_THINK, THINK, ChatFormat, Part
+from niels_gpt.runtime.request import checked_cap
 from niels_gpt.runtime.tools import END_RESULT, RESULT, ToolFormat
+
+MAX_CONTEXT = 8192  # Ollama allocates the whole context at once, and Llama 3's would take gigabytes
+TESTED_VERSION = "0.24.0"
+LLAMA_CPP_VERSION = "0.30.0"  # from here on, Ollama has no engine of its own, and can use the file's Jinja template
 
 # What the Modelfile, Go or `_finished` could take for syntax.
 _NEEDS_ESCAPE = re.compile(r'[^ -~]|["\\]|\{(?=\{)|\}(?=\})')
@@ -101,6 +105,49 @@ _FIND_LAST_TURNS = r"""
   {{ $previous = .Role }}
 {{ end }}
 """
+
+
+def modelfile(saved: SavedModel, vocabulary: Vocabulary, model_file: str, temperature: float) -> str:
+    chat, config = saved.tokenizer.chat_format, saved.model.config
+    context = min(gguf_context_length(config), MAX_CONTEXT)
+    parameters: dict[str, object] = {"num_ctx": context, "temperature": f"{temperature:g}"}
+    if has_learned_to_answer(saved):
+        template = chat_template(chat, vocabulary)
+        parameters["repeat_penalty"] = 1
+    else:
+        template = continuation_template(chat, vocabulary)
+        parameters["num_predict"] = checked_cap(config, None)  # a document may never end
+    # A parameter has no escapes. Without this one, Ollama still stops at the id that the GGUF file names.
+    if not re.search(r'[^ -~]|["\\]', stop := vocabulary.pieces[vocabulary.stop_id]):
+        parameters["stop"] = f'"{stop}"'
+    lines = [f"FROM ./{model_file}"]
+    if _needs_llama_cpp(saved, vocabulary):
+        lines.append(f"REQUIRES {LLAMA_CPP_VERSION}")
+    lines.append(f'TEMPLATE """\n{template}\n"""')
+    lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
+    return "\n".join(lines) + "\n"
+
+
+def version_remarks(saved: SavedModel, vocabulary: Vocabulary) -> list[str]:
+    """Say what the model needs a newer Ollama for than the tested one."""
+    chat, config = saved.tokenizer.chat_format, saved.model.config
+    reasons = []
+    if _needs_llama_cpp(saved, vocabulary):
+        title = architecture_of(config).title
+        reasons.append(f"Older ones read it with {title}'s tokenizer in place of its own, and answer with nonsense.")
+    if config.family == "gemma3_text":
+        reasons.append("In older ones the sliding window is one token longer.")
+    if chat.own_template and not chat.tools and has_learned_to_answer(saved):
+        reasons.append("Older ones refuse a request with tools.")
+    if not reasons:
+        return []
+    need = f"This model needs Ollama {LLAMA_CPP_VERSION} or newer. That is untried: the tests run {TESTED_VERSION}."
+    return [" ".join([need, *reasons])]
+
+
+def _needs_llama_cpp(saved: SavedModel, vocabulary: Vocabulary) -> bool:
+    """Whether Ollama's former engine would take another tokenizer than the one in the file."""
+    return architecture_of(saved.model.config).ollama_pre_tokenizer not in (None, vocabulary.pre_tokenizer)
 
 
 def continuation_template(chat: ChatFormat, vocabulary: Vocabulary) -> str:

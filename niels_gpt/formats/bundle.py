@@ -1,26 +1,38 @@
-"""The bundle: a folder that runs without the trainer."""
+"""Writes and opens bundles, the folders that run without the trainer. Opening one never runs its code."""
 
 import hashlib
 import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from niels_gpt.common.paths import BUNDLE_TEMPLATE, RUNTIME
 from niels_gpt.common.storage import json_bytes
+from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.formats.folder import check_replaceable, replacing, write_sums
+from niels_gpt.formats.hf.tokenizer import keeping_text_as_text, read_tokenizer_file
 from niels_gpt.formats.model_card import model_card
-from niels_gpt.formats.weights import write_weights
+from niels_gpt.formats.model_folder import ModelFolder
+from niels_gpt.formats.weights import map_weights, write_weights
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.folder import Run
+from niels_gpt.runs.provenance import checked_provenance
 from niels_gpt.runs.scores import Scores
-from niels_gpt.runtime.bundle import WEIGHTS_FILE
-from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.bundle import WEIGHTS_FILE, load_bundle
+from niels_gpt.runtime.chat_format import CONTROL_NAMES, NATIVE_FORMAT
+from niels_gpt.runtime.checksums import SUMS_FILE, read_sums, verify
+from niels_gpt.runtime.config import ModelConfig
+from niels_gpt.runtime.errors import UserError, parse_json
 from niels_gpt.runtime.generation import generate
+from niels_gpt.runtime.model import GPT
 from niels_gpt.runtime.request import checked_cap
+from niels_gpt.runtime.tokenizer import chat_format_of
 
 PROVENANCE_KEY = "niels_gpt_provenance"  # the only key in the weights' metadata: several would come in random order
 PROBE_TEXT = "def f(x):\n    return  x[0] # café 你好 🙂 \u2581 [EOS] <|user|> <0x41>"
@@ -96,3 +108,34 @@ def _check_in_fresh_process(saved: SavedModel, folder: Path) -> None:
     else:
         return
     raise UserError(f"The new bundle {problem}, so nothing was replaced. Check the disk, or reinstall niels-gpt.")
+
+
+def import_bundle(folder: ModelFolder) -> SavedModel:
+    folder.fetch([SUMS_FILE, WEIGHTS_FILE, "inference.py", "src/*.py"])  # the checksums cover the code too
+    model, tokenizer = load_bundle(folder.path)
+    model.config = replace(model.config, max_new_tokens=None)  # it is the bundle's, and not the model's
+    pieces, weights = folder.path / "tokenizer.json", folder.path / WEIGHTS_FILE
+    definition = pieces.read_bytes().decode("utf-8-sig", errors="replace")
+    text_tokenizer = TextTokenizer(definition, chat_format_of(tokenizer), origin=pieces)
+    with safe_open(weights, "pt") as file:
+        stored = (file.metadata() or {}).get(PROVENANCE_KEY)
+    if stored is None:
+        return SavedModel(model, text_tokenizer, folder.credit())
+    return SavedModel(model, text_tokenizer, **checked_provenance(parse_json(stored.encode(), str(weights)), weights))
+
+
+def import_petitgpt(folder: ModelFolder, values: dict[str, Any]) -> SavedModel:
+    """Its format is ours, and its `special_tokens_map.json` only describes it. Checksums hold where there are any."""
+    path = folder.path
+    config = ModelConfig.from_dict(values, path / "config.json")
+    folder.fetch([SUMS_FILE, WEIGHTS_FILE])
+    if (path / SUMS_FILE).exists():
+        sums = read_sums(path)
+        verify(path, sums, [name for name in ("config.json", "tokenizer.json", WEIGHTS_FILE) if name in sums])
+
+    tokenizer = read_tokenizer_file(path / "tokenizer.json")
+    if tuple(map(tokenizer.id_to_token, range(len(CONTROL_NAMES)))) != CONTROL_NAMES:
+        raise UserError(f"{path / 'tokenizer.json'} must begin with {' '.join(CONTROL_NAMES)}, as PetitGPT's does")
+    weights = map_weights(path, [WEIGHTS_FILE], ("lm_head.weight", "tok_emb.weight") if config.tie_embeddings else None)
+    model = GPT.from_weights(config, weights, path / WEIGHTS_FILE)
+    return SavedModel(model, keeping_text_as_text(tokenizer, NATIVE_FORMAT, path / "tokenizer.json"), folder.credit())

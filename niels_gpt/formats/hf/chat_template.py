@@ -1,7 +1,8 @@
-"""Finding the chat format that a Jinja template stands for, by what it makes of a few chats."""
+"""Finds the chat format that a Jinja template stands for, from what it makes of a few probe chats."""
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, cycle, product, takewhile
@@ -9,10 +10,11 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from niels_gpt.formats.hf.template_sandbox import TemplateError, render
-from niels_gpt.formats.hf.template_tools import read_tools
-from niels_gpt.runtime.chat_format import END_THINK, ROLES, THINK, ChatFormat, Message, Part
+from niels_gpt.formats.hf.template_sandbox import TODAY, TemplateError, render
+from niels_gpt.formats.string_templates import jinja_string
+from niels_gpt.runtime.chat_format import END_THINK, ROLES, THINK, ChatFormat, Encode, Message, OwnTemplate, Part
 from niels_gpt.runtime.tokenizer import encode_text
+from niels_gpt.runtime.tools import CALL, ToolFormat, as_json
 
 Atoms = list[Part]  # control ids and single characters
 
@@ -32,6 +34,26 @@ _HABITS: dict[str, list[Any]] = {
     "cuts_thoughts": [None, "\n", ""],
     "strip_content": [False, True, *(list(roles) for count in (1, 2) for roles in combinations(ROLES, count))],
 }
+
+_TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "It's <é> & more", "parameters": {"type": "object"}}}
+    for name in ("find.city", "get_time")
+]
+_CALLS = [{"type": "function", "function": {"name": "find.city", "arguments": {"q": "Zü", "at": [1, None]}}}] * 2
+_SYSTEM, _ASKED, _RESULT = ({"role": role, "content": f"Q{role}q"} for role in ("system", "user", "tool"))
+_CALLING: list[Message] = [
+    {"role": "assistant", "content": text, "tool_calls": _CALLS[:count]} for text, count in (("", 1), ("One moment", 2))
+]
+_CHATS: list[list[Message]] = [
+    [_SYSTEM, _ASKED],
+    [_ASKED],
+    [_ASKED, _CALLING[0], _RESULT],
+    [_SYSTEM, _ASKED, _CALLING[1], _RESULT, _RESULT, {"role": "assistant", "content": "Done"}, _ASKED],
+]
+
+_CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+# llama-server sets these variables by itself. Under other names, they stay as they were in training.
+_RENAMED = {"date_string": "fixed_date", "enable_thinking": "fixed_thinking"}
 
 
 def read_template(template: str, tokenizer: Tokenizer, variables: dict[str, Any]) -> ChatFormat:
@@ -161,3 +183,48 @@ def _joined(atoms: Atoms) -> list[Part]:
         else:
             parts.append(atom)
     return parts
+
+
+def read_tools(template: str, chat: ChatFormat, encode: Encode, variables: dict[str, Any]) -> ToolFormat | None:
+    """None unless the template follows the Hermes convention, and this gives its ids."""
+    if CALL not in template:
+        return None
+    contexts = [
+        {**variables, "messages": messages, "add_generation_prompt": True, "tools": tools, "documents": None}
+        for messages, tools in [(_CHATS[0], None), *((messages, _TOOLS) for messages in _CHATS)]
+    ]
+    with suppress(TemplateError):
+        plain, *texts = render(template, contexts)
+        # What tools add between the system turn and the user's.
+        usual, longer = (
+            text.partition(_SYSTEM["content"])[2].partition(_ASKED["content"])[0] for text in (plain, texts[0])
+        )
+        before, _, after = longer.removesuffix(usual).partition("".join(f"\n{as_json(tool)}" for tool in _TOOLS))
+        expected = [(messages, encode(text)) for messages, text in zip(_CHATS, texts, strict=True)]
+        for lead, keeps in product(("", "\n"), (True, False)):
+            way = ToolFormat(before=before[2:], after=after, before_results=lead, keeps_default_system=keeps)
+            encode_prompt = replace(chat, tools=way).encode_prompt
+            if all(
+                encode_prompt([*turns[:-1], turns[-1] | {"tools": _TOOLS}], encode) == ids for turns, ids in expected
+            ):
+                return way
+    return None
+
+
+def own_template(template: str, variables: dict[str, Any], chat: ChatFormat, end_ids: list[int]) -> OwnTemplate | None:
+    """None unless `template` takes tools and `chat`, which was read from it with `variables`, does not.
+
+    The variables and the date are written into it, so that plain chats get the prompts of `chat` wherever it runs.
+    """
+    if chat.tools or not re.search(r"\btools\b", template):
+        return None
+    jinja = _CLOCK.sub(lambda call: jinja_string(TODAY.strftime(call[2])), template)
+    jinja = jinja.replace("strftime_now is defined", "true")
+    for name, value in variables.items():
+        literal = jinja_string(value) if isinstance(value, str) else str(value).lower()
+        assignment = f"{{% set {name} = {literal} %}}\n"
+        if name.isidentifier() and name in jinja and assignment not in jinja:
+            jinja = assignment + jinja
+    for name, other in _RENAMED.items():
+        jinja = re.sub(rf"\b{name}\b", other, jinja)
+    return OwnTemplate(jinja=jinja, default_system=chat.default_system, end_ids=sorted({chat.stop_id, *end_ids}))

@@ -1,18 +1,51 @@
-"""The model's shape and weights, as llama.cpp reads them."""
+"""Writes a folder for llama.cpp and Ollama: `model.gguf`, a Modelfile and a README."""
 
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import gguf
 import torch
 from gguf import GGMLQuantizationType as Storage
 from torch import Tensor
 
-from niels_gpt.formats.architectures import architecture_of
+from niels_gpt.common.console import log
+from niels_gpt.formats.architectures import architecture_of, gguf_context_length
+from niels_gpt.formats.folder import check_replaceable, replacing, write_sums
+from niels_gpt.formats.gguf.ollama import modelfile, version_remarks
+from niels_gpt.formats.gguf.tokenizer import add_tokenizer, convert_tokenizer
+from niels_gpt.formats.model_card import has_learned_to_answer, model_card
 from niels_gpt.formats.weights import tensor_map
+from niels_gpt.runs.checkpoint import SavedModel
+from niels_gpt.runs.folder import Run
+from niels_gpt.runs.scores import Scores
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT, rope_frequencies
+
+MODEL_FILE = "model.gguf"
+CONTINUATION_TEMPERATURE = 0.8  # with greedy decoding, a model that was only pretrained soon repeats itself
+
+_GUIDE = """\
+# A niels-gpt model in GGUF
+
+With llama.cpp, for a web page and an OpenAI-compatible API at http://127.0.0.1:8080:
+
+    llama-server --model {file} --temp {temperature:g}
+
+With Ollama:
+
+    ollama create my-model
+    ollama run my-model
+
+{behaviour}
+`sha256sum -c SHA256SUMS` checks the files.
+"""
+_ANSWERS = "Decoding is greedy unless a request sets a temperature."
+_CONTINUES = (
+    "The model was only pretrained. It takes your last message as the beginning of a text, and samples the rest."
+)
 
 FILE_TYPES = {
     "f32": gguf.LlamaFileType.ALL_F32,
@@ -23,10 +56,35 @@ FILE_TYPES = {
 }
 
 
-def context_length(config: ModelConfig) -> int:
-    """llama.cpp runs a Mistral as a Llama, which computes the same only within the sliding window."""
-    window = config.sliding_window if config.sliding_layers and config.family == "mistral" else None
-    return min(config.max_seq_len, window or config.max_seq_len)
+def export_gguf(saved: SavedModel, out: Path, dtype: str, scores: Scores | None = None, run: Run | None = None) -> None:
+    check_replaceable(out, "a GGUF export", {MODEL_FILE})
+    model = with_a_full_layer(saved.model)
+    config, family = model.config, architecture_of(model.config)
+    for_chats = has_learned_to_answer(saved)
+    temperature = 0.0 if for_chats else CONTINUATION_TEMPERATURE
+    vocabulary = convert_tokenizer(saved.tokenizer, config.vocab_size, for_chats)
+    writer = gguf.GGUFWriter(None, family.gguf_name)
+    writer.add_sampling_temp(temperature)  # older builds ignore it, which is why the guide gives --temp
+    add_shape(writer, config)
+    add_tokenizer(writer, vocabulary, saved.tokenizer)
+    remarks = add_weights(writer, model, dtype) + vocabulary.differences + version_remarks(saved, vocabulary)
+    if (context := gguf_context_length(config)) < config.max_seq_len:
+        remarks.append(
+            f"llama.cpp has no sliding window for {family.title}, so the context ends at {context:,} tokens."
+        )
+    differences = "## Differences from the original\n\n" + "".join(f"- {remark}\n" for remark in remarks)
+    guide = _GUIDE.format(file=MODEL_FILE, temperature=temperature, behaviour=_ANSWERS if for_chats else _CONTINUES)
+    readme = [guide, differences, model_card(saved, scores)]
+    with replacing(out, run) as folder:
+        with closing(writer):
+            writer.write_header_to_file(folder / MODEL_FILE)
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        (folder / "Modelfile").write_bytes(modelfile(saved, vocabulary, MODEL_FILE, temperature).encode())
+        (folder / "README.md").write_bytes("\n".join(readme).encode())
+        write_sums(folder)
+    for remark in remarks:
+        log(f"Note: {remark}")
 
 
 def with_a_full_layer(model: GPT) -> GPT:
@@ -44,7 +102,7 @@ def add_shape(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
             f"llama.cpp cannot run a {family.title}-type model with Llama 3's rope_scaling. Use --format transformers."
         )
     writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(context_length(config))
+    writer.add_context_length(gguf_context_length(config))
     writer.add_block_count(config.n_layers)
     writer.add_embedding_length(config.d_model)
     writer.add_feed_forward_length(config.d_ff)
@@ -76,10 +134,11 @@ def add_weights(writer: gguf.GGUFWriter, model: GPT, dtype: str) -> list[str]:
     return [f"Matrices with {reason} ({count} of them)." for reason, count in widened.items() if reason]
 
 
-def rounded(tensor: Tensor, dtype: str, is_head: bool) -> Tensor:
-    """The values that the file holds for `tensor`."""
-    storage, _ = _storage(tensor, dtype, is_head)
-    return torch.from_numpy(gguf.dequantize(gguf.quantize(tensor.numpy(), storage), storage))
+def round_weights(model: GPT, dtype: str) -> None:
+    """Round the weights in place to the values that a GGUF file of `dtype` holds."""
+    for name, weight in model.state_dict().items():
+        storage, _ = _storage(weight, dtype, is_head=name == "lm_head.weight")
+        weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), storage), storage)))
 
 
 def _storage(tensor: Tensor, dtype: str, is_head: bool) -> tuple[Storage, str]:

@@ -1,1 +1,0 @@
-"""Bundles: folders that run without the trainer."""
