@@ -43,6 +43,7 @@ class StageDataModule(LightningDataModule):
     data: StageData
     tokenizer: TextTokenizer
     pads = False  # the module sets this where its device needs padded rows
+    takes_trainers_budget = True  # under `fit`, a user's Timer only stops the stage early
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
@@ -67,7 +68,8 @@ class StageDataModule(LightningDataModule):
         module: Any = self.trainer.lightning_module
         if self.trainer.state.fn == "fit":
             check_trainer(self.trainer)
-        self.settings = self.settings.with_stage(self.stage, **budget_of(self.trainer, self.options))
+        if self.takes_trainers_budget:
+            self.settings = self.settings.with_stage(self.stage, **budget_of(self.trainer))
         if module.loaded_from and not changes_since_start(module.loaded_from, self.settings, self.stage):
             with suppress(UserError):  # as long as its data is there, what that checkpoint held out stays held out
                 return self.resume(module.loaded_from, module.tokenizer, module.model.config)

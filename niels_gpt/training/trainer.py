@@ -75,6 +75,7 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
     module, settings, options = job.take_module(), job.settings, job.datamodule.options
     module.logs_steps, module.reproducible = bool(settings.loggers or user_callbacks), not user_callbacks
+    job.datamodule.takes_trainers_budget = False
     precision = PrecisionConfig(find_device(settings.device), job.execution.precision)
 
     checks_device = settings.self_check == "always" or (

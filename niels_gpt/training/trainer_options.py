@@ -10,7 +10,6 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, Timer, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
-from niels_gpt.config.settings import StageSettings
 from niels_gpt.runtime.errors import UserError
 
 DEFAULT_MAX_EPOCHS = 1000  # what Lightning fills in for a Trainer that was given no limit
@@ -58,7 +57,7 @@ def _steps_per_epoch(trainer: Any) -> int | None:
     return limit // accumulation
 
 
-def budget_of(trainer: Any, options: StageSettings) -> dict[str, Any]:
+def budget_of(trainer: Any) -> dict[str, Any]:
     """The Trainer's `max_steps`, `max_time` and `max_epochs` as settings. It is empty if the Trainer has none."""
     steps, seconds, epochs = trainer.max_steps if trainer.max_steps > 0 else None, None, None
     for timer in trainer.callbacks:
