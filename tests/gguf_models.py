@@ -10,8 +10,7 @@ from conftest import ROOT
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from niels_gpt.config.settings import TokenizerSettings
-from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.data.tokenizer_training import train_tokenizer
+from niels_gpt.data.tokenizer import TextTokenizer, train_tokenizer
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runtime.chat_format import ROLES, ChatFormat
 from niels_gpt.runtime.config import ModelConfig

@@ -19,8 +19,8 @@ from tokenizers import Tokenizer, models
 
 from niels_gpt.data.readers import input_file
 from niels_gpt.data.readers.texts import read_texts
-from niels_gpt.data.sources.note_markup import Markup
-from niels_gpt.data.sources.records import Dropped, describe
+from niels_gpt.data.records import Dropped, describe
+from niels_gpt.data.sources.notes import Markup
 from niels_gpt.formats.folder import write_sums
 from niels_gpt.formats.hf.writer import export_transformers
 from niels_gpt.formats.load import open_model

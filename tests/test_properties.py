@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from test_tokenizer import TEXTS
 
 from niels_gpt.config.settings import TokenizerSettings
-from niels_gpt.data import cache_building
-from niels_gpt.data.cache_building import ensure_cache
+from niels_gpt.data import cache as cache_module
+from niels_gpt.data.cache import ensure_cache
 from niels_gpt.data.corpus import Corpus
-from niels_gpt.data.encoding import Encoder
-from niels_gpt.data.sources.records import Dropped, Record
-from niels_gpt.data.tokenizer_training import train_tokenizer
+from niels_gpt.data.encoder import Encoder
+from niels_gpt.data.records import Dropped, Record
+from niels_gpt.data.tokenizer import train_tokenizer
 from niels_gpt.runtime.chat_format import NATIVE_FORMAT, validate_messages
 from niels_gpt.runtime.errors import UserError
 
@@ -79,11 +79,11 @@ def test_what_is_supervised_is_what_follows_each_prompt(tokenizer, messages, cha
 
 def cached(contents, encoder, shard_tokens, writes):
     """The cache's ids, masks and index, from a build that is first cut off after some `writes`."""
-    write = cache_building.write_bytes
+    write = cache_module.write_bytes
     allowed = iter(range(writes))
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         with closing(Corpus((Record(content, "") for content in contents), Dropped(), Path(folder))) as corpus:
-            patch.setattr(cache_building, "write_bytes", lambda *args: (next(allowed), write(*args)))
+            patch.setattr(cache_module, "write_bytes", lambda *args: (next(allowed), write(*args)))
             with suppress(StopIteration):
                 ensure_cache(Path(folder), "a", corpus, encoder, shard_tokens)
             patch.undo()

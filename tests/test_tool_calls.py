@@ -13,9 +13,9 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer
 
 from niels_gpt import api
-from niels_gpt.data.encoding import Encoder
+from niels_gpt.data.encoder import Encoder
 from niels_gpt.data.readers.chats import read_chats
-from niels_gpt.data.sources.records import Dropped, describe
+from niels_gpt.data.records import Dropped, describe
 from niels_gpt.evaluation.questions import Question
 from niels_gpt.evaluation.tool_calls import grade_calls
 from niels_gpt.formats.hf.writer import export_transformers

@@ -8,8 +8,7 @@ from niels_gpt.common.clock import clock
 from niels_gpt.common.console import log, printable
 from niels_gpt.config.validation import model_config
 from niels_gpt.config.yaml_text import yaml_text
-from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.data.tokenizer_training import TooLittleTextError
+from niels_gpt.data.tokenizer import TextTokenizer, TooLittleTextError
 from niels_gpt.runs.checkpoint import settings_of
 from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runtime.config import ModelConfig

@@ -15,10 +15,9 @@ from niels_gpt.common.memory import free_memory_bytes, release_memory
 from niels_gpt.config.files import flattened, overridden, without_withdrawn
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.validation import check_together, model_config, sequence_length, validated
-from niels_gpt.data.reading import active_sources
-from niels_gpt.data.sources import BYTES_PER_TOKEN, published_bytes, read_source
-from niels_gpt.data.sources.kinds import KINDS, kind_of
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.records import Dropped
+from niels_gpt.data.sources import BYTES_PER_TOKEN, KINDS, active_sources, kind_of, published_bytes
+from niels_gpt.data.sources.read import read_source
 from niels_gpt.data.tokenizer_store import kept_tokenizer
 from niels_gpt.runs.run_config import AutoRecord, RunConfig
 from niels_gpt.runtime.precision import find_device

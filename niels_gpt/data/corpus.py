@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from niels_gpt.data.sources.records import MASKED, Dropped, Record
+from niels_gpt.data.records import MASKED, Dropped, Record
 from niels_gpt.runtime.chat_format import NATIVE_FORMAT, Message
 
 # `whole` is the hash of the document that a block was cut from; a `group` stays on one side of the split.

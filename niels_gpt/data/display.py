@@ -13,11 +13,11 @@ from rich.text import Text
 from niels_gpt.common.console import log, printable
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES, UNITS, StageName
+from niels_gpt.data.drop_report import DROP_REPORT_FILE, read_drop_report
 from niels_gpt.data.examples import Example
-from niels_gpt.data.losses import LOSSES_FILE, read_losses
-from niels_gpt.data.reading import active_sources
-from niels_gpt.data.sources import read_source
-from niels_gpt.data.sources.records import MASKED, NAMES_SHOWN, Dropped, describe
+from niels_gpt.data.records import MASKED, NAMES_SHOWN, Dropped, describe
+from niels_gpt.data.sources import active_sources
+from niels_gpt.data.sources.read import read_source
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runtime.chat_format import NATIVE_FORMAT
@@ -71,11 +71,11 @@ def print_table(data: StageData, stream: TextIO) -> None:
     Console(file=stream, width=None if stream.isatty() else 160).print(table)
     for name, source in data.sources.items():
         cache, dropped = data.caches[source.folder], Dropped(data.dropped[name])
-        dropped.files = read_losses(cache).files
+        dropped.files = read_drop_report(cache.folder).files
         if dropped:
             print(printable(f"Dropped from {name} ({describe(dropped)})"), file=stream)
         if any(len(files) > NAMES_SHOWN for files in dropped.files.values()):
-            print(printable(f"All their names are in {cache.folder / LOSSES_FILE}"), file=stream)
+            print(printable(f"All their names are in {cache.folder / DROP_REPORT_FILE}"), file=stream)
 
 
 def warn_of_limits(data: StageData) -> None:

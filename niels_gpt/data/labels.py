@@ -1,21 +1,27 @@
-"""Which answers are labels, and which spellings mean the same label."""
+"""Tells which answers are labels and which spellings mean the same one, and gives each label a token."""
 
 import json
+import os
 import re
+import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import islice
 from statistics import fmean
 from typing import Any
 
+from tokenizers import Tokenizer, pre_tokenizers
+
 from niels_gpt.config.settings import Settings, SourceSettings
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.corpus import plain_prompt
-from niels_gpt.data.reading import active_sources
-from niels_gpt.data.sources import is_streamed, read_source
-from niels_gpt.data.sources.records import Dropped
-from niels_gpt.runtime.chat_format import Message
+from niels_gpt.data.records import Dropped
+from niels_gpt.data.sources import active_sources, is_streamed
+from niels_gpt.data.sources.read import read_source
+from niels_gpt.data.tokenizer import SPACE_MARK, TextTokenizer
+from niels_gpt.runtime.chat_format import NATIVE_FORMAT, ChatFormat, Message
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.tools import CALL
 
@@ -27,6 +33,10 @@ NEARLY_ALL = 0.9
 SAMPLED_PROMPTS = 50
 
 Chat = list[Message]
+
+SURVEYED_CHATS = 200_000  # of each source
+
+NEVER_CHOSEN = -1e4  # a unigram score
 
 
 def stage_chats(settings: Settings, stage: StageName, limit: int | None = None) -> list[Chat]:
@@ -111,3 +121,66 @@ def new_labels(chats: list[Chat], known: Iterable[str]) -> Counter[str]:
     answers = [turn["content"] for chat in chats for turn in chat if turn["role"] == "assistant"]
     spelling, known_keys = spellings(answers), set(map(label_key, known))
     return Counter(spelling[key] for key in map(label_key, answers) if key not in known_keys)
+
+
+def refuse_another_job(settings: Settings, added: Collection[str]) -> None:
+    """Refuse the `added` sources if the earlier ones have labels, and one of them shares none."""
+
+    sources = {
+        name: source
+        for name, source in settings.sft.sources.items()
+        if source.path and all(map(os.path.exists, source.path))
+    }
+    chats = {name: source_chats(settings, "sft", name, source, SURVEYED_CHATS) for name, source in sources.items()}
+    earlier = [chat for name in sources if name not in added for chat in chats[name]]
+    if not (earlier and (settings.sft.label_layers or are_labels(earlier))):
+        return
+    labels = {label_key(chat[-1]["content"]) for chat in earlier}
+    for name in added:
+        if chats.get(name) and labels.isdisjoint(label_key(chat[-1]["content"]) for chat in chats[name]):
+            paths = shlex.join(path for source in sources.values() for path in source.path)
+            raise UserError(
+                f"Source {name} has no label in common with what {settings.run_dir} has learned, so it looks like "
+                "another job. Give it a --run-dir of its own, or replace this run's model with --restart. "
+                f"For one model of both, name all the files: --chat {paths}"
+            )
+
+
+def with_label_pieces(tokenizer: TextTokenizer, labels: Iterable[str]) -> TextTokenizer:
+    """No merge leads to a new piece, so a prompt that spells a label keeps its ids. An added token would cut it up."""
+    values, chat = json.loads(tokenizer.definition), tokenizer.chat_format
+    model, pieces = values["model"], tokenizer.runtime.get_vocab()
+    byte_level, marks_spaces = (sign in json.dumps(values["decoder"]) for sign in ("ByteLevel", "\\u2581"))
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    ids = dict(chat.labels or {})
+    for label in sorted({*labels} - ids.keys()):
+        piece = as_bytes(label)[0][0] if byte_level else label.replace(" ", SPACE_MARK if marks_spaces else " ")
+        ids[label] = pieces.setdefault(piece, len(pieces))
+    # Added tokens join the vocabulary, since they are otherwise numbered from its end.
+    further = sorted(pieces, key=pieces.__getitem__)[len(model["vocab"]) :]
+    if model["type"] == "Unigram":
+        model["vocab"] += [[piece, NEVER_CHOSEN] for piece in further]
+    else:
+        model["vocab"] |= {piece: pieces[piece] for piece in further}
+    extended = TextTokenizer(Tokenizer.from_str(json.dumps(values)).to_str(), replace(_minimal(chat), labels=ids))
+    for label, token in ids.items():
+        if token in chat.control_ids or extended.decode([token]) != label:
+            raise UserError(f"The label {label!r:.80} has a meaning of its own in this model's tokenizer. Rename it.")
+    return extended
+
+
+def _minimal(chat: ChatFormat) -> ChatFormat:
+    """A specialist needs no word for its roles, and every token of a short row costs time."""
+    if chat.labels or chat.before == NATIVE_FORMAT.before:
+        return replace(chat, default_system=chat.default_system if chat.labels else None, tools=None)
+    return ChatFormat(
+        start=[chat.document_start],
+        before={"system": [" "], "user": [" "], "assistant": [chat.stop_id]},
+        after={"system": ["\n"], "user": [], "assistant": [chat.stop_id]},
+        stop_id=chat.stop_id,
+        document_start=chat.document_start,
+        document_end=chat.document_end,
+        control_ids=chat.control_ids,
+        strip_content=True,
+        lead_in=chat.lead_in,
+    )

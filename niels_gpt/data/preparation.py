@@ -11,9 +11,9 @@ from niels_gpt.config.stages import StageName
 from niels_gpt.data import streams
 from niels_gpt.data.cache import META_FILE
 from niels_gpt.data.corpus import Corpus
-from niels_gpt.data.reading import active_sources, limited
+from niels_gpt.data.sources import active_sources
 from niels_gpt.data.split import SPLIT_VERSION
-from niels_gpt.data.stage_caches import StageCaches
+from niels_gpt.data.stage_caches import StageCaches, limited
 from niels_gpt.data.stage_data import StageData, parsed_record
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.data.tokenizer_store import store_tokenizer, tokenizer_for_corpora

@@ -1,21 +1,24 @@
-"""Which documents train and which validate. It depends on their content and the seed alone."""
+"""Splits each source into training and validation data, by its content and the seed alone."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from niels_gpt.config.settings import Settings
+from niels_gpt.config.settings import Settings, SFTSettings, StageSettings
 from niels_gpt.config.stages import STAGES, StageName
+from niels_gpt.data.cache import Cache
 from niels_gpt.data.corpus import Corpus
-from niels_gpt.data.sources.kinds import kind_of
-from niels_gpt.data.sources.records import Dropped, Record, cut_into_blocks
+from niels_gpt.data.records import Dropped, Record, cut_into_blocks
+from niels_gpt.data.sources import kind_of
 
 # A split comes before the tokenizer, which must not learn from what is held out. So bytes stand in for tokens.
 MIN_HELD_OUT_BYTES, MIN_HELD_OUT_CHATS = 5000, 32  # enough to measure on,
 MAX_RAISED_FRACTION = 0.1  # as far as the data can spare it
 MAX_HELD_OUT_BYTES = 8_000_000  # of each source; more would not make the metrics any better
 MIN_BLOCK_CHARS = 200
+REPLACED = "answers that a later source changes"
 
 
 @dataclass
@@ -160,3 +163,34 @@ SPLITTERS = {SPLIT_VERSION: Splitter, 2: SplitterV2, 1: SplitterV1}
 
 def _size_and_content(index: np.ndarray) -> tuple[int, int]:
     return len(index), int(index["hash"].sum())
+
+
+def drop_replaced_answers(options: StageSettings, caches: dict[str, Cache], splits: dict[str, Split]) -> None:
+    """Where sources hold the same prompt, take out of `splits` the answers that the last does not give.
+
+    That holds for further chats, and for a specialist. Other chats may well give one prompt several answers.
+    """
+    if not (isinstance(options, SFTSettings) and (options.added or options.label_layers)):
+        return
+    names = [name for name in options.sources if name in caches]
+    groups, counts = np.unique(
+        np.concatenate([np.unique(caches[name].index["group"]) for name in names]), return_counts=True
+    )
+    exchanges = {name: list(_last_exchanges(caches[name], groups[counts > 1])) for name in names}
+    latest: dict[bytes, set[bytes]] = {}
+    for name in (name for name in names if options.label_layers or name in options.added):
+        own: dict[bytes, set[bytes]] = {}
+        for _, prompt, answer in exchanges[name]:
+            own.setdefault(prompt, set()).add(answer)
+        latest |= own
+    for name in names:
+        replaced = [row for row, prompt, answer in exchanges[name] if answer not in latest.get(prompt, [answer])]
+        splits[name].drop(np.array(replaced, int), REPLACED)
+
+
+def _last_exchanges(cache: Cache, groups: np.ndarray) -> Iterator[tuple[int, bytes, bytes]]:
+    """Each row of those groups, with its token ids before its last answer and from there on."""
+    for row in np.flatnonzero(np.isin(cache.index["group"], groups)).tolist():
+        ids, is_answer = cache.ids(row), cache.mask(row)
+        start = np.flatnonzero(is_answer[1:] & ~is_answer[:-1])[-1] + 1
+        yield row, ids[:start].tobytes(), ids[start:].tobytes()

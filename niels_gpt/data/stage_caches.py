@@ -1,20 +1,85 @@
-"""Builds and opens the caches of a stage's sources."""
+"""Reads the sources of a stage, and builds and opens their caches."""
 
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from niels_gpt.config.stages import STAGES
-from niels_gpt.data.cache import Cache
-from niels_gpt.data.cache_building import ensure_cache
+from niels_gpt.common.console import log, progress
+from niels_gpt.config.settings import Settings, SourceSettings
+from niels_gpt.config.stages import STAGES, StageName
+from niels_gpt.data.cache import Cache, ensure_cache
 from niels_gpt.data.corpus import Corpus
-from niels_gpt.data.encoding import Encoder
-from niels_gpt.data.reading import Reader, limited
-from niels_gpt.data.sources import BYTES_PER_TOKEN
-from niels_gpt.data.split import occurs_in
+from niels_gpt.data.encoder import Encoder
+from niels_gpt.data.records import Dropped, Record, describe
+from niels_gpt.data.sources import BYTES_PER_TOKEN, check_source, is_streamed
+from niels_gpt.data.sources.read import read_source
+from niels_gpt.data.split import SPLITTERS, occurs_in
 from niels_gpt.data.stage_data import CacheRecord, StageData, parsed_record
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runtime.errors import UserError
+
+
+@dataclass
+class Reader:
+    """Reads the sources of one stage, by way of temporary files in the data folder."""
+
+    stage: StageName
+    settings: Settings
+    folder: Path
+
+    def read(self, name: str, source: SourceSettings, fingerprint: str = "", cut: bool = True) -> Corpus:
+        """Read a source. With a `fingerprint`, long documents are cut by the version of the split that gave it."""
+        options, dropped = self.settings.stage(self.stage), Dropped()
+        records = read_source(name, source, STAGES[self.stage].content, self.folder / "downloads", dropped)
+        try:
+            corpus = Corpus(_with_progress(name, records), dropped, self.folder)
+        except UserError as error:
+            section = "val_sources" if name in options.val_sources else "sources"
+            raise UserError(str(error).replace(f".sources.{name}.", f".{section}.{name}.")) from None
+        except OSError as error:
+            error.filename = error.filename or str(self.folder)  # the file that a source is read into has no name
+            raise
+        if not len(corpus.entries):
+            corpus.close()
+            raise UserError(f"Nothing in source {name} can be used ({describe(dropped)}). Check its path and format.")
+        uncut = corpus.entries
+        for splitter in SPLITTERS.values() if cut else ():
+            corpus.entries = uncut
+            corpus.entries = splitter(self.settings, self.stage).cut_long_documents(corpus)
+            if fingerprint in ("", corpus.fingerprint):
+                break
+        return corpus
+
+    def is_unchanged(self, name: str, source: SourceSettings, fingerprint: str) -> bool:
+        """Tell whether a source still has that fingerprint, and log it if not. A download is pinned to a commit."""
+        if not source.path and is_streamed(name, source):
+            return True
+        try:
+            check_source(name, source, STAGES[self.stage].content)
+            with closing(self.read(name, source, fingerprint)) as corpus:
+                if corpus.fingerprint == fingerprint:
+                    return True
+            detail = ""
+        except UserError as error:
+            detail = f" ({error})"
+        log(f"Source {name} has changed{detail}. The stage keeps the data that it began with; --restart starts anew.")
+        return False
+
+
+def limited(settings: Settings, stage: StageName, name: str, max_tokens: int | None) -> SourceSettings:
+    """Return the settings of a stage's source, with another limit."""
+    options = settings.stage(stage)
+    return (options.sources | options.val_sources)[name].model_copy(update={"max_tokens": max_tokens})
+
+
+def _with_progress(name: str, records: Iterator[Record]) -> Iterator[Record]:
+    with progress(f"reading {name}") as update:
+        for count, record in enumerate(records):
+            if count < 1000 or count % 1000 == 0:
+                update(None, f"{count:,} so far")
+            yield record
 
 
 @dataclass

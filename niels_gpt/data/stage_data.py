@@ -11,13 +11,12 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, TypeAdapter,
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.cache import Cache
+from niels_gpt.data.drop_report import read_drop_report
 from niels_gpt.data.examples import EXAMPLES, Example, Examples, ExtendedExamples
-from niels_gpt.data.further_chats import drop_replaced_answers
-from niels_gpt.data.losses import read_losses
 from niels_gpt.data.mix import Mixer, allot, resolve_weights
+from niels_gpt.data.records import Credit, Dropped, describe
 from niels_gpt.data.sources import credit_of, is_private
-from niels_gpt.data.sources.records import Credit, Dropped, describe
-from niels_gpt.data.split import SPLIT_VERSION, SPLITTERS, occurs_in
+from niels_gpt.data.split import SPLIT_VERSION, SPLITTERS, drop_replaced_answers, occurs_in
 from niels_gpt.runtime.errors import UserError
 
 MIN_VAL_TOKENS = 1000  # a source with fewer held out counts for less, whatever its weight
@@ -191,7 +190,7 @@ class StageData:
                 "bytes_per_token": float(index["bytes"].sum() / max(1, index["text_tokens"].sum())),
                 "planned": planned.get(name),
                 "dropped": dict(self.dropped[name]),
-                "warning": read_losses(self.caches[source.folder]).warning,
+                "warning": read_drop_report(self.caches[source.folder].folder).warning,
             }
         return table
 

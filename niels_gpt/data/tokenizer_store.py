@@ -15,8 +15,7 @@ from niels_gpt.data.corpus import Corpus
 from niels_gpt.data.mix import allot, resolve_weights
 from niels_gpt.data.sources import is_private
 from niels_gpt.data.split import Splitter
-from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.data.tokenizer_training import train_tokenizer
+from niels_gpt.data.tokenizer import TextTokenizer, train_tokenizer
 from niels_gpt.runtime.errors import UserError, read_json_object
 
 MIN_EXCERPT_CHARS = 4096

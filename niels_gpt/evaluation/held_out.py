@@ -10,12 +10,11 @@ import numpy as np
 from niels_gpt.common.console import log
 from niels_gpt.config.settings import DataSettings, SourceSettings
 from niels_gpt.config.stages import STAGES, Content
-from niels_gpt.data.cache import Cache
-from niels_gpt.data.cache_building import ensure_cache
+from niels_gpt.data.cache import Cache, ensure_cache
 from niels_gpt.data.corpus import Corpus, chat_bytes, content_hash
-from niels_gpt.data.encoding import Encoder
+from niels_gpt.data.encoder import Encoder
 from niels_gpt.data.examples import EXAMPLES, Examples
-from niels_gpt.data.sources.records import Dropped, Record, describe
+from niels_gpt.data.records import Dropped, Record, describe
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.evaluation.questions import BASELINE_ROWS, Question, cached_questions, first_question
 from niels_gpt.evaluation.training_data import data_of_stages, read_as_in_training, separate, separate_by_record

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from niels_gpt.config.stages import STAGES
+from niels_gpt.data.drop_report import read_drop_report
 from niels_gpt.data.examples import Examples, ExtendedExamples, even_picks
-from niels_gpt.data.losses import read_losses
 from niels_gpt.data.readers.tool_calls import tools_of
-from niels_gpt.data.sources.records import MASKED, Record
+from niels_gpt.data.records import MASKED, Record
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runs.checkpoint import SavedModel
@@ -96,7 +96,7 @@ def task_of(data: StageData) -> ChatTask:
     """What a model that trains on these chats remembers of them."""
     if STAGES[data.stage].content != "chat":
         return {}
-    sources = [read_losses(data.caches[data.sources[name].folder]) for name in data.train]
+    sources = [read_drop_report(data.caches[data.sources[name].folder].folder) for name in data.train]
     task = ChatTask()
     if columns := next((source.columns for source in sources if source.columns), None):
         task["columns"] = columns

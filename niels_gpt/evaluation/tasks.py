@@ -13,11 +13,11 @@ from niels_gpt.common.console import log, progress
 from niels_gpt.common.paths import user_path
 from niels_gpt.common.storage import locked
 from niels_gpt.data.examples import even_picks
-from niels_gpt.data.readers.decoding import read_text
-from niels_gpt.data.readers.input_file import InputFile
-from niels_gpt.data.readers.rows import Row, data_files, read_rows, read_tables
+from niels_gpt.data.readers.fields import Row
+from niels_gpt.data.readers.files import data_files, read_rows, read_tables
+from niels_gpt.data.readers.input_file import InputFile, read_text
+from niels_gpt.data.records import Dropped, describe
 from niels_gpt.data.sources.hub import HubSplit, download_parts
-from niels_gpt.data.sources.records import Dropped, describe
 from niels_gpt.evaluation import items
 from niels_gpt.evaluation.items import BadRow, Item
 from niels_gpt.evaluation.own_questions import question, settled

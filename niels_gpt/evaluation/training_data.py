@@ -10,16 +10,16 @@ from niels_gpt.config.files import RECORD_KEY
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.config.stages import STAGES, Content
 from niels_gpt.config.validation import validated
-from niels_gpt.data.cache_building import ensure_cache
+from niels_gpt.data.cache import ensure_cache
 from niels_gpt.data.corpus import Corpus, chat_bytes, content_hash
-from niels_gpt.data.encoding import Encoder
+from niels_gpt.data.encoder import Encoder
 from niels_gpt.data.preparation import Preparation
 from niels_gpt.data.readers import fields
 from niels_gpt.data.readers.columns import Columns, known_columns
 from niels_gpt.data.readers.fields import plain_name
 from niels_gpt.data.readers.prompts import prompt_columns, table_rows, untrained_columns
-from niels_gpt.data.sources import read_source
-from niels_gpt.data.sources.records import Dropped, Record, listed
+from niels_gpt.data.records import Dropped, Record, listed
+from niels_gpt.data.sources.read import read_source
 from niels_gpt.data.split import SPLITTERS, occurs_in
 from niels_gpt.data.stage_data import StageData, parsed_record
 from niels_gpt.data.tokenizer import TextTokenizer

@@ -12,7 +12,7 @@ from niels_gpt.config.files import RECORD_KEY, Values, read_config
 from niels_gpt.config.settings import BUDGETS, Settings, SourceSettings
 from niels_gpt.config.stages import STAGES
 from niels_gpt.config.validation import validated
-from niels_gpt.data.sources.kinds import KINDS, kind_of
+from niels_gpt.data.sources import KINDS, kind_of
 from niels_gpt.formats.model_folder import HUB_ID
 from niels_gpt.runs.provenance import Caveat, Stage
 from niels_gpt.runtime.errors import UserError

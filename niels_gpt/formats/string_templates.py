@@ -9,8 +9,7 @@ from dataclasses import replace
 
 from tokenizers import AddedToken, Tokenizer, processors
 
-from niels_gpt.data.tokenizer import SENTINEL_IDS, TextTokenizer
-from niels_gpt.data.tokenizer_training import make_sentinels
+from niels_gpt.data.tokenizer import SENTINEL_IDS, TextTokenizer, make_sentinels
 from niels_gpt.runtime.chat_format import (
     BOS,
     CONTROL_NAMES,

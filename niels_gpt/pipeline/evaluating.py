@@ -15,7 +15,7 @@ from niels_gpt.common.paths import user_path
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.config.stages import Content
 from niels_gpt.data.examples import even_picks
-from niels_gpt.data.table_writing import check_table_name, write_table
+from niels_gpt.data.table_writer import check_table_name, write_table
 from niels_gpt.evaluation.accuracy import score_task
 from niels_gpt.evaluation.answering import Prediction
 from niels_gpt.evaluation.held_out import TRAINED_ON, from_files, from_run

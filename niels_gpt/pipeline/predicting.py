@@ -19,8 +19,8 @@ from niels_gpt.data.readers.prompts import (
     table_rows,
     untrained_columns,
 )
-from niels_gpt.data.sources.records import Dropped, describe, listed
-from niels_gpt.data.table_writing import check_rows_fit, check_table_name, write_extended_parquet, write_table
+from niels_gpt.data.records import Dropped, describe, listed
+from niels_gpt.data.table_writer import check_rows_fit, check_table_name, write_extended_parquet, write_table
 from niels_gpt.evaluation.answering import PREDICTED, Answerer, Prediction
 from niels_gpt.evaluation.questions import question_of
 from niels_gpt.formats.load import open_model

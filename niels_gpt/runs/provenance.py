@@ -7,7 +7,7 @@ from pydantic import Field, FiniteFloat, JsonValue, StringConstraints, TypeAdapt
 from typing_extensions import TypedDict  # pydantic refuses the standard one before Python 3.12
 
 from niels_gpt.config.stages import STAGES
-from niels_gpt.data.sources.records import Credit, TableColumns
+from niels_gpt.data.records import Credit, TableColumns
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
 

@@ -14,7 +14,7 @@ from niels_gpt.config.files import RECORD_KEY, Values
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.preparation import recorded_sources
-from niels_gpt.data.reading import Reader
+from niels_gpt.data.stage_caches import Reader
 from niels_gpt.runs.checkpoint import read_checkpoint, settings_of
 from niels_gpt.runs.checkpoint_checks import Summary
 from niels_gpt.runs.folder import Run, StageFolder

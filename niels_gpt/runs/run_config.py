@@ -26,8 +26,8 @@ from niels_gpt.config.flags import SOURCE_FLAGS, Flags, apply_data_flags, budget
 from niels_gpt.config.settings import BUDGETS, Settings
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.config.validation import check_together, validated
-from niels_gpt.data.further_chats import refuse_another_job
-from niels_gpt.data.sources.kinds import KINDS, kind_of
+from niels_gpt.data.labels import refuse_another_job
+from niels_gpt.data.sources import KINDS, kind_of
 from niels_gpt.runs.folder import RUNS, Run
 from niels_gpt.runs.lineage import is_stale
 from niels_gpt.runtime.errors import UserError, check_format_version, read_json_object

@@ -14,8 +14,8 @@ from niels_gpt.common.console import log
 from niels_gpt.common.paths import user_path
 from niels_gpt.data.examples import Example, even_picks
 from niels_gpt.data.readers.chats import read_chats
-from niels_gpt.data.sources.reading import PRIMER
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.records import Dropped
+from niels_gpt.data.sources.read import PRIMER
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.evaluation.training_data import data_of_stages
 from niels_gpt.formats.model_card import has_learned_to_answer

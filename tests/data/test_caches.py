@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import chat, command, documents, read_json, sets, tiny, write_chats, write_documents
 
-from niels_gpt.data import cache_building
+from niels_gpt.data import cache
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.data.tokenizer_store import pin_tokenizer
 
@@ -196,7 +196,7 @@ def test_losing_over_a_fifth_is_a_warning_with_its_cure(tmp_path, text_folder, l
 
 def test_an_interrupted_build_resumes_from_its_last_whole_shard(tmp_path, text_folder, monkeypatch):
     prepare(tmp_path / "whole", "--text", text_folder, changes=SMALL_SHARDS)
-    write = cache_building.write_bytes
+    write = cache.write_bytes
 
     def interrupted(path, data):
         if path.name == "00002.idx":
@@ -204,7 +204,7 @@ def test_an_interrupted_build_resumes_from_its_last_whole_shard(tmp_path, text_f
         write(path, data)
 
     with monkeypatch.context() as patch:
-        patch.setattr(cache_building, "write_bytes", interrupted)
+        patch.setattr(cache, "write_bytes", interrupted)
         prepare(tmp_path / "cut", "--text", text_folder, changes=SMALL_SHARDS, code=130)
     folder = cache_of(tmp_path / "cut")
     assert not (folder / "meta.json").exists()

@@ -12,9 +12,10 @@ import pytest
 from stand_in_hub import StandInHub, card, json_lines, parquet
 
 from niels_gpt.config.settings import SourceSettings
-from niels_gpt.data.sources import BYTES_PER_TOKEN, check_source, read_source
+from niels_gpt.data.records import Dropped
+from niels_gpt.data.sources import BYTES_PER_TOKEN, check_source
 from niels_gpt.data.sources import hub as hub_module
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.sources.read import read_source
 from niels_gpt.runtime.errors import UserError
 
 PAGES = [f"Page {number:03} of the web, with é.".ljust(49, ".") for number in range(300)]  # 50 bytes each
@@ -77,7 +78,8 @@ def test_only_what_is_read_is_downloaded_and_exit_is_quiet(hub, tmp_path):
     hub.publish("a/large", {f"train-{number}.parquet": rows for number in range(4)})
     program = (
         "import collections, pathlib, sys\n"
-        "from niels_gpt.data.sources import Dropped, read_source\n"
+        "from niels_gpt.data.records import Dropped\n"
+        "from niels_gpt.data.sources.read import read_source\n"
         "from niels_gpt.config.settings import SourceSettings\n"
         "records = read_source('a', SourceSettings(id='a/large'), 'text', pathlib.Path(sys.argv[1]), "
         "Dropped())\n"

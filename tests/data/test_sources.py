@@ -10,10 +10,9 @@ from typing import get_args
 import pytest
 
 from niels_gpt.config.settings import ChatKind, SourceSettings, TextKind
-from niels_gpt.data.sources import BYTES_PER_TOKEN, check_source, credit_of, is_private, is_streamed, read_source
-from niels_gpt.data.sources.kinds import KINDS
-from niels_gpt.data.sources.reading import PRIMER
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.records import Dropped
+from niels_gpt.data.sources import BYTES_PER_TOKEN, KINDS, check_source, credit_of, is_private, is_streamed
+from niels_gpt.data.sources.read import PRIMER, read_source
 from niels_gpt.runtime.errors import UserError
 
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from test_sources import read
 
-from niels_gpt.data.sources.note_markup import MAX_QUOTED_CHARS, Markup
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.records import Dropped
+from niels_gpt.data.sources.notes import MAX_QUOTED_CHARS, Markup
 from niels_gpt.runtime.errors import UserError
 
 

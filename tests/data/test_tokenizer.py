@@ -11,8 +11,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer
 
 from niels_gpt.config.settings import TokenizerSettings
-from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.data.tokenizer_training import train_tokenizer
+from niels_gpt.data.tokenizer import TextTokenizer, train_tokenizer
 from niels_gpt.runtime.chat_format import CONTROL_NAMES, NATIVE_FORMAT
 
 MANUAL = list(pydoc_data.topics.topics.values())

@@ -22,8 +22,7 @@ from gguf_models import (
 from llama_cpp import serving
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from niels_gpt.data.tokenizer import SPACE_MARK, TextTokenizer
-from niels_gpt.data.tokenizer_training import RESERVED_PIECES
+from niels_gpt.data.tokenizer import RESERVED_PIECES, SPACE_MARK, TextTokenizer
 from niels_gpt.formats.gguf.tokenizer import convert_tokenizer
 from niels_gpt.formats.gguf.writer import export_gguf
 from niels_gpt.runtime.chat_format import NATIVE_FORMAT

@@ -124,7 +124,7 @@ def test_a_restart_of_sft_alone_keeps_the_sources_of_pretraining(run, chat_file)
 
 
 def test_both_stages_read_their_sources_once(tmp_path, text_folder, chat_file, monkeypatch):
-    from niels_gpt.data.reading import Reader
+    from niels_gpt.data.stage_caches import Reader
 
     read, names = Reader.read, []
     monkeypatch.setattr(Reader, "read", lambda self, name, *more: names.append(name) or read(self, name, *more))

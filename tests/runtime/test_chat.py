@@ -16,7 +16,7 @@ from gguf_models import own_tokenizer, random_model
 from helpers import WORDS, chat, command, read_lines
 
 from niels_gpt.data.readers.chats import read_chats
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.records import Dropped
 from niels_gpt.evaluation.answering import Answerer
 from niels_gpt.runtime.chat_format import NATIVE_FORMAT
 from niels_gpt.runtime.conversation import Conversation, talk

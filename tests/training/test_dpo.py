@@ -13,9 +13,9 @@ from tiny_transformers import CHATML, load_model, save_model
 from transformers import AutoTokenizer
 
 from niels_gpt import api
+from niels_gpt.data.readers.files import data_files
 from niels_gpt.data.readers.preferences import file_pairs
-from niels_gpt.data.readers.rows import data_files
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.records import Dropped
 from niels_gpt.formats.load import open_model
 from niels_gpt.formats.weights import to_transformers
 

@@ -9,17 +9,25 @@ from typing import Any
 from niels_gpt.common.paths import as_strings
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers import fields
-from niels_gpt.data.readers.cells import is_message_list, json_object, nested_as_json, refuse_chat_template
-from niels_gpt.data.readers.columns import CURE, SAMPLE_ROWS, Columns, known_columns, refuse_media, table_columns
-from niels_gpt.data.readers.dialogues import read_dialogues
-from niels_gpt.data.readers.exports import exported_turns
-from niels_gpt.data.readers.fields import DEFAULTS, as_id, as_text, first_of, is_blank, is_message, parsed_cell
+from niels_gpt.data.readers.chat_logs import exported_turns, is_oasst, oasst_chats, read_dialogues
+from niels_gpt.data.readers.columns import (
+    CURE,
+    SAMPLE_ROWS,
+    Columns,
+    is_message_list,
+    json_object,
+    known_columns,
+    nested_as_json,
+    refuse_chat_template,
+    refuse_media,
+    table_columns,
+)
+from niels_gpt.data.readers.fields import DEFAULTS, Row, as_id, as_text, first_of, is_blank, is_message, parsed_cell
+from niels_gpt.data.readers.files import data_files, read_each, read_rows
 from niels_gpt.data.readers.input_file import InputFile
-from niels_gpt.data.readers.oasst import is_oasst, oasst_chats
-from niels_gpt.data.readers.rows import Row, data_files, read_each, read_rows
 from niels_gpt.data.readers.tool_calls import TOOLS
 from niels_gpt.data.readers.turns import is_labelled_bad, make_chat, role_of
-from niels_gpt.data.sources.records import Dropped, Record, listed
+from niels_gpt.data.records import Dropped, Record, listed
 from niels_gpt.runtime.errors import UserError
 
 _CHAT_ID = re.compile(r"(conv(ersation|o)?|chat|dialog(ue)?|thread|session|ticket)[\W_]*(id|uuid|no|nr|num(ber)?)?\W*")

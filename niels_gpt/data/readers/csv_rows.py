@@ -11,9 +11,8 @@ from statistics import mode
 from typing import NamedTuple
 
 from niels_gpt.data.readers import fields
-from niels_gpt.data.readers.decoding import MAX_ROW_CHARS, text_lines
-from niels_gpt.data.readers.input_file import InputFile
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.readers.input_file import MAX_ROW_CHARS, InputFile, text_lines
+from niels_gpt.data.records import Dropped
 from niels_gpt.runtime.errors import UserError
 
 DELIMITERS = {".csv": ",\t;|", ".tsv": ",\t;|", ".sheet": ","}  # a workbook's sheets are turned into the last

@@ -1,27 +1,47 @@
-"""Converts PDF, Word, EPUB and HTML to plain text, and the tables of Word and Excel to CSV."""
+"""Converts HTML, EPUB, PDF and Word to plain text, and the tables of Word and Excel to CSV."""
 
 import csv
 import io
 import posixpath
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
 from niels_gpt.data.readers import fields
-from niels_gpt.data.readers.decoding import detect_encoding, joined, read_text
-from niels_gpt.data.readers.input_file import InputFile, reading
-from niels_gpt.data.readers.pdf import pdf_text
-from niels_gpt.data.readers.walk import ZIP_MARKS, archive_members
-from niels_gpt.data.readers.word import Table, read_word
+from niels_gpt.data.readers.input_file import (
+    MAX_ROW_CHARS,
+    ZIP_MARKS,
+    InputFile,
+    OtherKindError,
+    archive_members,
+    detect_encoding,
+    joined,
+    read_text,
+    reading,
+)
 from niels_gpt.data.readers.workbooks import data_sheets
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.records import Dropped
+from niels_gpt.runtime.errors import UserError
 
 # An atomic group, because Python before 3.11.5 mismatches a possessive one.
 _PAGE = re.compile(rb"[^<\w]*+(?>(<(\?xml|!--)[^>]*>\s*+)*)<(!doctype html|html[\s>])", re.IGNORECASE)
+
+# These are fractions of a page's height. Some layouts have wide margins, in which only the outermost line is a head.
+_MARGIN, _WIDE_MARGIN, _SAME_HEIGHT = 0.08, 0.2, 0.005
+_PAGES_APART = (-2, -1, 1, 2)  # Left and right pages may have different heads.
+_NUMBER = re.compile(r"\d{1,9}")
+
+Table = list[list[str]]
+
+_MAX_COLUMNS = 63  # Word allows no more.
+_HIDDEN_RUNS = (
+    "//*[local-name()='r'][*[local-name()='rPr']/*[local-name()='vanish'][not(@*[.='0' or .='false' or .='off'])]]"
+)
 
 
 def converted(file: InputFile, dropped: Dropped, columns: Sequence[str], prose: bool) -> list[InputFile] | None:
@@ -110,3 +130,113 @@ def _epub_chapters(members: dict[str, InputFile]) -> Iterator[str]:
         # In XHTML an element may close itself. An HTML parser would take all that follows for its content.
         if text := _html_text(re.sub(r"<(title|script|style)\b[^<>]*/>", "", html)):
             yield text
+
+
+class _Line(NamedTuple):
+    text: str
+    in_margin: bool
+
+
+def pdf_text(file: InputFile, dropped: Dropped) -> str:
+    pages, texts = list(_pages(file)), []
+    margins = {number: [line.text for line in lines if line.in_margin] for number, lines in enumerate(pages)}
+
+    def is_running_head(line: _Line, number: int) -> bool:
+        nearby = ((other, apart) for apart in _PAGES_APART for other in margins.get(number + apart, ()))
+        return line.in_margin and any(_is_same_head(line.text, other, apart) for other, apart in nearby)
+
+    for number, lines in enumerate(pages):
+        body = [line for line in lines if not is_running_head(line, number)] or lines
+        if len(body) < len(lines):
+            dropped["running heads and page numbers of PDFs"] += len(lines) - len(body)
+        # PDFium marks a hyphen at which a word was broken across lines.
+        texts.append(re.sub("[\x02\ufffe]", "", "\n".join(line.text for line in body)).replace("\f", "\n").strip())
+    if not any(texts):
+        raise OtherKindError(f"{file.name} is scanned: it holds no text. Run it through OCR first.", "scanned PDFs")
+    dropped.update("PDF pages without text" for text in texts if not text)
+    return "\n\n".join(filter(None, texts))
+
+
+def _is_same_head(line: str, other: str, pages_apart: int) -> bool:
+    """Tell whether two lines are the same, but for a number that counts the pages."""
+    if _NUMBER.split(line.strip()) != _NUMBER.split(other.strip()):
+        return False
+    numbers = zip(_NUMBER.findall(line), _NUMBER.findall(other), strict=True)
+    return all(int(there) - int(here) in (0, pages_apart) for here, there in numbers)
+
+
+def _pages(file: InputFile) -> Iterator[list[_Line]]:
+    from pypdfium2 import PdfDocument
+
+    size = 0
+    with file.open_seekable() as stream:
+        for page in PdfDocument(stream):
+            lines = _lines(page)
+            if (size := size + sum(len(line.text) for line in lines)) > MAX_ROW_CHARS:
+                raise UserError(f"{file.name} is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it.")
+            yield lines
+
+
+def _lines(page: Any) -> list[_Line]:
+    from pypdfium2.raw import FPDFText_GetCharIndexFromTextIndex
+
+    text_page, (_, bottom, _, top) = page.get_textpage(), page.get_bbox()
+    texts, heights, offset = text_page.get_text_range().split("\r\n"), {}, 0
+    for number, text in enumerate(texts):
+        if text.strip() and (first := FPDFText_GetCharIndexFromTextIndex(text_page, offset)) >= 0:
+            _, low, _, high = text_page.get_charbox(first, loose=True)
+            heights[number] = ((low + high) / 2 - bottom) / ((top - bottom) or 1)
+        offset += len(text.encode("utf-16-le", "replace")) // 2 + len("\r\n")  # PDFium counts UTF-16 units.
+    lower = max(_MARGIN, min(_WIDE_MARGIN, min(heights.values(), default=0) + _SAME_HEIGHT))
+    upper = min(1 - _MARGIN, max(1 - _WIDE_MARGIN, max(heights.values(), default=1) - _SAME_HEIGHT))
+    return [_Line(text, not lower < heights.get(number, 0.5) < upper) for number, text in enumerate(texts)]
+
+
+def read_word(members: dict[str, InputFile]) -> tuple[str, list[Table]]:
+    """Return the document as HTML in which each row of a table is one line, and the cells of those tables."""
+    import mammoth
+    from lxml import html
+
+    converted = mammoth.convert_to_html(_without_hidden_text(members), convert_image=lambda image: []).value
+    page = html.document_fromstring(f"<body>{converted}</body>", html.HTMLParser(huge_tree=True))
+    tables = []
+    # A table that holds another, or has only one column, is a frame around ordinary text.
+    for table in page.xpath("//table[not(.//table)][.//tr[count(*) > 1]]"):
+        tables.append(rows := _rows(table))
+        table.clear(keep_tail=True)
+        table.tag = "pre"
+        table.text = "\n" + "\n".join(" ".join(" | ".join(row).split()) for row in rows) + "\n\n"
+    return html.tostring(page, encoding="unicode"), tables
+
+
+def _rows(table: Any) -> Table:
+    """Return the text of each cell. A cell that is merged over several rows gives its text to each."""
+    grid: list[dict[int, str]] = [{} for _ in table.iter("tr")]
+    for number, row in enumerate(table.iter("tr")):
+        column = 0
+        for cell in row:
+            while column in grid[number]:
+                column += 1
+            for block in cell.iter("p", "br", "li", "h1", "h2", "h3", "h4", "h5", "h6"):
+                block.text = "\n" + (block.text or "")
+            texts = [cell.text_content().strip()] + [""] * (min(int(cell.get("colspan", 1)), _MAX_COLUMNS) - 1)
+            for covered in grid[number : number + int(cell.get("rowspan", 1))]:
+                covered.update(enumerate(texts, column))
+    return [[row.get(column, "") for column in range(max(row, default=-1) + 1)] for row in grid]
+
+
+def _without_hidden_text(members: dict[str, InputFile]) -> io.BytesIO:
+    """Return a copy of the document without the text that Word hides, which mammoth would show."""
+    from lxml import etree
+
+    with zipfile.ZipFile(copy := io.BytesIO(), "w") as archive:
+        for path, member in members.items():
+            with member.open() as stream:
+                data = stream.read()
+            if path.endswith(".xml") and b"vanish" in data:
+                root = etree.fromstring(data, etree.XMLParser(resolve_entities=False))
+                for run in root.xpath(_HIDDEN_RUNS):
+                    run.getparent().remove(run)
+                data = etree.tostring(root)
+            archive.writestr(path, data)
+    return copy

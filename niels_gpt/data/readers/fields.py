@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from warnings import catch_warnings
 
 from niels_gpt.config.settings import SourceSettings
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.records import Dropped
 from niels_gpt.runtime.errors import UserError
 
 DEFAULTS = SourceSettings()

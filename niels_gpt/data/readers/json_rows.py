@@ -7,9 +7,8 @@ from itertools import chain, islice
 from typing import Any
 
 from niels_gpt.data.readers import fields
-from niels_gpt.data.readers.decoding import MAX_ROW_CHARS, text_chunks
 from niels_gpt.data.readers.fields import Row, with_plain_names
-from niels_gpt.data.readers.input_file import InputFile
+from niels_gpt.data.readers.input_file import MAX_ROW_CHARS, InputFile, text_chunks
 from niels_gpt.runtime.errors import UserError
 
 SUFFIXES = {".json", ".jsonl", ".ndjson"}

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from niels_gpt.data.readers import fields
-from niels_gpt.data.readers.cells import is_message_list, nested_as_json
 from niels_gpt.data.readers.chats import as_turns, prompt_turns
-from niels_gpt.data.readers.columns import refuse_media
+from niels_gpt.data.readers.columns import is_message_list, nested_as_json, refuse_media
 from niels_gpt.data.readers.fields import Row, as_text, first_of, is_blank, is_message, parsed_cell
+from niels_gpt.data.readers.files import read_each, read_rows
 from niels_gpt.data.readers.input_file import InputFile
-from niels_gpt.data.readers.rows import read_each, read_rows
 from niels_gpt.data.readers.turns import make_chat, role_of
-from niels_gpt.data.sources.records import Dropped, Record, listed
+from niels_gpt.data.records import Dropped, Record, listed
 from niels_gpt.runtime.errors import UserError
 
 CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output")

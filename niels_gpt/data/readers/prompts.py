@@ -14,11 +14,11 @@ from niels_gpt.data.readers.arrow_rows import MARK as ARROW_MARK
 from niels_gpt.data.readers.chats import row_chat
 from niels_gpt.data.readers.columns import Columns, known_columns
 from niels_gpt.data.readers.fields import Row, is_blank, parsed_cell, plain_name, with_plain_names
+from niels_gpt.data.readers.files import data_files, read_rows
 from niels_gpt.data.readers.input_file import InputFile
-from niels_gpt.data.readers.rows import data_files, read_rows
 from niels_gpt.data.readers.tool_calls import TOOLS
 from niels_gpt.data.readers.turns import role_of
-from niels_gpt.data.sources.records import Dropped, TableColumns, listed
+from niels_gpt.data.records import Dropped, TableColumns, listed
 from niels_gpt.runtime.chat_format import Message
 from niels_gpt.runtime.errors import UserError
 

@@ -6,11 +6,10 @@ from itertools import groupby
 
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers import fields
-from niels_gpt.data.readers.decoding import has_lone_surrogate, text_chunks, with_lf
-from niels_gpt.data.readers.fields import DEFAULTS
-from niels_gpt.data.readers.input_file import InputFile
-from niels_gpt.data.readers.rows import Row, data_files, read_each, read_rows
-from niels_gpt.data.sources.records import MAX_DOCUMENT_CHARS, Dropped, Record, cut_into_blocks, listed
+from niels_gpt.data.readers.fields import DEFAULTS, Row
+from niels_gpt.data.readers.files import data_files, read_each, read_rows
+from niels_gpt.data.readers.input_file import InputFile, has_lone_surrogate, text_chunks, with_lf
+from niels_gpt.data.records import MAX_DOCUMENT_CHARS, Dropped, Record, cut_into_blocks, listed
 from niels_gpt.runtime.errors import UserError
 
 _CURE = "Name a column of text with --set pretrain.sources.NAME.column=COLUMN."

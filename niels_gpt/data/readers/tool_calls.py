@@ -1,11 +1,16 @@
-"""Tools and calls as people write them, brought into OpenAI's form."""
+"""Brings tools and calls into OpenAI's form, whether they are fields or stand between Hermes tags."""
 
 import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from niels_gpt.data.readers.fields import as_id, first_of, is_blank, parsed_cell
+from niels_gpt.runtime.chat_format import END_THINK, Message
 from niels_gpt.runtime.errors import is_nested_too_deeply
+from niels_gpt.runtime.tools import CALL, END_CALL, END_RESULT, RESULT
 
 TOOLS, CALLS = ("tools", "functions"), ("tool_calls", "function_call")
 
@@ -116,3 +121,63 @@ def _validator(schema: str) -> Any:
     from referencing import Registry
 
     return Draft202012Validator(json.loads(schema), registry=Registry())  # an empty one fetches no $ref
+
+
+def split_off_tools(system: str) -> tuple[str, list[dict[str, Any]]]:
+    """The system turn without its list of tools, and those tools. Its prose may mention the tags too."""
+    for block in reversed(list(re.finditer(r"<tools>((?:(?!<tools>).)*?)</tools>", system, re.DOTALL))):
+        listed = parsed_cell(block[1].strip())
+        if isinstance(listed, str):  # one tool a line
+            listed = [line for line in listed.split("\n") if line.strip()]
+        with suppress(ValueError):
+            if tools := tools_of({"tools": listed}):
+                around = system[: block.start()].strip(), system[block.end() :].strip()
+                return "\n".join(filter(None, around)), tools
+    return system, []
+
+
+def with_tags_read(messages: list[Message], offers_tools: bool) -> Iterator[Message]:
+    """The messages with calls under `tool_calls`, and each result as a message of its own.
+
+    A call that does not parse stays in the text.
+    """
+    follows_call = False
+    for message in messages:
+        text = message["content"]
+        if message["role"] == "assistant":
+            # Where no tool is offered, an answer that goes on after the tags is talking about them.
+            message = _with_calls(message) if offers_tools or text.endswith(END_CALL) else message
+            follows_call = "tool_calls" in message
+            yield message
+        elif follows_call and text.startswith(RESULT) and text.endswith(END_RESULT):
+            results = re.split(rf"{END_RESULT}\s*{RESULT}", text.removeprefix(RESULT).removesuffix(END_RESULT))
+            yield from ({"role": "tool", "content": result.strip()} for result in results)
+        else:
+            yield message
+
+
+def has_unread_call(message: Message) -> bool:
+    return message["role"] == "assistant" and CALL in message["content"].rpartition(END_THINK)[2]
+
+
+def _with_calls(answer: Message) -> Message:
+    thought, end_of_thought, said = answer["content"].rpartition(END_THINK)  # a call in a thought is not made
+    text, *blocks = said.split(CALL)
+    calls = []
+    for block in blocks:
+        body, end, after = block.partition(END_CALL)
+        try:
+            found = calls_of({"tool_calls": body.strip()})
+        except ValueError:
+            return answer
+        if not (found and end):
+            return answer
+        calls += found
+        text += after
+    if not calls:
+        return answer
+    # Some data sets have each call both in the text and under `tool_calls`.
+    return answer | {
+        "content": (thought + end_of_thought + text).strip(),
+        "tool_calls": answer.get("tool_calls", calls),
+    }

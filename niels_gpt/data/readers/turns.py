@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from niels_gpt.data.readers import fields, hermes, tool_calls
-from niels_gpt.data.readers.decoding import has_lone_surrogate, with_lf
+from niels_gpt.data.readers import fields, tool_calls
 from niels_gpt.data.readers.fields import as_id, as_text, first_of, is_blank, is_off, plain_name
-from niels_gpt.data.sources.records import MASKED, Dropped, Record
+from niels_gpt.data.readers.input_file import has_lone_surrogate, with_lf
+from niels_gpt.data.records import MASKED, Dropped, Record
 from niels_gpt.runtime.chat_format import END_THINK, THINK, Message
 from niels_gpt.runtime.tools import CALL
 
@@ -82,15 +82,15 @@ def _with_tools(
     except ValueError:
         tools, tools_are_faulty = [], True
     if messages and messages[0]["role"] == "system":  # the chat format writes the tools, so they stand only once
-        messages[0]["content"], written = hermes.split_off_tools(messages[0]["content"])
+        messages[0]["content"], written = tool_calls.split_off_tools(messages[0]["content"])
         tools = tools or written
-    chat = _in_order(list(hermes.with_tags_read(messages, bool(tools))), dropped)
+    chat = _in_order(list(tool_calls.with_tags_read(messages, bool(tools))), dropped)
     for call in _calls(chat):
         schema = tool_calls.schemas_of(tools).get(call["name"])
         call["arguments"] = tool_calls.without_padding(call["arguments"], schema, padded)
     checked = chat[:-1] if rejected else chat
     if tools:
-        if any(map(hermes.has_unread_call, checked)):
+        if any(map(tool_calls.has_unread_call, checked)):
             raise _UnusableError(_MALFORMED)
         next(turn for turn in chat if turn["role"] == "user")["tools"] = tools
     elif tools_are_faulty:

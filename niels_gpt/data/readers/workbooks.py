@@ -12,9 +12,8 @@ from xml.parsers import expat
 
 from niels_gpt.data.readers import fields
 from niels_gpt.data.readers.csv_rows import find_layout
-from niels_gpt.data.readers.decoding import text_chunks
-from niels_gpt.data.readers.input_file import InputFile
-from niels_gpt.data.sources.records import Dropped, listed
+from niels_gpt.data.readers.input_file import InputFile, text_chunks
+from niels_gpt.data.records import Dropped, listed
 from niels_gpt.runtime.errors import UserError
 
 _MAX_PADDED_COLUMNS = 256

@@ -1,15 +1,13 @@
-"""Where text and chats come from: files, named data sets, and what ships with Python and with this package."""
+"""The kinds of source, and what is known of a source before it is read. `read.py` reads one."""
 
 import os
-from collections.abc import Generator
-from contextlib import closing
-from pathlib import Path
+from dataclasses import dataclass, field
 
-from niels_gpt.config.settings import SourceSettings
-from niels_gpt.config.stages import Content
-from niels_gpt.data.sources.kinds import CHAT_OPTIONS, KINDS, kind_of
-from niels_gpt.data.sources.records import Dropped, Record
+from niels_gpt.config.settings import Settings, SourceSettings
+from niels_gpt.config.stages import STAGES, Content, StageName
 from niels_gpt.runtime.errors import UserError
+
+CHAT_OPTIONS = ("prompt_columns", "answer_column", "system", "languages")
 
 # Sources are read before there is a tokenizer. English takes about 4 bytes a token, so this errs towards enough.
 BYTES_PER_TOKEN = 5
@@ -17,6 +15,99 @@ BYTES_PER_TOKEN = 5
 _READ_WHOLE = ("dolly", "oasst1")  # they are small, and a tree needs all its messages
 _COMMON_OPTIONS = ("kind", "weight", "max_tokens", "credit")
 _HUB_OPTIONS = ("id", "config", "split", "revision")
+
+
+@dataclass(frozen=True)
+class Kind:
+    contents: tuple[Content, ...]
+    options: tuple[str, ...] = ("path", "encoding", "column", *CHAT_OPTIONS)  # besides the hub's and the common ones
+    id: str | None = None  # on the hub, where an empty one is for the user to give
+    config: str | None = None
+    credit: str | None = None
+    text_bytes: dict[str | None, float] = field(default_factory=dict)  # rough, by config
+
+    @property
+    def on_hub(self) -> bool:
+        return self.id is not None
+
+
+KINDS = {
+    "files": Kind(("text", "chat", "preferences")),
+    "hub": Kind(("text", "chat", "preferences"), id=""),
+    "notes": Kind(("text",), ("path", "encoding")),
+    "stdlib": Kind(
+        ("text",),
+        (),
+        credit="Docstrings and help topics of Python's standard library, by Python's contributors (PSF-2.0)",
+    ),
+    "fineweb_edu": Kind(
+        ("text",),
+        id="HuggingFaceFW/fineweb-edu",
+        config="sample-10BT",
+        text_bytes={"sample-10BT": 4.6e10, "sample-100BT": 4.6e11, "sample-350BT": 1.6e12},
+        credit="FineWeb-Edu, by Lozhkov, Ben Allal, von Werra and Wolf (Hugging Face, 2024), from the web pages of "
+        "Common Crawl (ODC-By 1.0 and Common Crawl's terms)",
+    ),
+    "wikitext": Kind(
+        ("text",),
+        id="Salesforce/wikitext",
+        config="wikitext-103-raw-v1",
+        text_bytes={"wikitext-103-raw-v1": 5.4e8, "wikitext-2-raw-v1": 1.1e7},
+        credit="WikiText, by Merity, Xiong, Bradbury and Socher (Salesforce, 2016), from articles by Wikipedia's "
+        "editors (CC BY-SA 3.0)",
+    ),
+    "tinystories": Kind(
+        ("text",),
+        id="roneneldan/TinyStories",
+        text_bytes={None: 1.9e9},
+        credit="TinyStories, model-written, by Eldan and Li (Microsoft Research, 2023) (CDLA-Sharing-1.0)",
+    ),
+    "gutenberg": Kind(
+        ("text",),
+        id="common-pile/project_gutenberg",
+        credit="Books from Project Gutenberg, by their authors and translators, transcribed by its volunteers "
+        "(public domain in the USA)",
+    ),
+    "primer": Kind(
+        ("chat",), (), credit="The niels-gpt primer: short model-written dialogues that ship with niels-gpt"
+    ),
+    "dolly": Kind(
+        ("chat",),
+        id="databricks/databricks-dolly-15k",
+        credit="databricks-dolly-15k, by Databricks' employees (2023), with passages by Wikipedia's editors "
+        "(CC BY-SA 3.0)",
+    ),
+    "oasst1": Kind(
+        ("chat",),
+        id="OpenAssistant/oasst1",
+        credit="OASST1, written and ranked by OpenAssistant's volunteers; Köpf et al. (LAION, 2023) (Apache-2.0)",
+    ),
+    "smoltalk": Kind(
+        ("chat",),
+        id="HuggingFaceTB/smol-smoltalk",
+        credit="Smol-SmolTalk, mostly model-written, by Ben Allal et al. (Hugging Face, 2024) (Apache-2.0)",
+    ),
+}
+
+
+def kind_of(name: str, source: SourceSettings) -> str:
+    return source.kind or (name if name in KINDS else "hub" if source.id else "files")
+
+
+def active_sources(settings: Settings, stage: StageName) -> dict[str, SourceSettings]:
+    """Check and return the training and validation sources, except those of weight 0 and notes without a path."""
+    options = settings.stage(stage)
+    training = {
+        name: source
+        for name, source in options.sources.items()
+        if source.weight != 0 and (source.path or not is_notes(name, source))
+    }
+    if not training:
+        raise UserError(f"The {stage} stage has no data. Give it --{STAGES[stage].content} PATH.")
+    sources = training | {name: source for name, source in options.val_sources.items() if source.weight != 0}
+    for name, source in sources.items():
+        check_source(name, source, STAGES[stage].content)
+    return sources
 
 
 def check_source(name: str, source: SourceSettings, content: Content) -> None:
@@ -57,28 +148,6 @@ def _check_options(name: str, source: SourceSettings, kind_name: str, content: C
                 f"Source {name} has a `path`, and a local copy is read whole, so `{option}` would have no effect. "
                 f"Set `{option}` to null, and let the path name only the files that you want."
             )
-
-
-def read_source(
-    name: str, source: SourceSettings, content: Content, downloads: Path, dropped: Dropped
-) -> Generator[Record, None, None]:
-    """The source's records, up to the one that reaches `max_tokens`. What the hub sends is kept under `downloads`."""
-    from niels_gpt.data.sources.reading import read_records  # the file readers import this package
-
-    size, system = 0, (source.system or "").strip()
-    setting = ".sources.NAME.", f".sources.{name}."  # the readers do not know their source when they suggest a setting
-    try:
-        with closing(read_records(name, source, content, downloads, dropped)) as records:
-            for record in records:
-                if system and isinstance(record.content, list) and record.content[0]["role"] != "system":
-                    record.content.insert(0, {"role": "system", "content": system})
-                yield record
-                if source.max_tokens and (size := size + record.utf8_size()) >= source.max_tokens * BYTES_PER_TOKEN:
-                    return
-    except UserError as error:
-        raise UserError(str(error).replace(*setting)) from None
-    finally:
-        dropped.files |= {reason: [file.replace(*setting) for file in files] for reason, files in dropped.files.items()}
 
 
 def is_streamed(name: str, source: SourceSettings) -> bool:

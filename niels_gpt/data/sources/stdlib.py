@@ -6,7 +6,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from niels_gpt.data.sources.records import Record
+from niels_gpt.data.records import Record
 from niels_gpt.runtime.errors import UserError
 
 _NO_DOCUMENTATION = {"test", "tests", "encodings", "pydoc_data"}

@@ -9,7 +9,7 @@ from helpers import chat
 from niels_gpt.data.readers import input_file
 from niels_gpt.data.readers.chats import read_chats
 from niels_gpt.data.readers.texts import read_texts
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.records import Dropped
 from niels_gpt.runtime.errors import UserError
 
 FIRST, SECOND = "The café opens at six.", "Bread & tea."

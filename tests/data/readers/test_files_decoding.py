@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from niels_gpt.data.readers import decoding
-from niels_gpt.data.readers.decoding import read_text
-from niels_gpt.data.readers.rows import data_files
+from niels_gpt.data.readers import input_file
+from niels_gpt.data.readers.files import data_files
+from niels_gpt.data.readers.input_file import read_text
 from niels_gpt.data.readers.texts import read_texts
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.records import Dropped
 from niels_gpt.runtime.errors import UserError
 
 WESTERN = [
@@ -102,8 +102,8 @@ def test_a_file_cut_inside_a_character_is_refused(read, text, encoding):
 @given(st.text("\r\n aé好😀\f\u2028"), st.integers(1, 5), st.sampled_from(["utf-8", "utf-16"]))
 def test_line_ends_do_not_depend_on_chunks(read, text, size, encoding):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "FIRST_CHUNK_BYTES", 4)
-        patch.setattr(decoding, "CHUNK_BYTES", size)
+        patch.setattr(input_file, "FIRST_CHUNK_BYTES", 4)
+        patch.setattr(input_file, "CHUNK_BYTES", size)
         assert read(text.encode(encoding)) == re.sub(r"\r\r\n|\r\n|\r", "\n", text)
 
 

@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from niels_gpt.config.settings import SourceSettings
-from niels_gpt.data.readers import decoding, json_rows
+from niels_gpt.data.readers import input_file, json_rows
 from niels_gpt.data.readers.chats import read_chats
-from niels_gpt.data.readers.rows import read_tables
+from niels_gpt.data.readers.files import read_tables
 from niels_gpt.data.readers.texts import read_texts
-from niels_gpt.data.sources.records import MAX_DOCUMENT_CHARS, Dropped
+from niels_gpt.data.records import MAX_DOCUMENT_CHARS, Dropped
 from niels_gpt.runtime.errors import UserError
 
 TEXTS = ["Café; “au lait”, 3,50 €", 'Two lines,\nand a "quote"\twith a tab', " Spaces stay. ", "1984"]
@@ -227,8 +227,8 @@ def test_streamed_json_equals_the_standard_parser(tmp_path_factory, values, size
     rows = values if is_array else [{"value": value} for value in values]
     path.write_text(json.dumps(rows, indent=1) if is_array else as_lines(rows))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "FIRST_CHUNK_BYTES", 1)
-        patch.setattr(decoding, "CHUNK_BYTES", size)
+        patch.setattr(input_file, "FIRST_CHUNK_BYTES", 1)
+        patch.setattr(input_file, "CHUNK_BYTES", size)
         found = list(read_tables([str(path)], Dropped()))
     assert [row.values for row in found] == rows
     assert is_array or [row.origin for row in found] == [f"{path}, line {at + 1}" for at in range(len(rows))]

@@ -10,9 +10,9 @@ from functools import partial
 import pyarrow
 import pytest
 
+from niels_gpt.data.readers.files import walk
 from niels_gpt.data.readers.texts import read_texts
-from niels_gpt.data.readers.walk import walk
-from niels_gpt.data.sources.records import Dropped
+from niels_gpt.data.records import Dropped
 from niels_gpt.runtime.errors import UserError
 
 FILES = {

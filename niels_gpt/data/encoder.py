@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from niels_gpt.data.cache import token_dtype
 from niels_gpt.data.corpus import Stored, chat_bytes, content_hash
 from niels_gpt.data.labels import label_key, spellings
-from niels_gpt.data.sources.records import MASKED
-from niels_gpt.data.tokenizer import TextTokenizer
+from niels_gpt.data.records import MASKED
+from niels_gpt.data.tokenizer import TextTokenizer, token_dtype
 from niels_gpt.runtime.chat_format import Message
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.tools import as_json

@@ -1,16 +1,17 @@
 """What a source lost on its way into a cache. It is kept beside `meta.json`, whose bytes no file's name may change."""
 
 from collections import Counter
+from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
 from niels_gpt.common.storage import write_json
-from niels_gpt.data.cache import Cache
 from niels_gpt.data.corpus import Corpus
-from niels_gpt.data.sources.records import TableColumns
+from niels_gpt.data.records import TableColumns
 from niels_gpt.runtime.errors import read_json_object
 
-LOSSES_FILE = "left_out.json"
+DROP_REPORT_FILE = "left_out.json"
 MAX_LOSS = 1 / 5
 
 _LONGER_CONTEXT = "Raise sft.seq_len and model.max_seq_len, or shorten them."
@@ -39,43 +40,43 @@ _CURES = {
 }
 
 
-class Losses(BaseModel):
+class DropReport(BaseModel):
     files: dict[str, list[str]] = {}  # by reason
     columns: TableColumns | None = None  # those that were not left out, for the model to remember
     extra_columns: list[str] | None = None  # likewise
     warning: str | None = None  # a sentence that follows the source's name, and names no file
 
 
-def record_losses(cache: Cache, corpus: Corpus) -> None:
-    losses = Losses(
+def write_drop_report(folder: Path, corpus: Corpus, index: np.ndarray, unencoded: dict[str, int]) -> None:
+    report = DropReport(
         files=corpus.dropped.files,
         columns=corpus.dropped.columns,
         extra_columns=corpus.dropped.extra_columns,
-        warning=_warning(cache, corpus),
+        warning=_warning(corpus, index, unencoded),
     )
-    if losses != Losses():
-        write_json(cache.folder / LOSSES_FILE, losses.model_dump())
+    if report != DropReport():
+        write_json(folder / DROP_REPORT_FILE, report.model_dump())
     else:
-        (cache.folder / LOSSES_FILE).unlink(missing_ok=True)
+        (folder / DROP_REPORT_FILE).unlink(missing_ok=True)
 
 
-def read_losses(cache: Cache) -> Losses:
+def read_drop_report(folder: Path) -> DropReport:
     try:
-        return Losses(**read_json_object(cache.folder / LOSSES_FILE))
+        return DropReport(**read_json_object(folder / DROP_REPORT_FILE))
     except ValueError:  # there is no file if nothing was lost
-        return Losses()
+        return DropReport()
 
 
-def _warning(cache: Cache, corpus: Corpus) -> str | None:
-    counts = Counter(corpus.dropped) + Counter(cache.dropped)
+def _warning(corpus: Corpus, index: np.ndarray, unencoded: dict[str, int]) -> str | None:
+    counts = Counter(corpus.dropped) + Counter(unencoded)
     lost = Counter({reason: count for reason, count in counts.items() if _cure(reason)})
     if not lost or not corpus.read_bytes:
         return None
-    rows = lost.total() / (lost.total() + len(cache.index) + counts["duplicates"])
+    rows = lost.total() / (lost.total() + len(index) + counts["duplicates"])
     # Bytes stand for tokens, since what is lost in reading never meets the tokenizer.
     kept = corpus.read_bytes / (corpus.read_bytes + corpus.dropped.lost_bytes)
-    if cache.dropped:
-        kept *= int(cache.index["bytes"].sum()) / corpus.trained_bytes()
+    if unencoded:
+        kept *= int(index["bytes"].sum()) / corpus.trained_bytes()
     if max(rows, 1 - kept) <= MAX_LOSS:
         return None
     share = f"{rows:.0%} of its rows" if rows >= 1 - kept else f"about {1 - kept:.0%} of its tokens"
