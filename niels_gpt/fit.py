@@ -62,8 +62,8 @@ def fit(
 
 def fit_stage(stage: str, planner: "Planner", launcher: "Launcher", started: float) -> dict[str, Any]:
     """Bring one stage to the end of its budget, whose clock began at `started`, and return its summary."""
-    from niels_gpt.reporting.terminal import describe_job, warn_after_training
-    from niels_gpt.runs.resuming import checkpoint_to_resume, finished_summary, seconds_spent
+    from niels_gpt.reporting.summary import describe_job, warn_after_training
+    from niels_gpt.runs.resume import checkpoint_to_resume, finished_summary, seconds_spent
 
     run_config = planner.run_config = planner.run_config.for_stage(stage)
     run, checkpoint = run_config.run, None

@@ -22,7 +22,7 @@ def prepare(
     from niels_gpt.common.memory import explaining_lack_of_memory
     from niels_gpt.data.display import print_examples, print_table, warn_of_limits
     from niels_gpt.runs.checkpoint import read_checkpoint
-    from niels_gpt.runs.resuming import changes_since_start
+    from niels_gpt.runs.resume import changes_since_start
     from niels_gpt.training.run_lock import working_on
 
     run, planner = run_config.run, Planner(run_config)

@@ -16,8 +16,7 @@ COMPARISON = Path("comparison.html")
 def report(args: argparse.Namespace) -> None:
     if args.out and Path(args.out).suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out names the page's file, so it must end in .html (found {args.out}).")
-    from niels_gpt.common.outputs import write_output
-    from niels_gpt.common.storage import atomic_write
+    from niels_gpt.common.storage import atomic_write, write_output
     from niels_gpt.reporting.page import render_report
     from niels_gpt.runs.folder import Run, StageFolder
 

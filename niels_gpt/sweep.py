@@ -11,9 +11,8 @@ from niels_gpt.autotune.sweep.output import check_replaceable, print_ranking
 from niels_gpt.common.cli import run_command
 from niels_gpt.common.console import log
 from niels_gpt.common.paths import user_path
-from niels_gpt.config.demo import DEMO
-from niels_gpt.config.settings import parse_duration
-from niels_gpt.config.validation import check_together
+from niels_gpt.config.files import DEMO
+from niels_gpt.config.settings import check_together, parse_duration
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.run_config import RunConfig, resolve
 from niels_gpt.runtime.errors import UserError

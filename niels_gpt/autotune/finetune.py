@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from niels_gpt.config.files import flattened, merged, overridden, without_withdrawn
-from niels_gpt.config.settings import Settings
+from niels_gpt.config.settings import Settings, check_together, validated
 from niels_gpt.config.stages import STAGES, UNITS, StageName
-from niels_gpt.config.validation import check_together, validated
 from niels_gpt.data.examples import even_picks
 from niels_gpt.data.labels import are_labels, label_key, stage_chats
 from niels_gpt.runs.checkpoint import SavedModel

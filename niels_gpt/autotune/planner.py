@@ -6,8 +6,8 @@ from niels_gpt.autotune.finetune import plan_finetuning
 from niels_gpt.autotune.pretrain import ModelSizer, outgrown
 from niels_gpt.common.clock import clock
 from niels_gpt.common.console import log, printable
-from niels_gpt.config.validation import model_config
-from niels_gpt.config.yaml_text import yaml_text
+from niels_gpt.config.files import yaml_text
+from niels_gpt.config.settings import model_config
 from niels_gpt.data.tokenizer import TextTokenizer, TooLittleTextError
 from niels_gpt.runs.checkpoint import settings_of
 from niels_gpt.runs.run_config import RunConfig

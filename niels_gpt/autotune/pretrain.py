@@ -13,8 +13,7 @@ import torch
 from niels_gpt.autotune.pretrain_rule import Machine, Plan, Rule
 from niels_gpt.common.memory import free_memory_bytes, release_memory
 from niels_gpt.config.files import flattened, overridden, without_withdrawn
-from niels_gpt.config.settings import Settings
-from niels_gpt.config.validation import check_together, model_config, sequence_length, validated
+from niels_gpt.config.settings import Settings, check_together, model_config, sequence_length, validated
 from niels_gpt.data.records import Dropped
 from niels_gpt.data.sources import BYTES_PER_TOKEN, KINDS, active_sources, kind_of, published_bytes
 from niels_gpt.data.sources.read import read_source

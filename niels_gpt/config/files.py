@@ -1,22 +1,22 @@
-"""Reading presets and config files, and laying their values over each other."""
+"""Presets and config files: reading them, and laying their values over each other."""
 
 import copy
 import re
+from collections import Counter
 from contextlib import suppress
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, ClassVar
+
+import yaml
 
 from niels_gpt.common.paths import CONFIGS, absolute_path, user_path
-from niels_gpt.config.settings import parse_duration
-from niels_gpt.config.yaml_text import load_yaml
+from niels_gpt.config.settings import MAX_CONFIG_DEPTH, Settings, Values, parse_duration
 from niels_gpt.runtime.errors import UserError, parse_json, read_bytes
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_VALUES = 100_000  # with YAML aliases expanded
-MAX_CONFIG_DEPTH = 16
 RECORD_KEY = "record"  # in resolved_settings.json: what was found, as opposed to what was set
 
-Values = dict[str, Any]
 
 _UNWRITABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes in file names
 
@@ -126,3 +126,72 @@ def _still_as_given(key: str, value: Any, given: Any) -> bool:
 
 def _lists_sources(key: str) -> bool:
     return key in ("sources", "val_sources")
+
+
+SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]{0,30})",
+    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
+    "merge": "<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for tag, pattern in SCALARS.items()]
+    }
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        counts = Counter(key.value for key, _ in node.value)
+        for key, _ in reversed(node.value):
+            if counts[key.value] > 1:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark)
+        super().flatten_mapping(node)
+        node.value = list({key.value: (key, value) for key, value in node.value}.values())  # merges repeat keys
+
+
+class _Dumper(yaml.SafeDumper):
+    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers  # so that the text "1e3" is quoted
+
+
+def yaml_text(values: Any) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False)
+
+
+def load_yaml(text: str | bytes, origin: object) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except RecursionError:
+        raise UserError(f"{origin} is nested too deeply") from None
+    except Exception as error:  # a wrong tag can raise nearly anything
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+        line = f", line {mark.line + 1}," if mark else ""
+        raise UserError(f"{origin}{line} is not valid YAML: {problem!s:.200}") from None
+
+
+DEMO = "quickstart"
+BY_HEART = ("sft.steps", "sft.max_repeats", "sft.replay", "export.checkpoint")
+
+
+def learns_the_primer(values: Values) -> bool:
+    sources = values["sft"]["sources"].items()
+    return all((source["kind"] or name) == "primer" for name, source in sources if source["weight"] != 0)
+
+
+def suited_to_the_chats(values: Values, config: Values, given: set[str], started: list[str]) -> Values:
+    """`values` with what `config` inherits from the demo if they train on the primer, and without it if not.
+
+    The keys that the user has `given` stay as they are, and so does the training of a stage that has `started`.
+    """
+    demo, inherited, current = flattened(read_config(DEMO)), flattened(config), flattened(values)
+    keys = {key for key in BY_HEART if inherited.get(key) == demo[key]} - given
+    keys -= {key for key in keys if key.partition(".")[0] in started}
+    if learns_the_primer(values):
+        if current["sft.steps"] or current["sft.time"] or "sft.epochs" in given:
+            keys.discard("sft.steps")
+        return overridden(
+            values, {key: demo[key] for key in keys} | ({"sft.epochs": None} if "sft.steps" in keys else {})
+        )
+    defaults = flattened(Settings().model_dump())
+    return overridden(values, {key: defaults[key] for key in keys if current[key] == demo[key]})

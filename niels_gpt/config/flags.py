@@ -10,10 +10,9 @@ from typing import Any, TypedDict
 from pydantic_core import to_jsonable_python
 
 from niels_gpt.common.paths import PathLike, Paths, absolute_path, as_strings, user_path
-from niels_gpt.config.files import Values, parse_yaml
-from niels_gpt.config.settings import BUDGETS
+from niels_gpt.config.files import parse_yaml
+from niels_gpt.config.settings import BUDGETS, Values, validated
 from niels_gpt.config.stages import STAGES, StageName
-from niels_gpt.config.validation import validated
 from niels_gpt.runtime.errors import UserError
 
 MAX_SEPARATE_PATHS = 10

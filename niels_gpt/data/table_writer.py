@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from niels_gpt.common.console import log
-from niels_gpt.common.outputs import write_output
 from niels_gpt.common.paths import user_path
+from niels_gpt.common.storage import write_output
 from niels_gpt.data.readers.fields import as_text
 from niels_gpt.runtime.errors import UserError
 

@@ -7,9 +7,8 @@ import numpy as np
 
 from niels_gpt.common.paths import as_strings, user_path
 from niels_gpt.config.files import RECORD_KEY
-from niels_gpt.config.settings import SourceSettings
+from niels_gpt.config.settings import SourceSettings, validated
 from niels_gpt.config.stages import STAGES, Content
-from niels_gpt.config.validation import validated
 from niels_gpt.data.cache import ensure_cache
 from niels_gpt.data.corpus import Corpus, chat_bytes, content_hash
 from niels_gpt.data.encoder import Encoder

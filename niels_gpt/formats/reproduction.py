@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from niels_gpt.common.console import log, printable
-from niels_gpt.config.demo import BY_HEART, DEMO
-from niels_gpt.config.files import RECORD_KEY, Values, read_config
-from niels_gpt.config.settings import BUDGETS, Settings, SourceSettings
+from niels_gpt.config.files import BY_HEART, DEMO, RECORD_KEY, Values, read_config
+from niels_gpt.config.settings import BUDGETS, Settings, SourceSettings, validated
 from niels_gpt.config.stages import STAGES
-from niels_gpt.config.validation import validated
 from niels_gpt.data.sources import KINDS, kind_of
 from niels_gpt.formats.model_folder import HUB_ID
 from niels_gpt.runs.provenance import Caveat, Stage

@@ -10,8 +10,8 @@ import torch
 
 from niels_gpt.common.console import log
 from niels_gpt.common.memory import tune_allocator
-from niels_gpt.common.outputs import reserve_output
 from niels_gpt.common.paths import user_path
+from niels_gpt.common.storage import reserve_output
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.config.stages import Content
 from niels_gpt.data.examples import even_picks

@@ -9,7 +9,7 @@ from typing import Any
 
 from niels_gpt.common.console import log, progress
 from niels_gpt.common.memory import tune_allocator
-from niels_gpt.common.outputs import reserve_output
+from niels_gpt.common.storage import reserve_output
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers.fields import Row, plain_name
 from niels_gpt.data.readers.prompts import (

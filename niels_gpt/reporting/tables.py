@@ -7,8 +7,8 @@ from typing import Any
 
 from niels_gpt.common.console import format_duration
 from niels_gpt.config.files import flattened
-from niels_gpt.reporting.axes import compact
 from niels_gpt.reporting.history import History, Label, Sample
+from niels_gpt.reporting.plots import compact
 from niels_gpt.runs.scores import ABSENT, ChatScore, FileScore
 
 SAMPLES_PER_PROMPT = 4

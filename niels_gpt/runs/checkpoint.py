@@ -1,17 +1,17 @@
-"""A model with all that an export needs, and how a checkpoint stores one."""
+"""Reading and checking a checkpoint, and the model that it holds."""
 
+import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from torch import Tensor
 
 from niels_gpt.config.files import RECORD_KEY
-from niels_gpt.config.settings import Settings
-from niels_gpt.config.validation import validated
+from niels_gpt.config.settings import Settings, validated
 from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.runs.checkpoint_checks import DamageError, check_archive, check_entries
 from niels_gpt.runs.migrations import FORMAT_VERSION, migrate
 from niels_gpt.runs.provenance import Base, ChatTask, Provenance, Stage, checked_provenance
 from niels_gpt.runtime.config import ModelConfig
@@ -101,3 +101,80 @@ def merge_adapters(weights: dict[str, Tensor]) -> dict[str, Tensor]:
             del merged[f"{stem}.0.ids"]
             merged[f"{table}.weight"] = merged.pop(name).index_add_(0, ids, rows)
     return merged
+
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Amount = Annotated[float, Field(ge=0, lt=1e100)]
+
+
+class DamageError(Exception):
+    """Its message says what is wrong."""
+
+
+class Entries(BaseModel, strict=True, arbitrary_types_allowed=True):
+    """Other entries may stand beside those that are read."""
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """A view can repeat one number to any size."""
+    if tensor.is_meta or tensor.is_complex() or not tensor.is_contiguous():
+        raise ValueError
+    return tensor
+
+
+class Summary(Entries):
+    steps: Count
+    epochs: Amount
+    tokens: Count
+    seconds: Amount
+    tokens_per_second: Amount
+    val_loss: float
+    val_bits_per_byte: float
+
+
+class _TrainState(Entries):
+    summary: Summary | None
+    progress: Amount = 0.0
+    warmup_start: Count = 0
+    initial_val_loss: float | None = None
+
+
+class _Record(Entries):
+    device_name: str
+    precision: Literal["fp32", "bf16", "fp16"]
+    precision_reason: str
+    micro_batch_size: Annotated[int, Field(ge=1)]
+    eval_tokens: Count | None
+    pretraining: str | None
+    caches: dict[str, dict[str, Any]]  # `Preparation` checks them
+
+
+class _Settings(Entries):
+    record: _Record
+
+
+class _Checkpoint(Entries):
+    state_dict: dict[str, Annotated[Tensor, AfterValidator(_dense)]]
+    model_config_: dict[str, Any] = Field(alias="model_config")
+    global_step: Count
+    settings: _Settings
+    tally: _TrainState
+
+
+def check_archive(path: Path) -> None:
+    if not path.is_file():
+        raise DamageError("it is a folder, a pipe or a device")
+    with zipfile.ZipFile(path) as archive:
+        if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+            raise DamageError("it was compressed")
+        if altered := archive.testzip():  # torch does not check its own checksums
+            raise DamageError(f"{altered} in it was altered")
+
+
+def check_entries(entries: dict[str, Any]) -> None:
+    try:
+        _Checkpoint.model_validate(entries)
+    except ValidationError as invalid:
+        error = invalid.errors(include_input=False)[0]
+        place = ".".join(map(str, error["loc"]))
+        raise DamageError(f"{place:.100} is {'missing' if error['type'] == 'missing' else 'not valid'}") from None

@@ -6,7 +6,7 @@ from typing import Any
 
 from niels_gpt.common.console import log
 from niels_gpt.common.storage import move_aside
-from niels_gpt.config.demo import suited_to_the_chats
+from niels_gpt.config.files import suited_to_the_chats
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.runtime.errors import UserError, read_json_object

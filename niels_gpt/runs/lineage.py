@@ -5,8 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from niels_gpt.config.demo import learns_the_primer
-from niels_gpt.config.files import RECORD_KEY
+from niels_gpt.config.files import RECORD_KEY, learns_the_primer
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.runs.folder import Run, StageFolder
 from niels_gpt.runtime.checksums import sha256_file

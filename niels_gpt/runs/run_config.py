@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field
 
 from niels_gpt.common.paths import PathLike, absolute_path, user_path
 from niels_gpt.common.storage import json_bytes, write_json
-from niels_gpt.config.demo import DEMO, suited_to_the_chats
 from niels_gpt.config.files import (
+    DEMO,
     Values,
     changes_since,
     flattened,
@@ -20,12 +20,12 @@ from niels_gpt.config.files import (
     overridden,
     preset_names,
     read_config,
+    suited_to_the_chats,
     without_withdrawn,
 )
 from niels_gpt.config.flags import SOURCE_FLAGS, Flags, apply_data_flags, budget_overrides, check_flags, overrides_of
-from niels_gpt.config.settings import BUDGETS, Settings
+from niels_gpt.config.settings import BUDGETS, Settings, check_together, validated
 from niels_gpt.config.stages import STAGES, StageName
-from niels_gpt.config.validation import check_together, validated
 from niels_gpt.data.labels import refuse_another_job
 from niels_gpt.data.sources import KINDS, kind_of
 from niels_gpt.runs.folder import RUNS, Run

@@ -13,14 +13,13 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 
 from niels_gpt.config.files import RECORD_KEY
-from niels_gpt.config.settings import BUDGETS, Settings, StageSettings
-from niels_gpt.config.validation import model_config, sequence_length
+from niels_gpt.config.settings import BUDGETS, Settings, StageSettings, model_config, sequence_length
 from niels_gpt.data.examples import Example
 from niels_gpt.data.preparation import Preparation
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.data.streams import read_for_step, reading_ahead
 from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.runs.resuming import changes_since_start, refuse_changes
+from niels_gpt.runs.resume import changes_since_start, refuse_changes
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.batch import MicroBatch, StepTotals, collate_padded

@@ -15,7 +15,7 @@ from lightning.pytorch.plugins.environments import (
     SLURMEnvironment,
 )
 
-from niels_gpt.common.signals import Interrupted
+from niels_gpt.common.cli import Interrupted
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES
 from niels_gpt.runtime.errors import UserError

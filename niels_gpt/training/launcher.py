@@ -26,10 +26,10 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 
+from niels_gpt.common.cli import Interrupted, stop_signals
 from niels_gpt.common.clock import clock
 from niels_gpt.common.console import log
 from niels_gpt.common.memory import release_memory
-from niels_gpt.common.signals import Interrupted, stop_signals
 from niels_gpt.common.storage import write_json
 from niels_gpt.config.settings import Settings
 from niels_gpt.runtime.errors import UserError

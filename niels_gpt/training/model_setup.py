@@ -10,8 +10,7 @@ from torch.nn.utils import parametrize
 
 from niels_gpt.common.memory import tune_allocator
 from niels_gpt.config.files import RECORD_KEY
-from niels_gpt.config.settings import ModelSettings, Settings
-from niels_gpt.config.validation import model_config
+from niels_gpt.config.settings import ModelSettings, Settings, model_config
 from niels_gpt.formats.load import open_model
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
 from niels_gpt.runs.folder import Run

@@ -7,8 +7,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
-from niels_gpt.config.settings import Settings
-from niels_gpt.config.validation import sequence_length
+from niels_gpt.config.settings import Settings, sequence_length
 from niels_gpt.evaluation.log_probs import token_losses
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.training import losses

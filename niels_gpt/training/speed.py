@@ -7,9 +7,8 @@ from dataclasses import replace
 import torch
 
 from niels_gpt.common.storage import write_json
-from niels_gpt.config.settings import Settings
+from niels_gpt.config.settings import Settings, sequence_length
 from niels_gpt.config.stages import STAGES
-from niels_gpt.config.validation import sequence_length
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError, read_json_object
 from niels_gpt.runtime.precision import find_device

@@ -16,12 +16,12 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.strategies import DDPStrategy
 
+from niels_gpt.common.cli import Interrupted
 from niels_gpt.common.console import log
-from niels_gpt.common.signals import Interrupted
 from niels_gpt.config.settings import Settings
 from niels_gpt.runs.checkpoint import read_checkpoint
 from niels_gpt.runs.folder import Run, StageFolder
-from niels_gpt.runs.resuming import restart_flags
+from niels_gpt.runs.resume import restart_flags
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.precision import find_device
 from niels_gpt.training.amp import PrecisionConfig

@@ -17,9 +17,8 @@ from niels_gpt.autotune.sweep import runner as sweeping
 from niels_gpt.autotune.sweep.isolation import isolated
 from niels_gpt.autotune.sweep.measure import Workload, measure_candidate
 from niels_gpt.autotune.sweep.search import Candidate, Machine, Measurement, Search, micro_batch_sizes
-from niels_gpt.config.files import parse_yaml
+from niels_gpt.config.files import parse_yaml, yaml_text
 from niels_gpt.config.settings import ModelSettings, PretrainSettings, Settings
-from niels_gpt.config.yaml_text import yaml_text
 from niels_gpt.runtime.model import GPT
 from niels_gpt.sweep import parse_memory
 from niels_gpt.training import measure

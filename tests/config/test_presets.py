@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from niels_gpt import api
-from niels_gpt.config.validation import model_config
+from niels_gpt.config.settings import model_config
 from niels_gpt.data.sources import active_sources
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.measure import time_step

@@ -18,7 +18,7 @@ from niels_gpt.common.memory import peak_memory_bytes
 from niels_gpt.common.storage import locked
 from niels_gpt.config.stages import STAGES
 from niels_gpt.reporting import summary
-from niels_gpt.reporting.axes import progress_axis, value_axis
+from niels_gpt.reporting.plots import progress_axis, value_axis
 
 MARKUP = "</title></p><script>console.error('ran')</script><img src=x.png>{{ 7 * 7 }} &lt; \"'"
 PLOTS = ["Loss against tokens", "Loss against time", "Learning rate", "Gradient norm", "Throughput", "Peak memory"]

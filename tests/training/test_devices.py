@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from helpers import command, read_json, tiny
 
-from niels_gpt.config.validation import validated
+from niels_gpt.config.settings import validated
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.cuda_support import TORCH_VERSION, WHEELS
 from niels_gpt.runtime.kv_cache import RaggedCache

@@ -16,8 +16,7 @@ from niels_gpt.autotune.sweep.search import Candidate, Machine, Measurement
 from niels_gpt.common.memory import free_memory_bytes, peak_memory_bytes, tune_allocator
 from niels_gpt.common.storage import write_bytes
 from niels_gpt.config.files import overridden
-from niels_gpt.config.settings import Settings
-from niels_gpt.config.validation import model_config, sequence_length, validated
+from niels_gpt.config.settings import Settings, model_config, sequence_length, validated
 from niels_gpt.evaluation.log_probs import token_losses
 from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.generation import greedy_ids

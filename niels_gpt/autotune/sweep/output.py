@@ -9,10 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 from niels_gpt.common.console import format_duration, printable
-from niels_gpt.common.outputs import write_output
-from niels_gpt.config.files import Values, overridden
-from niels_gpt.config.settings import BUDGETS, Settings
-from niels_gpt.config.yaml_text import yaml_text
+from niels_gpt.common.storage import write_output
+from niels_gpt.config.files import overridden, yaml_text
+from niels_gpt.config.settings import BUDGETS, Settings, Values
 from niels_gpt.runtime.errors import UserError
 
 HEADER = b"# Written by `niels-gpt sweep`"

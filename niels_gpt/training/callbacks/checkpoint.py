@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from niels_gpt.common.console import log
 from niels_gpt.common.storage import atomic_write, move_aside, write_json
-from niels_gpt.runs.resuming import mark_finished
+from niels_gpt.runs.resume import mark_finished
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.callbacks.base import State, StepCallback
 from niels_gpt.training.callbacks.divergence import DivergedError, DivergenceGuard

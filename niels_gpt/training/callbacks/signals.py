@@ -3,7 +3,7 @@
 import signal
 from typing import Any
 
-from niels_gpt.common.signals import stop_signals
+from niels_gpt.common.cli import stop_signals
 from niels_gpt.training.callbacks.base import StepCallback
 
 

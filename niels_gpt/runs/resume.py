@@ -10,13 +10,12 @@ from pydantic import ValidationError
 
 from niels_gpt.common.console import format_duration, log
 from niels_gpt.common.storage import locked, move_aside, write_json
-from niels_gpt.config.files import RECORD_KEY, Values
-from niels_gpt.config.settings import Settings
+from niels_gpt.config.files import RECORD_KEY
+from niels_gpt.config.settings import Settings, Values
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.preparation import recorded_sources
 from niels_gpt.data.stage_caches import Reader
-from niels_gpt.runs.checkpoint import read_checkpoint, settings_of
-from niels_gpt.runs.checkpoint_checks import Summary
+from niels_gpt.runs.checkpoint import Summary, read_checkpoint, settings_of
 from niels_gpt.runs.folder import Run, StageFolder
 from niels_gpt.runtime.errors import NewerFormatError, UserError, read_json_object
 
