@@ -93,9 +93,9 @@ class StageDataModule(LightningDataModule):
 
     def resize(self, settings: Settings, speed: float) -> None:
         """Keep the caches of text, for a new model of another size."""
-        self.settings = settings
+        self.settings, record = settings, self.data.record()
         self._plan_reading(model_config(settings), speed)
-        self._use(self._preparation.opened(self.tokenizer, self.record or {}))
+        self._use(self._preparation.opened(self.tokenizer, record))
 
     def resume(self, checkpoint: dict[str, Any], tokenizer: TextTokenizer, config: ModelConfig) -> None:
         """Open the data that the checkpoint's stage began with, unless that is done."""

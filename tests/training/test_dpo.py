@@ -107,7 +107,7 @@ def test_the_loss_and_its_gradients_are_those_of_trl(tmp_path, monkeypatch, padd
         dict(gradients), {name: x.grad for name, x in policy.named_parameters()}, rtol=1e-3, atol=1e-5
     )
     if not padded:
-        assert batch.inputs.numel() < 0.7 * batch.step_tokens
+        assert batch.inputs.numel() < 0.7 * batch.step.tokens
 
 
 def test_all_ends_in_dpo_which_is_measured_and_exported(fit, tmp_path):

@@ -21,7 +21,7 @@ from helpers import before_step, command, python, read_json, read_lines, sets, t
 
 from niels_gpt.fit import main
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training import optimizer
+from niels_gpt.training import muon
 from niels_gpt.training.distributed import Place, launched_place, process_group
 from niels_gpt.training.launcher import run_in_workers
 
@@ -73,7 +73,7 @@ def watched_rank(flags, variables, log, fault):
     os.environ.update(variables)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
     seen, patch = {"rows": [], "matrices": 0, "written": [], "steps": 0}, pytest.MonkeyPatch()
-    hidden_states, orthogonalise = GPT.hidden_states, optimizer.orthogonalise
+    hidden_states, orthogonalise = GPT.hidden_states, muon.orthogonalise
 
     def reading(self, ids, *args, **options):
         seen["rows"] += ids.tolist() if self.training and ids.any() else []
@@ -93,7 +93,7 @@ def watched_rank(flags, variables, log, fault):
             seen["written"].append(str(args[0]))
 
     patch.setattr(GPT, "hidden_states", reading)
-    patch.setattr(optimizer, "orthogonalise", counting)
+    patch.setattr(muon, "orthogonalise", counting)
     before_step(patch, stepping)
     sys.addaudithook(writing)
     try:

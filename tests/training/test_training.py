@@ -101,12 +101,12 @@ def test_the_update_does_not_depend_on_the_micro_batch_size(fit, tmp_path):
         changes = {
             f"{stage}.{key}": value
             for stage in ("pretrain", "sft")
-            for key, value in [("batch_size", 8), ("micro_batch_size", size)]
+            for key, value in [("batch_size", 8), ("micro_batch_size", size), ("embedding_lr", 0.02)]
         }
         fit(str(size), "--steps", 4, changes=changes)
     for size in "13":
         torch.testing.assert_close(
-            weights(tmp_path / size / "sft/last.ckpt"), weights(tmp_path / "8/sft/last.ckpt"), atol=1e-3, rtol=0
+            weights(tmp_path / size / "sft/last.ckpt"), weights(tmp_path / "8/sft/last.ckpt"), atol=2e-4, rtol=0
         )
 
 
