@@ -105,7 +105,7 @@ def _main() -> int:
         print(error, file=sys.stderr)
         return 2
     try:
-        return _module("command").main(_FOLDER)
+        return _module("cli").main(_FOLDER)
     except ImportError as error:
         print(f"{error}. Run: pip install -r {_FOLDER / 'requirements-inference-tested.txt'}", file=sys.stderr)
         return 2

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from niels_gpt.common.cli import run_command
 from niels_gpt.common.console import log
 from niels_gpt.config.stages import STAGES
+from niels_gpt.runtime.cli import add_options, sampling_of
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.options import add_options, device_of, sampling_of
 
 
 def chat(args: argparse.Namespace) -> None:
@@ -19,6 +19,7 @@ def chat(args: argparse.Namespace) -> None:
     from niels_gpt.runs.folder import Run
     from niels_gpt.runtime.conversation import Conversation, talk
     from niels_gpt.runtime.decoder import Decoder
+    from niels_gpt.runtime.devices import device_of
     from niels_gpt.runtime.quantization import quantize_model
 
     saved = open_model(args.model or str(Run.newest().path))

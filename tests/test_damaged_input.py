@@ -25,8 +25,8 @@ from niels_gpt.formats.folder import write_sums
 from niels_gpt.formats.hf.writer import export_transformers
 from niels_gpt.formats.load import open_model
 from niels_gpt.runs.checkpoint import read_checkpoint
-from niels_gpt.runtime.batch_file import read_batch
 from niels_gpt.runtime.bundle import load_bundle
+from niels_gpt.runtime.cli import read_batch
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.generation import complete, generate
 

@@ -20,11 +20,10 @@ from niels_gpt.config.settings import StageSettings
 from niels_gpt.data.examples import Example
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.decoder import Answer, Decoder
+from niels_gpt.runtime.devices import decoding_fault, device_counts, gpu_fault
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
-from niels_gpt.runtime.precision import device_counts, gpu_fault
 from niels_gpt.runtime.request import Request
-from niels_gpt.runtime.self_check import decoding_fault
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.batch import MicroBatch, collate_padded
 from niels_gpt.training.callbacks.self_check import needs_explicit_mask

@@ -19,7 +19,7 @@ from niels_gpt.data.sources import BYTES_PER_TOKEN, KINDS, active_sources, kind_
 from niels_gpt.data.sources.read import read_source
 from niels_gpt.data.tokenizer_store import kept_tokenizer
 from niels_gpt.runs.run_config import AutoRecord, RunConfig
-from niels_gpt.runtime.precision import find_device
+from niels_gpt.runtime.devices import find_device
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.distributed import parallel_devices, world_size
 from niels_gpt.training.execution import choose_execution, rows_within, usual_micro_batch_size

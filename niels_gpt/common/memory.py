@@ -12,8 +12,8 @@ from functools import cache
 import psutil
 import torch
 
+from niels_gpt.runtime.devices import set_mps_watermarks
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.precision import set_mps_watermarks
 
 OUT_OF_MEMORY_WORDS = (
     "out of memory",

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from niels_gpt.common.console import log
 from niels_gpt.common.paths import user_path
-from niels_gpt.runtime.checksums import sha256_file
+from niels_gpt.runtime.bundle import sha256_file
 from niels_gpt.runtime.errors import UserError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # macOS gives its RENAME_SWAP the same value

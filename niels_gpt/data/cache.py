@@ -17,7 +17,7 @@ from niels_gpt.data.drop_report import write_drop_report
 from niels_gpt.data.encoder import Encoder
 from niels_gpt.data.records import Dropped
 from niels_gpt.data.tokenizer import TextTokenizer, token_dtype
-from niels_gpt.runtime.checksums import sha256_file
+from niels_gpt.runtime.bundle import sha256_file
 from niels_gpt.runtime.errors import UserError, check_format_version, read_json_object
 
 FORMAT_VERSION = 1

@@ -24,9 +24,8 @@ from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.provenance import checked_provenance
 from niels_gpt.runs.scores import Scores
-from niels_gpt.runtime.bundle import WEIGHTS_FILE, load_bundle
+from niels_gpt.runtime.bundle import SUMS_FILE, WEIGHTS_FILE, load_bundle, read_sums, verify
 from niels_gpt.runtime.chat_format import CONTROL_NAMES, NATIVE_FORMAT
-from niels_gpt.runtime.checksums import SUMS_FILE, read_sums, verify
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError, parse_json
 from niels_gpt.runtime.generation import generate

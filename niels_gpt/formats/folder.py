@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from niels_gpt.common.console import log
 from niels_gpt.common.storage import aside, exchange, locked, sync
 from niels_gpt.runs.folder import Run
-from niels_gpt.runtime.checksums import SUMS_FILE, format_sums, read_sums, sha256_file
+from niels_gpt.runtime.bundle import SUMS_FILE, format_sums, read_sums, sha256_file
 from niels_gpt.runtime.errors import UserError, read_bytes
 
 RECORD_FILE = "exported.sha256"  # in a run's folder: the hash of every file that was exported from it

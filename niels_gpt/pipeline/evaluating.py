@@ -29,8 +29,8 @@ from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.provenance import weights_sha256
 from niels_gpt.runs.scores import FileScore, Scores, keep_file_score, keep_tasks
+from niels_gpt.runtime.devices import device_of
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.options import device_of
 from niels_gpt.runtime.precision import use_profile
 from niels_gpt.runtime.quantization import QUANTIZATIONS, quantize_model
 

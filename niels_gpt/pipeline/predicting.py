@@ -28,8 +28,8 @@ from niels_gpt.formats.model_card import has_learned_to_answer
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.folder import Run
 from niels_gpt.runtime.chat_format import Message
+from niels_gpt.runtime.devices import device_of
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.options import device_of
 
 CHUNK_ROWS = 1024
 

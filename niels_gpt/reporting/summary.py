@@ -26,8 +26,8 @@ from niels_gpt.runs.folder import Run
 from niels_gpt.runs.lineage import export_blocker
 from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runs.scores import Outcome
+from niels_gpt.runtime.devices import find_device
 from niels_gpt.runtime.errors import UserError, read_json_object
-from niels_gpt.runtime.precision import find_device
 from niels_gpt.training.distributed import world_size
 from niels_gpt.training.lora import describe_parameters
 from niels_gpt.training.trainer import TrainingJob

@@ -8,7 +8,7 @@ from typing import Any
 from niels_gpt.config.files import RECORD_KEY, learns_the_primer
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.runs.folder import Run, StageFolder
-from niels_gpt.runtime.checksums import sha256_file
+from niels_gpt.runtime.bundle import sha256_file
 from niels_gpt.runtime.errors import UserError, read_json_object
 
 

@@ -8,11 +8,10 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from .chat_format import Message, calls_in
-from .choices import encode_choices
 from .decoder import Answer, Decoder, repeated_4gram_fraction
 from .errors import UserError
 from .model import GPT
-from .request import Request, chat_request, checked_cap, completion_request
+from .request import Request, chat_request, checked_cap, completion_request, encode_choices
 from .sampling import Sampling
 from .tokenizer import chat_format_of, decode_ids, is_byte_piece
 

@@ -1,6 +1,5 @@
-"""Devices, and the numerical profiles that generation runs under."""
+"""The numerical profiles that generation runs under: autocast, TF32 and the attention kernels."""
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,62 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .cuda_support import cuda_fault
 from .errors import UserError
 from .request import PROFILES
-from .terminal import log
 
 # In order of priority. cuDNN, which torch prefers on an H100, plans anew for each length of a prompt.
 _NATIVE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]
-
-
-def find_device(name: str) -> torch.device:
-    """`auto` is the best device that torch can use. Any other that it cannot is an error, never a fall-back."""
-    try:
-        asked = None if name == "auto" else torch.device(name)
-    except RuntimeError:
-        raise UserError(f"Unknown device {name!r}. Use one of: auto, {', '.join(device_counts())}.") from None
-    if asked and asked.type == "cpu" and not asked.index:
-        return asked
-    if "mps" in device_counts():
-        set_mps_watermarks()
-    fault = gpu_fault(asked.index if asked else None)
-    if asked is None:
-        if fault:
-            _log_once(f"{fault}\nUntil then, the CPU does the work. The device `cpu` does so without this message.")
-        return torch.device("cpu" if fault else next(iter(device_counts())))
-    if fault or (asked.index or 0) >= device_counts().get(asked.type, 0):
-        cure = fault or f"Use one of: auto, {', '.join(device_counts())}."
-        raise UserError(f"Device {name!r} is not available here. {cure}")
-    return asked
-
-
-_log_once = cache(log)
-
-
-def device_counts() -> dict[str, int]:
-    """Of the kinds that torch sees, the best first."""
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
-    return {kind: count for kind, count in counts.items() if count}
-
-
-def gpu_fault(index: int | None = None) -> str | None:
-    """If the machine has a GPU that torch cannot use: which, why, and the cure."""
-    if torch.backends.mps.is_built() and not torch.backends.mps.is_available():
-        return "torch cannot use this Mac's GPU. It needs macOS 14 or newer."
-    return cuda_fault(index)
-
-
-def set_mps_watermarks() -> float:
-    """Returns the high one, a share of the recommended memory. With torch's own 1.7 and 1.4, a laptop swaps.
-
-    Past the low one, MPS frees what it has cached, so that must lie under the high one. It can be set only here, in
-    the environment, before the first allocation.
-    """
-    low = float(os.environ.get("PYTORCH_MPS_LOW_WATERMARK_RATIO", 0))
-    high = float(os.environ.setdefault("PYTORCH_MPS_HIGH_WATERMARK_RATIO", str(max(1.0, low))))  # 0 is no limit
-    os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", str(0.8 * (high or 1)))
-    return high
 
 
 def cuda_has_bf16(device: torch.device) -> bool:

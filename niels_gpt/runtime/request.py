@@ -7,7 +7,6 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from .chat_format import check_unicode, validate_messages
-from .choices import Choices
 from .config import ModelConfig
 from .errors import UserError
 from .sampling import Sampling
@@ -19,6 +18,8 @@ MAX_CHARS_PER_TOKEN = 256  # real text has about 4. More is refused unencoded: m
 PROFILES = ("bf16_native", "fp32_math", "fp32_native")
 QUANTIZATIONS = ("int8",)
 GREEDY = Sampling()
+
+Choices = tuple[tuple[int, ...], ...]  # the ids of each, with the stop id; none leaves the answer free
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,21 @@ def encode_prompt(config: ModelConfig, tokenizer: Tokenizer, messages: Any, tool
     turns = chat_format.as_text([*messages[:-1], messages[-1] | {"tools": tools}])
     _check_room(config, sum(len(turn["content"]) for turn in turns) // MAX_CHARS_PER_TOKEN)
     return chat_format.encode_prompt(turns, partial(encode_text, tokenizer))
+
+
+def encode_choices(tokenizer: Tokenizer, choices: Any) -> Choices:
+    """Each as training encodes it: as the answer in a chat."""
+    if choices is None:
+        return ()
+    if not (isinstance(choices, list | tuple) and choices and all(isinstance(c, str) and c.strip() for c in choices)):
+        raise UserError("choices must be a non-empty list of strings that are not blank")
+    encoded = []
+    for number, text in enumerate(choices):
+        check_unicode(text, f"choice {number}")
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": text}]
+        ids, supervised = chat_format_of(tokenizer).encode_chat(chat, partial(encode_text, tokenizer))
+        encoded.append(tuple(token for token, is_answer in zip(ids, supervised, strict=True) if is_answer))
+    return tuple(dict.fromkeys(encoded))
 
 
 def checked_cap(config: ModelConfig, cap: Any) -> int:

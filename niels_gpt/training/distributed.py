@@ -18,8 +18,8 @@ from lightning.pytorch.plugins.environments import (
 from niels_gpt.common.cli import Interrupted
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES
+from niels_gpt.runtime.devices import find_device, gpu_fault
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.precision import find_device, gpu_fault
 
 # A rank that dies is noticed at once, by gloo or by its launcher. These are for one that freezes.
 STEP_TIMEOUT, PREPARATION_TIMEOUT = timedelta(minutes=20), timedelta(days=7)

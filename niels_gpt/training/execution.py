@@ -16,9 +16,9 @@ from niels_gpt.config.stages import STAGES
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.runs.folder import Run
 from niels_gpt.runtime.config import ModelConfig
+from niels_gpt.runtime.devices import find_device
 from niels_gpt.runtime.errors import UserError, read_json_object
 from niels_gpt.runtime.model import GPT
-from niels_gpt.runtime.precision import find_device
 from niels_gpt.training.amp import PrecisionError
 from niels_gpt.training.measure import peak_bytes
 from niels_gpt.training.module import StageModule

@@ -32,8 +32,8 @@ from niels_gpt.common.console import log
 from niels_gpt.common.memory import release_memory
 from niels_gpt.common.storage import write_json
 from niels_gpt.config.settings import Settings
+from niels_gpt.runtime.devices import find_device
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.precision import find_device
 from niels_gpt.training.distributed import Mailbox, Place, RankLostError, check_devices, launched_place, process_group
 from niels_gpt.training.loggers import check_loggers_installed
 from niels_gpt.training.trainer import TrainingJob, train

@@ -16,7 +16,7 @@ from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.lineage import check_can_start, starting_checkpoint
 from niels_gpt.runs.provenance import weights_sha256
-from niels_gpt.runtime.checksums import sha256_file
+from niels_gpt.runtime.bundle import sha256_file
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT

@@ -6,8 +6,9 @@ import torch
 
 from niels_gpt.config.settings import Settings, StageSettings
 from niels_gpt.runtime.config import ModelConfig
+from niels_gpt.runtime.devices import find_device
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.precision import cuda_has_bf16, find_device
+from niels_gpt.runtime.precision import cuda_has_bf16
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.measure import time_step
 

@@ -10,8 +10,8 @@ from niels_gpt.common.storage import write_json
 from niels_gpt.config.settings import Settings, sequence_length
 from niels_gpt.config.stages import STAGES
 from niels_gpt.runtime.config import ModelConfig
+from niels_gpt.runtime.devices import find_device
 from niels_gpt.runtime.errors import UserError, read_json_object
-from niels_gpt.runtime.precision import find_device
 from niels_gpt.training.distributed import parallel_devices
 from niels_gpt.training.measure import flops_per_token, meta_model, time_step
 from niels_gpt.training.precision import stage_precision

@@ -22,8 +22,8 @@ from niels_gpt.config.settings import Settings
 from niels_gpt.runs.checkpoint import read_checkpoint
 from niels_gpt.runs.folder import Run, StageFolder
 from niels_gpt.runs.resume import restart_flags
+from niels_gpt.runtime.devices import find_device
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.precision import find_device
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.callbacks.cadence import Cadence
 from niels_gpt.training.callbacks.checkpoint import AtomicCheckpointIO, RunCheckpoint

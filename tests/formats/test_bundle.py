@@ -16,9 +16,8 @@ from niels_gpt.formats import bundle as bundle_format
 from niels_gpt.formats import weights as weights_format
 from niels_gpt.formats.folder import write_sums
 from niels_gpt.formats.load import open_model
-from niels_gpt.runtime import command as bundle_command
-from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.checksums import format_sums
+from niels_gpt.runtime import cli as bundle_command
+from niels_gpt.runtime.bundle import format_sums, load_bundle
 from niels_gpt.runtime.generation import generate, repeated_4gram_fraction
 from niels_gpt.runtime.terminal import printable
 

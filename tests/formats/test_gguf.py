@@ -13,8 +13,7 @@ from niels_gpt import export
 from niels_gpt.formats.bundle import export_bundle
 from niels_gpt.formats.gguf.writer import export_gguf, round_weights
 from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.checksums import read_sums, verify
+from niels_gpt.runtime.bundle import load_bundle, read_sums, verify
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.generation import generate
 

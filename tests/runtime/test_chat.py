@@ -147,7 +147,7 @@ def test_a_full_context_drops_the_oldest_turns_now_and_then_and_says_so(piped, c
 ON_A_TERMINAL = """
 import fcntl, signal, sys, termios, time
 from pathlib import Path
-from niels_gpt.runtime import command, conversation
+from niels_gpt.runtime import cli, conversation
 
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -166,7 +166,7 @@ def scripted(self, text):
     return stream
 
 conversation.Conversation.ask = scripted
-sys.exit(command.main(Path(sys.argv.pop(1))))
+sys.exit(cli.main(Path(sys.argv.pop(1))))
 """
 
 

@@ -10,8 +10,8 @@ from helpers import chat, python
 
 from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.choices import encode_choices
 from niels_gpt.runtime.generation import generate, generate_batch
+from niels_gpt.runtime.request import encode_choices
 
 CHOICES = ["Hello", "Hello there!", "I am a cat.", IDENTITY, "é 🙂"]
 

@@ -13,13 +13,11 @@ from helpers import command, read_json, tiny
 
 from niels_gpt.config.settings import validated
 from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.runtime.cuda_support import TORCH_VERSION, WHEELS
+from niels_gpt.runtime.devices import decoding_fault, device_of, find_device
 from niels_gpt.runtime.kv_cache import RaggedCache
 from niels_gpt.runtime.model import SwiGLU
-from niels_gpt.runtime.options import device_of
-from niels_gpt.runtime.precision import choose_profile, find_device
+from niels_gpt.runtime.precision import choose_profile
 from niels_gpt.runtime.request import PROFILES
-from niels_gpt.runtime.self_check import decoding_fault
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.callbacks.self_check import needs_explicit_mask
 from niels_gpt.training.precision import choose_precision, stage_precision, trial_seconds
@@ -50,23 +48,13 @@ CU126 = "12.6", ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 
 
 def with_card(monkeypatch, name, capability, driver, build):
-    """What NVIDIA's driver library and torch say of it. `driver` is as the library gives it: 12040 for CUDA 12.4."""
-
-    def write(place, value):
-        getattr(place, "contents", place).value = value
-        return 0
+    """What NVIDIA's driver library and torch say of it. A `driver` of 12040 runs CUDA 12.4."""
 
     def init():
         if driver // 1000 < float(build[0]) // 1:
             raise RuntimeError("The NVIDIA driver on your system is too old")
 
-    library = SimpleNamespace(
-        cuInit=lambda flags: 0,
-        cuDeviceGet=write,
-        cuDriverGetVersion=lambda place: write(place, driver),
-        cuDeviceGetName=lambda place, size, device: write(place, name.encode()),
-        cuDeviceGetAttribute=lambda place, attribute, device: write(place, capability[attribute - 75]),
-    )
+    library = SimpleNamespace(cuInit=lambda flags: 0)
     load = ctypes.CDLL
     monkeypatch.setattr(ctypes, "CDLL", lambda file: library if "cuda" in str(file) else load(file))
     monkeypatch.setattr(torch.version, "cuda", build[0])
@@ -78,17 +66,16 @@ def with_card(monkeypatch, name, capability, driver, build):
 
 
 @pytest.mark.parametrize(
-    ("card", "cause", "cure"),
+    ("card", "cause"),
     [
-        (("RTX 4090", (8, 9), 12040, CU130), "needs CUDA 13, and the driver runs only CUDA 12", "+cu126 --index-url"),
-        (("Tesla V100", (7, 0), 13000, CU130), "no kernels for its compute capability 7.0", "+cu126 --index-url"),
-        (("RTX 5090", (12, 0), 13000, CU126), "no kernels for its compute capability 12.0", "+cu130 --index-url"),
-        (("RTX 5080", (12, 0), 12080, CU130), "runs only CUDA 12", "driver to 580 or newer"),
-        (("RTX 3060", (8, 6), 13000, (None, [])), "built without CUDA", "pip install torch==2.13.0+cu130"),
-        (("Tesla K80", (3, 7), 11040, CU126), "runs only CUDA 11", "No wheel"),
+        (("RTX 4090", (8, 9), 12040, CU130), "driver on your system is too old"),
+        (("Tesla V100", (7, 0), 13000, CU130), "V100, but this torch has no kernels for its compute capability 7.0"),
+        (("RTX 5090", (12, 0), 13000, CU126), "5090, but this torch has no kernels for its compute capability 12.0"),
+        (("RTX 3060", (8, 6), 13000, (None, [])), "built without CUDA"),
     ],
 )
-def test_a_gpu_that_torch_cannot_use_is_named_with_the_cause_and_the_cure(monkeypatch, capsys, card, cause, cure):
+def test_a_gpu_that_torch_cannot_use_is_named_with_the_cause_and_the_cure(monkeypatch, capsys, card, cause):
+    cures = [f"pip install torch=={torch.__version__.partition('+')[0]}+{tag} " for tag in ("cu130", "cu126")]
     with_card(monkeypatch, *card)
     assert find_device("cpu").type == "cpu"
     assert not capsys.readouterr().err
@@ -96,19 +83,13 @@ def test_a_gpu_that_torch_cannot_use_is_named_with_the_cause_and_the_cure(monkey
     with pytest.raises(ValueError, match="not available") as refusal:
         find_device("cuda")
     for message in (capsys.readouterr().err, str(refusal.value)):
-        assert [message.count(part) for part in (card[0], cause, cure)] == [1, 1, 1]
+        assert [message.count(part) for part in (cause, *cures)] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(("capability", "build"), [((8, 9), CU130), ((7, 0), CU126), ((13, 0), CU130)])
 def test_a_gpu_runs_kernels_for_an_earlier_one(monkeypatch, capability, build):
     with_card(monkeypatch, "A GPU", capability, 13000, build)
     assert find_device("auto").type == "cuda"
-
-
-def test_the_wheels_that_are_advised_are_those_of_torchs_own_table():
-    assert torch.__version__.startswith(TORCH_VERSION)
-    for cuda, architectures in WHEELS.items():
-        assert {int(name[3:]) for name in architectures} == torch.cuda.PYTORCH_RELEASES_CODE_CC[cuda]["x86_64"]
 
 
 def test_a_night_is_not_spent_on_the_cpu_beside_a_gpu_unless_that_is_asked_for(monkeypatch, fit, tmp_path):
@@ -125,7 +106,8 @@ def test_a_card_whose_driver_does_not_answer_is_not_a_device(monkeypatch, capsys
     with_card(monkeypatch, "A GPU", (8, 0), 13000, CU130)
     monkeypatch.setattr(torch.cuda, "init", fail)
     assert find_device("auto").type == "cpu"
-    assert "nvidia-smi.\nCUDA unknown error" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert "CUDA unknown error" in message and "nvidia-smi" in message
 
 
 @pytest.fixture
@@ -171,7 +153,7 @@ def test_mps_gets_a_low_watermark_that_suits_the_high_one(mac, given, high, low)
     ("name", "weights", "chosen"), [("auto", 2e7, "cpu"), ("auto", 2e9, "mps"), ("mps", 2e7, "mps")]
 )
 def test_a_mac_decodes_a_small_model_on_its_cpu(mac, monkeypatch, name, weights, chosen):
-    monkeypatch.setattr("niels_gpt.runtime.self_check.decoding_fault", lambda device, profile: None)
+    monkeypatch.setattr("niels_gpt.runtime.devices.decoding_fault", lambda device, profile: None)
     assert device_of(name, None, None, weights).type == chosen
 
 

@@ -7,23 +7,27 @@ import math
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
-from .batch_file import Entry, read_batch
 from .bundle import load_config_and_tokenizer, load_model
-from .choices import encode_choices, parse_choices
 from .config import ModelConfig
 from .errors import UserError, parse_json, read_bytes, read_limited
-from .options import add_options, device_of, sampling_of
-from .request import Request, chat_request, checked_cap, completion_request
+from .request import PROFILES, QUANTIZATIONS, Request, chat_request, checked_cap, completion_request, encode_choices
+from .sampling import Sampling
 from .terminal import log, show
 
 if TYPE_CHECKING:
     from .decoder import Decoder
+
+EXAMPLE = 'Write each chat on one line, such as {"prompt": "Hello"}.'
+
+Entry = tuple[dict[str, Any], Request | None]  # the start of a line's output record and its request, or an error record
 
 
 def main(bundle: Path) -> int:
@@ -48,7 +52,7 @@ def main(bundle: Path) -> int:
     try:
         config, tokenizer = load_config_and_tokenizer(args.model_directory)
         cap, sampling = checked_cap(config, args.max_new_tokens), sampling_of(args)
-        choices = encode_choices(tokenizer, None if args.choices is None else parse_choices(*_read(args.choices)))
+        choices = encode_choices(tokenizer, None if args.choices is None else _parse_choices(*_read(args.choices)))
         tools = None if args.tools_json is None else parse_json(*_read(args.tools_json))
         request_for = partial(chat_request, config, tokenizer, cap=cap, sampling=sampling, choices=choices, tools=tools)
         load = partial(_load, args, config)
@@ -76,6 +80,30 @@ def main(bundle: Path) -> int:
     return 0
 
 
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--max-new-tokens", metavar="N", type=_integer_if_possible, help="the longest answer")
+    add("--profile", choices=PROFILES, help="default: the fastest for the device")
+    add("--device", metavar="D", default="auto", help="auto (default), cpu, cuda, cuda:N or mps")
+    add("--quantize", choices=QUANTIZATIONS, help="round the weights, for speed on a CPU")
+    add = parser.add_argument_group("sampling", "Decoding is greedy without one of the first four.").add_argument
+    add("--temperature", metavar="T", type=float, help="divides the logits; 0 is greedy")
+    add("--top-k", metavar="K", type=int, help="keep the K likeliest tokens")
+    add("--top-p", metavar="P", type=float, help="keep the likeliest tokens that add up to P")
+    add("--min-p", metavar="P", type=float, help="keep the tokens at least P times as likely as the likeliest")
+    add("--repetition-penalty", metavar="R", type=float, help="above 1, discourages tokens that came before")
+    add("--seed", metavar="N", type=int, help="the same seed gives the same answer; default: a new one")
+
+
+def sampling_of(args: argparse.Namespace) -> Sampling:
+    return Sampling(**{field.name: getattr(args, field.name) for field in fields(Sampling)})
+
+
+def _integer_if_possible(text: str) -> int | str:
+    """Leave the complaint to `checked_cap`, so that the command and the API word it alike."""
+    return int(text) if text.isdecimal() else text
+
+
 def _load(args: argparse.Namespace, config: ModelConfig) -> "Decoder":
     gc.disable()  # importing torch makes a million objects that stay, and the collector would visit them many times
     try:
@@ -84,6 +112,7 @@ def _load(args: argparse.Namespace, config: ModelConfig) -> "Decoder":
         gc.freeze()
         gc.enable()
     from .decoder import Decoder
+    from .devices import device_of
 
     weights = sum(weight.numel() for weight in model.parameters()) if args.batch is None else math.inf
     return Decoder(model.to(device_of(args.device, args.quantize, args.profile, weights)), args.profile)
@@ -119,3 +148,71 @@ def _read(name: str) -> tuple[bytes, str]:
     if name == "-":
         return read_limited(sys.stdin.buffer, "Standard input"), "Standard input"
     return read_bytes(Path(name), pipes=True), name
+
+
+def _parse_choices(data: bytes, origin: str) -> Any:
+    """A JSON array, or a choice on each line."""
+    with suppress(UserError):
+        if isinstance(choices := parse_json(data, origin), list):
+            return choices
+    try:
+        return [line.strip() for line in data.decode("utf-8-sig").splitlines() if line.strip()]
+    except UnicodeError:
+        raise UserError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_batch(data: bytes, origin: str, make_request: Callable[[Any], Request]) -> list[Entry]:
+    """An entry for each line that is not blank."""
+    lines = _lines(data, origin)
+    if not (entries := [_entry(number, line, make_request) for number, line in enumerate(lines, 1) if line.strip()]):
+        raise UserError(f"{origin} is empty. Give JSON Lines with a chat in each.")
+    return entries
+
+
+def _lines(data: bytes, origin: str) -> list[bytes]:
+    """In UTF-8, and undecoded, so that a wrong byte spoils only its line."""
+    if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
+        try:
+            data = data.decode(encoding).encode()
+        except UnicodeError:
+            raise UserError(f"{origin} is not Unicode text. Save it as UTF-8.") from None
+    with suppress(UserError):  # one JSON value on any number of lines: a chat, or an array of what lines hold
+        whole = parse_json(data, origin)
+        if whole and isinstance(whole, list) and not any(isinstance(item, dict) and "role" in item for item in whole):
+            return [json.dumps(item).encode() for item in whole]
+        data = data.removesuffix(data.lstrip()) + json.dumps(whole).encode()  # it keeps the line that it begins on
+    return data.replace(b"\r\r\n", b"\n").splitlines()  # Windows doubles the \r of a program that writes its own
+
+
+def _entry(number: int, line: bytes, make_request: Callable[[Any], Request]) -> Entry:
+    record: dict[str, Any] = {}
+    try:
+        value = parse_json(line, "The line")
+        if isinstance(value, dict) and "id" in value:
+            record["id"] = _checked_id(value.pop("id"))
+        return record, make_request(_messages(value))
+    except UserError as error:
+        if isinstance(cause := error.__context__, json.JSONDecodeError):  # whose own message would say "line 1"
+            error = UserError(f"The line is not valid JSON at column {cause.colno}. {EXAMPLE}")
+        return record | {"line": number, "error": str(error)}, None
+
+
+def _checked_id(value: Any) -> Any:
+    """It is printed again, and Python reads numbers that JSON cannot hold."""
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        raise UserError("The id holds a number that is not finite") from None
+    return value
+
+
+def _messages(value: Any) -> Any:
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict):
+        raise UserError(f"The line is neither an array of messages nor an object. {EXAMPLE}")
+    if value.keys() == {"prompt"}:
+        return [{"role": "user", "content": value["prompt"]}]
+    if value.keys() == {"messages"}:
+        return value["messages"]
+    raise UserError(f"An object must have either messages or prompt, and may have an id; got {list(value)!s:.200}")
