@@ -88,7 +88,7 @@ class Planner:
         if budget and spent > budget * NEGLIGIBLE_SHARE:
             sizer.keep_tokenizer(datamodule.settings)
             self.run_config = sizer.config_for(plan := sizer.plan(spent))
-            datamodule.resize(self.run_config.settings, plan.tokens_per_second)
+            datamodule.resize(self.run_config.settings, plan.tokens)
 
     def _prepare_later_stages(self, stage: str, tokenizer: TextTokenizer, config: ModelConfig) -> None:
         """Read their data now, so that a fault in it does not wait for hours of training."""

@@ -86,15 +86,15 @@ class StageDataModule(LightningDataModule):
             and self._scope == self._scope_of(config)
         ):
             return
-        self._plan_reading(config, speed)
+        self._plan_reading(config, expected_tokens(self.settings, self.stage, config, speed))
         self._given_tokenizer, self._resumed_at = tokenizer, None
         data, self.tokenizer = self._preparation.fresh(tokenizer)  # the chats may add to its chat format
         self._use(data)
 
-    def resize(self, settings: Settings, speed: float) -> None:
-        """Keep the caches of text, for a new model of another size."""
+    def resize(self, settings: Settings, tokens: float) -> None:
+        """Keep the caches of text, for a new model of another size that will train on about so many tokens."""
         self.settings, record = settings, self.data.record()
-        self._plan_reading(model_config(settings), speed)
+        self._plan_reading(model_config(settings), tokens)
         self._use(self._preparation.opened(self.tokenizer, record))
 
     def resume(self, checkpoint: dict[str, Any], tokenizer: TextTokenizer, config: ModelConfig) -> None:
@@ -102,7 +102,7 @@ class StageDataModule(LightningDataModule):
         record, step = checkpoint["settings"][RECORD_KEY], checkpoint["global_step"]
         if self._resumed_at == step and tokenizer == self.tokenizer and self._scope == self._scope_of(config):
             return
-        self._plan_reading(config, None)
+        self._plan_reading(config, expected_tokens(self.settings, self.stage, config))
         self._use(self._preparation.resumed(tokenizer, record["caches"], step))
         self._given_tokenizer = self.tokenizer = tokenizer
         self._resumed_at, self.eval_tokens = step, record["eval_tokens"]
@@ -123,9 +123,8 @@ class StageDataModule(LightningDataModule):
         budget = [getattr(self.options, key) for key in (*BUDGETS, "max_epochs")]
         return sequence_length(self.settings, self.stage, config.max_seq_len), *budget
 
-    def _plan_reading(self, config: ModelConfig, speed: float | None) -> None:
+    def _plan_reading(self, config: ModelConfig, tokens: float | None) -> None:
         self.record, self._scope, self._vocab_size = None, self._scope_of(config), config.vocab_size
-        tokens = expected_tokens(self.settings, self.stage, config, speed) if self.options.time else None
         self._preparation = Preparation(self.stage, self.settings, self.settings.data_folder, self._scope[0], tokens)
         self.eval_tokens = self.options.eval_tokens
         if self.eval_tokens and tokens:

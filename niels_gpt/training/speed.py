@@ -31,11 +31,13 @@ def should_compile(settings: Settings, stage: str) -> bool:
     return is_long and STAGES[stage].content == "text" and find_device(settings.device).type == "cuda"
 
 
-def expected_tokens(settings: Settings, stage: str, config: ModelConfig, speed: float | None = None) -> float:
-    """`speed` is the tokens a second of all devices, if that is known.
+def expected_tokens(settings: Settings, stage: str, config: ModelConfig, speed: float | None = None) -> float | None:
+    """The tokens that the stage's time allows, or None without one. `speed` is in tokens a second, if it is known.
 
-    It is stored in the run, so that `prepare` and `fit` agree on how much data to read.
+    The speed is stored in the run, so that `prepare` and `fit` agree on how much data to read.
     """
+    if not (seconds := settings.stage(stage).time):
+        return None
     precision, options, path = stage_precision(settings, stage), settings.stage(stage), settings.run_dir / "speed.json"
     key = f"{precision.device_name}, {precision.precision}, {count_parameters(config)} parameters"
     if negatives := getattr(options, "sampled_softmax", None):
@@ -48,7 +50,7 @@ def expected_tokens(settings: Settings, stage: str, config: ModelConfig, speed: 
         speeds[key] = speed / factor if speed else measure_tokens_per_second(settings, stage, config)
         path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, speeds)
-    return (options.time or 0) * speeds[key] * factor
+    return seconds * speeds[key] * factor
 
 
 def measure_tokens_per_second(settings: Settings, stage: str, config: ModelConfig) -> float:
