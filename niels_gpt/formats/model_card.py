@@ -10,7 +10,7 @@ from niels_gpt.formats.architectures import architecture_of
 from niels_gpt.formats.reproduction import commands
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.provenance import Caveat, Stage, holds_private_data, is_private, weights_sha256
-from niels_gpt.runs.scores import CALL_HEADINGS, LOSS_HEADINGS, PAIR_HEADINGS, TASK_HEADINGS, TASK_LEGEND, Scores
+from niels_gpt.runs.scores import TASK_LEGEND, Scores, score_tables
 
 PRIVATE_WARNING = (
     "Private files were in the training data, and a small model can recite them. "
@@ -85,27 +85,12 @@ def _metrics(saved: SavedModel) -> list[str]:
 def _scores(scores: Scores) -> list[str]:
     weights = f"quantised to {_plain(scores.quantize)}" if scores.quantize else "in FP32"
     blocks = ["### Scores", f"Measured by `niels-gpt evaluate`, with the weights {weights}."]
+    for table in score_tables(scores.by_name()):
+        headings, *rows = table.lines()
+        blocks.append(_table(headings, rows))
     if scores.tasks:
-        rows = [[_plain(name), _plain(task.source or ""), *task.cells()] for name, task in scores.tasks.items()]
-        blocks += [
-            _table(["task", "items from", *TASK_HEADINGS], rows),
-            f"No examples were in the prompt. {TASK_LEGEND}",
-        ]
-    if rows := [[kind, *score.cells()] for kind, score in scores.losses.items()]:
-        blocks.append(_table(["data given to it", *LOSS_HEADINGS], rows))
-    if chat := scores.chat:
-        blocks.append(
-            f"Of {chat.answers:,} greedy answers, {chat.stopped:.0%} stopped by themselves, "
-            f"{chat.empty:.0%} were empty and {chat.repetitive:.0%} repeated themselves."
-        )
-        answers = chat.answer_rows("this model")
-        rows = [[name, *(cells.get(key, "") for key in answers["this model"])] for name, cells in answers.items()]
-        blocks.append(_table(["answers of", *answers["this model"]], rows))
-    if chat and chat.tool_calls:
-        rows = [[name, *cells] for name, cells in chat.tool_calls.call_rows("all").items()]
-        blocks.append(_table(["tool calls", *CALL_HEADINGS], rows))
-    if scores.preferences:
-        blocks.append(_table(PAIR_HEADINGS, [scores.preferences.pair_cells()]))
+        sources = ", ".join(f"{name} ({task.source or 'source unknown'})" for name, task in scores.tasks.items())
+        blocks.append(f"The items of {_plain(sources)} were asked with no examples in the prompt. {TASK_LEGEND}")
     return blocks
 
 

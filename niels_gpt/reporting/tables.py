@@ -9,7 +9,7 @@ from niels_gpt.common.console import format_duration
 from niels_gpt.config.files import flattened
 from niels_gpt.reporting.history import History, Label, Sample
 from niels_gpt.reporting.plots import compact
-from niels_gpt.runs.scores import ABSENT, ChatScore, FileScore
+from niels_gpt.runs.scores import ABSENT, Cells, FileScore, score_tables
 
 SAMPLES_PER_PROMPT = 4
 HASH_DIGITS = 12
@@ -43,13 +43,23 @@ def file_scores(histories: list[History]) -> list[list[tuple[History, FileScore]
     return [list(by_run.values()) for by_run in latest.values()]
 
 
-def file_rows(kept: list[tuple[History, FileScore]]) -> list[tuple[Label, str, dict[str, str]]]:
-    rows = []
+def file_tables(kept: list[tuple[History, FileScore]]) -> dict[str, list[tuple[Label, str, Cells]]]:
+    """Return the rows of each table of scores on one set of files, by its title. Each row names its run."""
+    tables: dict[str, list[tuple[Label, str, Cells]]] = {}
     for history, one in kept:
-        name = f"{history.stage} step {one.step:,}"
-        cells = one.score.answer_rows(name) if isinstance(one.score, ChatScore) else {name: {}}
-        cells[name]["bits per byte"] = f"{one.score.bits_per_byte:.3f}"
-        rows += [(history.run, *row) for row in cells.items()]
+        for title, rows in score_tables([(f"{history.stage} step {one.step:,}", one.score)]):
+            tables.setdefault(title, []).extend((history.run, name, cells) for name, cells in rows)
+    return tables
+
+
+def task_rows(histories: list[History]) -> list[tuple[Label, str, Cells]]:
+    """Return a row for each task, run and step that was scored, in that order."""
+    rows = []
+    for task in dict.fromkeys(task for history in histories for task in history.tasks):
+        for history in histories:
+            for step, score in history.tasks.get(task, {}).items():
+                (table,) = score_tables([(task, score)])
+                rows += [(history.run, name, {"step": f"{step:,}"} | cells) for name, cells in table.rows]
     return rows
 
 

@@ -1,9 +1,10 @@
-"""What `evaluate --json` prints, as a run keeps it and as the terminal, the report and the model card show it."""
+"""The scores that `evaluate --json` prints: their layout as tables, and how a run stores them."""
 
 import math
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
@@ -12,18 +13,16 @@ from niels_gpt.runs.folder import StageFolder
 from niels_gpt.runtime.errors import UserError, read_json_object
 
 TASK_NAME = r"[\w.-]{1,64}"
-LOSS_HEADINGS = ["loss", "perplexity", "bits per byte", "tokens", "window"]
-TASK_HEADINGS = ["items", "accuracy", "normalised", "chance", "by length", "above both"]
 TASK_LEGEND = (
     "± is one standard error. Normalised accuracy compares the choices per character. By length is what the lengths "
     "of the choices alone score, plain / normalised. Above both asks for two standard errors over chance and length."
 )
-CALL_HEADINGS = ["rows", "valid", "right name", "exact"]
-PAIR_HEADINGS = ["pairs", "chosen is likelier", "95% interval"]
 ABSENT = "–"
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, lt=2**63)]
+Interval = Annotated[list[Share], Field(min_length=2, max_length=2)]
+Cells = dict[str, str]  # the text of a row, by its columns' headings
 
 
 class _Checked(BaseModel):
@@ -43,6 +42,7 @@ class TaskScore(_Checked):
 
     @property
     def shows_skill(self) -> bool:
+        """Whether either accuracy is two standard errors above both chance and the score by length."""
         plain = self._stands_out(self.accuracy, self.accuracy_stderr, self.accuracy_by_length)
         return plain or self._stands_out(self.accuracy_norm, self.accuracy_norm_stderr, self.accuracy_norm_by_length)
 
@@ -52,22 +52,6 @@ class TaskScore(_Checked):
         guessers = math.sqrt(floor * (1 - floor) / self.items)
         return score is not None and score > floor + 2 * max(error or 0, guessers)
 
-    def cells(self) -> list[str]:
-        """Under TASK_HEADINGS."""
-        by_length = (self.accuracy_by_length, self.accuracy_norm_by_length)
-        return [
-            f"{self.items:,}",
-            _with_error(self.accuracy, self.accuracy_stderr),
-            _with_error(self.accuracy_norm, self.accuracy_norm_stderr),
-            f"{self.chance:.1%}",
-            " / ".join(f"{share:.1%}" for share in by_length if share is not None) or ABSENT,
-            "yes" if self.shows_skill else "no",
-        ]
-
-
-def _with_error(score: float | None, error: float | None) -> str:
-    return ABSENT if score is None else f"{score:.1%}" + ("" if error is None else f" ± {error:.1%}")
-
 
 class TextScore(_Checked):
     loss: float
@@ -76,31 +60,15 @@ class TextScore(_Checked):
     tokens: Count
     seq_len: Count
 
-    def cells(self) -> list[str]:
-        """Under LOSS_HEADINGS."""
-        cells = [f"{self.loss:.4f}", f"{self.perplexity:,.2f}", f"{self.bits_per_byte:.4f}"]
-        return [*cells, f"{self.tokens:,}", f"{self.seq_len:,}"]
-
 
 class Agreement(_Checked):
-    """Of a model's or a baseline's answers with the right ones."""
+    """How well the answers of a model or of a baseline agree with the right ones."""
 
     exact_match: Share | None = None
-    exact_match_interval: Annotated[list[Share], Field(min_length=2, max_length=2)] | None = None
+    exact_match_interval: Interval | None = None
     macro_f1: Share | None = None
     chrf: float | None = None
     valid_json: Share | None = None
-
-    def agreement_cells(self) -> dict[str, str]:
-        interval = self.exact_match_interval
-        cells = {
-            "exact match": self.exact_match is not None and f"{self.exact_match:.1%}",
-            "95% interval": interval and f"{interval[0]:.1%} to {interval[1]:.1%}",
-            "macro-F1": self.macro_f1 is not None and f"{self.macro_f1:.1%}",
-            "chrF": self.chrf is not None and self.macro_f1 is None and f"{self.chrf:.1f}",
-            "valid JSON": self.valid_json is not None and f"{self.valid_json:.1%}",
-        }
-        return {heading: cell for heading, cell in cells.items() if isinstance(cell, str)}
 
 
 class Confusion(_Checked):
@@ -122,12 +90,6 @@ class CallScore(_Checked):
     exact: Share
     where_due: "CallScore | None" = None
 
-    def call_rows(self, name: str) -> dict[str, list[str]]:
-        """Under CALL_HEADINGS."""
-        cells = [f"{self.rows:,}", *(f"{share:.1%}" for share in (self.valid, self.right_name, self.exact))]
-        differs = self.where_due and self.where_due.rows < self.rows
-        return {name: cells} | (self.where_due.call_rows("where a call is due") if self.where_due and differs else {})
-
 
 class AnswerScore(Agreement):
     answers: Count
@@ -147,26 +109,17 @@ class AnswerScore(Agreement):
             (one.exact_match or 0) >= 0.05 for one in (self, *self.baselines.values())
         )
 
-    def answer_rows(self, name: str) -> dict[str, dict[str, str]]:
-        """The cells of the model, called `name`, and of each baseline."""
-        rules = {f"baseline: {rule.replace('_', ' ')}": one.agreement_cells() for rule, one in self.baselines.items()}
-        return {name: {"rows": f"{self.answers:,}", **self.agreement_cells()}} | rules
-
 
 class ChatScore(TextScore, AnswerScore):
     pass
 
 
 class PreferenceScore(TextScore):
-    """The loss is that of the chosen answers."""
+    """How often a model prefers the chosen answer of a pair, and its loss on the chosen answers."""
 
     pairs: Count
     accuracy: Share
-    accuracy_interval: Annotated[list[Share], Field(min_length=2, max_length=2)]
-
-    def pair_cells(self) -> list[str]:
-        """Under PAIR_HEADINGS."""
-        return [f"{self.pairs:,}", f"{self.accuracy:.1%}", "{:.1%} to {:.1%}".format(*self.accuracy_interval)]
+    accuracy_interval: Interval
 
 
 class Outcome(_Checked):
@@ -179,7 +132,7 @@ class Outcome(_Checked):
 
 
 class FileScore(_Checked):
-    """Of a run's model on files that it never trained on."""
+    """The score of a run's model on files that it never trained on."""
 
     name: str
     fingerprint: str  # of what was scored, whatever the tokenizer
@@ -198,9 +151,102 @@ class Scores(_Checked):
     preferences_trained_on: PreferenceScore | None = None
     tasks: dict[Annotated[str, StringConstraints(pattern=f"^{TASK_NAME}$")], TaskScore] = {}
 
-    @property
-    def losses(self) -> dict[str, TextScore]:
-        return {kind: score for kind, score in self if isinstance(score, TextScore)}
+    def by_name(self) -> list[tuple[str, TextScore | TaskScore]]:
+        """Return each score with its kind of data, or with the name of its task."""
+        return [*((kind, score) for kind, score in self if isinstance(score, TextScore)), *self.tasks.items()]
+
+
+class ScoreTable(NamedTuple):
+    """A table of text, which the terminal, the model card and the report each render in their own way."""
+
+    title: str
+    rows: list[tuple[str, Cells]]
+
+    def lines(self) -> list[list[str]]:
+        """Return the header and then the rows, each with a cell for every column."""
+        headings = list(dict.fromkeys(heading for _, cells in self.rows for heading in cells))
+        rows = [[name, *(cells.get(heading, ABSENT) for heading in headings)] for name, cells in self.rows]
+        return [[self.title, *headings], *rows]
+
+
+def score_tables(scores: Iterable[tuple[str, TextScore | TaskScore]]) -> list[ScoreTable]:
+    """Lay out named scores as tables. A table in which no score has a row is left out."""
+    tables: dict[str, ScoreTable] = {}
+    for score_name, score in scores:
+        for title, name, cells in _rows(score_name, score):
+            tables.setdefault(title, ScoreTable(title, [])).rows.append((name, cells))
+    return list(tables.values())
+
+
+def _rows(name: str, score: TextScore | TaskScore) -> Iterator[tuple[str, str, Cells]]:
+    """Yield the rows that show one score, each as its table's title, its name and its cells."""
+    if isinstance(score, TaskScore):
+        yield "task", name, _task_cells(score)
+        return
+    yield "data", name, _loss_cells(score)
+    if isinstance(score, PreferenceScore):
+        cells = {"pairs": f"{score.pairs:,}", "chosen is likelier": f"{score.accuracy:.1%}"}
+        yield "preferences", name, cells | _interval_cell(score.accuracy_interval)
+    if isinstance(score, ChatScore):
+        yield "answers", name, {"rows": f"{score.answers:,}"} | _agreement_cells(score)
+        for baseline, agreement in score.baselines.items():
+            yield "answers", f"baseline: {baseline.replace('_', ' ')}", _agreement_cells(agreement)
+        if score.macro_f1 is None:
+            yield (
+                "greedy answers",
+                name,
+                {key: f"{getattr(score, key):.0%}" for key in ("stopped", "empty", "repetitive")},
+            )
+        if calls := score.tool_calls:
+            yield "tool calls", name, _call_cells(calls)
+            if calls.where_due and calls.where_due.rows < calls.rows:
+                yield "tool calls", "where a call is due", _call_cells(calls.where_due)
+
+
+def _task_cells(score: TaskScore) -> Cells:
+    def with_error(share: float | None, error: float | None) -> str:
+        return ABSENT if share is None else f"{share:.1%}" + ("" if error is None else f" ± {error:.1%}")
+
+    by_length = (score.accuracy_by_length, score.accuracy_norm_by_length)
+    return {
+        "items": f"{score.items:,}",
+        "accuracy": with_error(score.accuracy, score.accuracy_stderr),
+        "normalised": with_error(score.accuracy_norm, score.accuracy_norm_stderr),
+        "chance": f"{score.chance:.1%}",
+        "by length": " / ".join(f"{share:.1%}" for share in by_length if share is not None) or ABSENT,
+        "above both": "yes" if score.shows_skill else "no",
+    }
+
+
+def _loss_cells(score: TextScore) -> Cells:
+    return {
+        "loss": f"{score.loss:.4f}",
+        "perplexity": f"{score.perplexity:,.2f}",
+        "bits per byte": f"{score.bits_per_byte:.4f}",
+        "tokens": f"{score.tokens:,}",
+        "sequence length": f"{score.seq_len:,}",
+    }
+
+
+def _agreement_cells(score: Agreement) -> Cells:
+    cells = {"exact match": f"{score.exact_match:.1%}"} if score.exact_match is not None else {}
+    cells |= _interval_cell(score.exact_match_interval)
+    if score.macro_f1 is not None:
+        cells["macro-F1"] = f"{score.macro_f1:.1%}"
+    elif score.chrf is not None:
+        cells["chrF"] = f"{score.chrf:.1f}"
+    if score.valid_json is not None:
+        cells["valid JSON"] = f"{score.valid_json:.1%}"
+    return cells
+
+
+def _interval_cell(interval: list[float] | None) -> Cells:
+    return {"95% interval": f"{interval[0]:.1%} to {interval[1]:.1%}"} if interval else {}
+
+
+def _call_cells(score: CallScore) -> Cells:
+    shares = {"valid": score.valid, "right name": score.right_name, "exact": score.exact}
+    return {"rows": f"{score.rows:,}"} | {heading: f"{share:.1%}" for heading, share in shares.items()}
 
 
 def read_scores(path: Path) -> Scores:
@@ -213,13 +259,13 @@ def read_scores(path: Path) -> Scores:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise UserError(f"{path} is not what `evaluate` prints ({place:.100}: {first['msg']}). {cure}") from None
-    if not (scores.losses or scores.tasks):
+    if not scores.by_name():
         raise UserError(f"{path} holds no scores. {cure}")
     return scores
 
 
 def kept_files(stage: StageFolder) -> dict[int, Path]:
-    """By step. `best.ckpt` and `last.ckpt` change as a stage trains on, so scores are filed under their step."""
+    """Return the stage's files of task scores by step, since `best.ckpt` and `last.ckpt` change as it trains on."""
     steps = {file.stem.removeprefix("step-"): file for file in stage.path.glob("scores/step-*.json")}
     return dict(sorted((int(step), file) for step, file in steps.items() if step.isdecimal()))
 

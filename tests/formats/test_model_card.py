@@ -137,8 +137,9 @@ def test_every_format_has_the_same_card_with_the_scores(chat_run, bundle, scores
     (text,) = set(cards)
     measured = json.loads(scores.read_bytes())
     quiz = measured["tasks"]["quiz"]
-    assert f"| quiz | local files | 20 | {quiz['accuracy']:.1%} ± {quiz['accuracy_stderr']:.1%} |" in text
-    assert all(part in text for part in ("| 33.3% |", f"{measured['chat']['bits_per_byte']:.4f}", "Of 2 greedy"))
+    assert f"| quiz | 20 | {quiz['accuracy']:.1%} ± {quiz['accuracy_stderr']:.1%} |" in text
+    assert all(part in text for part in ("| 33.3% |", f"{measured['chat']['bits_per_byte']:.4f}", "| chat | 2 |"))
+    assert "quiz (local files)" in text and "| Greedy answers | Stopped | Empty | Repetitive |" in text
     assert measured["weights_sha256"] in text
     assert "in the training data" in text  # its chats are a local file with no credit
     command("export", "--model", "transformers", "--format", "gguf", "--scores", scores)
