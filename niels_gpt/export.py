@@ -93,7 +93,7 @@ def _check_format(format: str, dtype: str, max_new_tokens: int | None) -> None:
 
 def _check_scores(scores: "Scores | None", saved: "SavedModel", path: Path) -> None:
     """Refuse the scores of other weights. Without any, point to those that the run keeps."""
-    from niels_gpt.evaluation.training_data import stage_folder
+    from niels_gpt.evaluation.held_out import stage_folder
     from niels_gpt.runs.provenance import weights_sha256
     from niels_gpt.runs.scores import kept_files
 
@@ -118,7 +118,7 @@ def _run_of(path: Path) -> Run | None:
 def _rounding_cost(saved: "SavedModel", path: Path, format: str, dtype: str) -> str:
     """Round the weights of `saved` in place, and say what that does to the validation loss of its last stage."""
     from niels_gpt.evaluation.held_out import TRAINED_ON, from_run
-    from niels_gpt.evaluation.scoring import loss_metrics
+    from niels_gpt.evaluation.loss import loss_metrics
 
     if format == "gguf":
         from niels_gpt.formats.gguf.writer import round_weights

@@ -16,8 +16,8 @@ from niels_gpt import api
 from niels_gpt.data.encoder import Encoder
 from niels_gpt.data.readers.chats import read_chats
 from niels_gpt.data.records import Dropped, describe
+from niels_gpt.evaluation.grades import grade_calls
 from niels_gpt.evaluation.questions import Question
-from niels_gpt.evaluation.tool_calls import grade_calls
 from niels_gpt.formats.hf.writer import export_transformers
 from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.bundle import load_bundle

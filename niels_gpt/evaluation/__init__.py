@@ -1,1 +1,1 @@
-"""Saying how good a model is."""
+"""Measuring a model: its loss, its answers, and its accuracy on tasks."""

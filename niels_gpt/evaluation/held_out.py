@@ -1,59 +1,76 @@
-"""The text and the chats to score: a user's files or a run's validation data, cut as training cuts them."""
+"""The text and chats to score: a run's validation data, or a user's files without what the model trained on.
+
+Only the caches of a run tell what it trained on. Its sources may be gone, and it may still be training.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from niels_gpt.common.console import log
-from niels_gpt.config.settings import DataSettings, SourceSettings
+from niels_gpt.common.paths import as_strings, user_path
+from niels_gpt.config.files import RECORD_KEY
+from niels_gpt.config.settings import DataSettings, SourceSettings, validated
 from niels_gpt.config.stages import STAGES, Content
 from niels_gpt.data.cache import Cache, ensure_cache
 from niels_gpt.data.corpus import Corpus, chat_bytes, content_hash
 from niels_gpt.data.encoder import Encoder
 from niels_gpt.data.examples import EXAMPLES, Examples
-from niels_gpt.data.records import Dropped, Record, describe
+from niels_gpt.data.preparation import Preparation
+from niels_gpt.data.readers import fields
+from niels_gpt.data.readers.columns import Columns, known_columns
+from niels_gpt.data.readers.fields import plain_name
+from niels_gpt.data.readers.prompts import prompt_columns, table_rows, untrained_columns
+from niels_gpt.data.records import Dropped, Record, describe, listed
+from niels_gpt.data.sources.read import read_source
+from niels_gpt.data.split import occurs_in
 from niels_gpt.data.stage_data import StageData
+from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.evaluation.questions import BASELINE_ROWS, Question, cached_questions, first_question
-from niels_gpt.evaluation.training_data import data_of_stages, read_as_in_training, separate, separate_by_record
-from niels_gpt.runs.checkpoint import SavedModel
-from niels_gpt.runtime.errors import UserError
+from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint
+from niels_gpt.runs.folder import Run, StageFolder
+from niels_gpt.runs.provenance import ChatTask
+from niels_gpt.runtime.errors import UserError, read_bytes, read_json_object
 
-MAX_WINDOW = 2048  # as in training, unless a stage chose more
+MAX_SEQ_LEN = 2048  # as in training, unless a stage chose more
 TRAINED_ON = "_trained_on"
 
 
 @dataclass
 class ScoredData:
+    """The data behind one key of the results, such as `text` or `chat_trained_on`."""
+
     content: Content
     sources: dict[str, Examples]
     weights: dict[str, float]
     seq_len: int
     max_tokens: int | None = None  # of each source; None scores all
-    questions: dict[int, Question] = field(default_factory=dict)  # of chats, by their place among all that were read
-    fingerprint: str | None = None  # of files
-    trained: list[Question] = field(default_factory=list)  # for the baselines
+    questions: dict[int, Question] = field(default_factory=dict)  # by their chats' places among all that were read
+    fingerprint: str | None = None  # only a user's files have one
+    trained: list[Question] = field(default_factory=list)  # what the baselines learn from
 
 
-def default_window(saved: SavedModel) -> int:
-    return min(saved.model.config.max_seq_len, MAX_WINDOW)
+def default_seq_len(saved: SavedModel) -> int:
+    return min(saved.model.config.max_seq_len, MAX_SEQ_LEN)
 
 
 def from_files(
-    saved: SavedModel, model: Path, content: Content, source: SourceSettings, scratch: Path, cleanup: ExitStack
+    saved: SavedModel, model: Path, content: Content, source: SourceSettings, cleanup: ExitStack
 ) -> Iterator[tuple[str, ScoredData]]:
-    """What the model never saw and what it trained on, each under its key.
-
-    The caches go into `scratch`, and `cleanup` closes them.
-    """
+    """Yield what the model never saw and what it trained on, each under its key. `cleanup` deletes their caches."""
+    # A temporary folder that cannot be deleted must not cost the results.
+    scratch = Path(cleanup.enter_context(TemporaryDirectory(prefix="niels-gpt-", ignore_cleanup_errors=True)))
+    dropped, seq_len = Dropped(), _trained_seq_len(saved, content)
     stages: list[StageData] = []
-    dropped, seq_len, doubt = Dropped(), _trained_window(saved, content), None
     try:
-        stages.extend(data for data, _ in data_of_stages(saved, model, content))
+        for data, _ in data_of_stages(saved, model, content):
+            stages.append(data)
     except UserError as error:
-        doubt = error
+        log(f"It cannot be told whether the model trained on --{content}, which would flatter it. {error}")
     rows: list[tuple[int, Question]] = []  # each chat's hash and question. A corpus keeps neither order nor copies
 
     def noted(record: Record) -> Record:
@@ -61,7 +78,7 @@ def from_files(
             rows.append((content_hash(chat_bytes(record.content)), first_question(saved, record)))
         return record
 
-    records = read_as_in_training(source, content, stages, dropped, saved.task)
+    records = _read_as_in_training(source, content, stages, dropped, saved.task)
     try:
         corpus = Corpus(map(noted, records), dropped, scratch)
     except UserError as error:
@@ -74,11 +91,7 @@ def from_files(
         if corpus.has_tools and not saved.tokenizer.chat_format.tools:
             log("The model has no tool turns, so it is shown the tools in the Hermes convention.")
         caches: dict[str, Cache] = {}
-        parts = separate(corpus, stages, saved.tokenizer.chat_format.default_system)
-        if doubt and not stages and (recorded := separate_by_record(model, content, corpus, encoder, scratch)):
-            parts, doubt = recorded, doubt if saved.base or saved.stages[1:] else None
-        if doubt:
-            log(f"It cannot be told whether the model trained on --{content}, which would flatter it. {doubt}")
+        parts = _separate_trained_on(corpus, stages, saved.tokenizer.chat_format.default_system)
         entries = dict(zip((content, content + TRAINED_ON), parts, strict=True))
         for key, corpus.entries in entries.items():
             cache = ensure_cache(scratch, key, corpus, encoder, DataSettings().shard_tokens)
@@ -95,25 +108,23 @@ def from_files(
         examples = EXAMPLES[content](cache, np.arange(len(cache.index)), seq_len, seed=0)
         hashes = set(entries[key]["hash"].tolist())
         questions = {place: question for place, (chat, question) in enumerate(rows) if chat in hashes}
-        trained = _trained(saved, stages[0]) if stages and key == "chat" else []
-        yield (
-            key,
-            ScoredData(content, {key: examples}, {key: 1.0}, seq_len, None, questions, cache.fingerprint, trained),
-        )
+        trained = _baseline_rows(saved, stages[0]) if stages and key == "chat" else []
+        scored = ScoredData(content, {key: examples}, {key: 1.0}, seq_len, None, questions, cache.fingerprint, trained)
+        yield key, scored
 
 
-def _trained(saved: SavedModel, data: StageData) -> list[Question]:
+def _baseline_rows(saved: SavedModel, data: StageData) -> list[Question]:
     return cached_questions(data.train, saved.tokenizer, BASELINE_ROWS)
 
 
-def _trained_window(saved: SavedModel, content: Content) -> int:
-    """The window of the last stage on this kind of data, so that the metrics compare with that stage's own."""
-    windows = [stage.get("seq_len", 0) for stage in saved.stages if STAGES[stage["stage"]].content == content]
-    return windows[-1] if windows and 1 < windows[-1] <= saved.model.config.max_seq_len else default_window(saved)
+def _trained_seq_len(saved: SavedModel, content: Content) -> int:
+    """Return the sequence length of the last stage on this kind of data, so that the metrics compare with its own."""
+    lengths = [stage.get("seq_len", 0) for stage in saved.stages if STAGES[stage["stage"]].content == content]
+    return lengths[-1] if lengths and 1 < lengths[-1] <= saved.model.config.max_seq_len else default_seq_len(saved)
 
 
 def from_run(saved: SavedModel, model: Path) -> dict[str, ScoredData]:
-    """What the stages of the model's own run validated on."""
+    """Return what the stages of the model's own run validated on, each under its key."""
     found = {}
     try:
         for data, limit in data_of_stages(saved, model, to_score=True):
@@ -123,10 +134,157 @@ def from_run(saved: SavedModel, model: Path) -> dict[str, ScoredData]:
             scored = ScoredData(content, data.val, data.val_weights, data.seq_len, limit and -(-limit // len(data.val)))
             if content == "chat":
                 scored.questions = dict(enumerate(cached_questions(data.val, saved.tokenizer)))
-                scored.trained = _trained(saved, data) if data.held_out else []
+                scored.trained = _baseline_rows(saved, data) if data.held_out else []
             found[content if data.held_out else content + TRAINED_ON] = scored
     except UserError as error:
         raise UserError(f"{model} has no validation data. Give --text, --chat or --task. {error}") from None
     if not found:
         raise UserError(f"The run around {model} has been trained anew since. Give --text, --chat or --task.")
     return dict(reversed(found.items()))
+
+
+def stage_folder(model: Path, stage: str) -> StageFolder:
+    """Return a stage's folder in the run that `model` is, or lies in. For any other model, it holds no settings."""
+    if model.is_file():
+        return StageFolder(model.absolute().parent)
+    return StageFolder.named_by(model) or Run(model).stage(stage)
+
+
+def data_of_stages(
+    saved: SavedModel, model: Path, content: Content | None = None, to_score: bool = False
+) -> Iterator[tuple[StageData, int | None]]:
+    """Yield the data and `eval_tokens` of the model's stages, newest first, and raise at one that cannot be found.
+
+    `to_score` keeps to the model's own run, and to the stages whose caches hold the token ids that the model reads.
+    """
+    is_init = False
+    for stage in reversed(saved.stages):
+        folder = stage_folder(model, name := stage["stage"])
+        if not (file := folder.resolved_settings).exists():
+            raise UserError(f"{model} is not a run or a checkpoint in one.")
+        if is_init and str(stage["figures"].get("val_loss", "")).encode() not in read_bytes(folder.metrics):
+            raise UserError(f"{model} has been trained anew since this model began from it.")
+        values, run = read_json_object(file), Run(folder.path.parent)
+        try:
+            record = values.pop(RECORD_KEY)
+            settings, seq_len, limit = validated(values, file), record["seq_len"], record["eval_tokens"]
+            same_ids = record["tokenizer_sha256"] == saved.tokenizer.sha256  # New labels change the tokenizer.
+            if content in (None, STAGES[name].content) and (same_ids or not to_score):
+                tokenizer = saved.tokenizer if same_ids else _tokenizer_of(folder)
+                seq_len = min(seq_len, saved.model.config.max_seq_len)
+                preparation = Preparation(name, settings, run.data_folder(settings), seq_len, None)
+                yield preparation.opened(tokenizer, record["caches"]), limit
+        except (KeyError, TypeError, AttributeError):
+            raise UserError(f"{file} is damaged.") from None
+        if continued := getattr(settings.stage(name), "continues", None):
+            # If the earlier stage was deleted, this one stands in for it, since it holds the earlier chats too.
+            earlier = run.stage(continued)
+            model, is_init = earlier.path if earlier.resolved_settings.exists() else folder.path, False
+            continue
+        is_init = bool(settings.init and not record.get("pretraining"))
+        if is_init and to_score:
+            return
+        model = Path(str(settings.init)) if is_init else run.path
+    if saved.base or not saved.stages:
+        raise UserError("The model's first training is not on record.")
+
+
+def _tokenizer_of(folder: StageFolder) -> TextTokenizer:
+    path = folder.checkpoint()
+    return TextTokenizer.from_dict(read_checkpoint(path, "Put the run's own file back.").get("tokenizer"), path)
+
+
+def _read_as_in_training(
+    given: SourceSettings, content: Content, stages: list[StageData], dropped: Dropped, task: ChatTask
+) -> Iterator[Record]:
+    """Read the `given` paths. One that lies in a source of the stages gets that source's other settings.
+
+    Any other table is read by the columns that the model remembers in its `task`.
+    """
+    known = [
+        (name, source, Path(root)) for data in stages for name, source in data.listed.items() for root in source.path
+    ]
+    for path in given.path:
+        inside = (
+            (name, source) for name, source, root in known if user_path(path).resolve().is_relative_to(root.resolve())
+        )
+        name, source = next(inside, (content, SourceSettings()))
+        skips_system = False
+        if content == "chat" and not source.path and ("columns" in task or "extra_columns" in task):
+            source, skips_system = _with_remembered_columns(path, given, task)
+        changes = given.model_dump(exclude_defaults=True) | {"path": [path], "max_tokens": None}
+        for record in read_source(name, source.model_copy(update=changes), content, Path(), dropped):
+            yield _with_system_turn(record, given.system) if skips_system else record
+
+
+def _with_system_turn(record: Record, system: str | None) -> Record:
+    """Return the chat with `system` in place of its own system turn."""
+    assert isinstance(record.content, list)
+    opening = [{"role": "system", "content": system.strip()}] if system else []
+    return record._replace(content=opening + [turn for turn in record.content if turn["role"] != "system"])
+
+
+def _with_remembered_columns(path: str, given: SourceSettings, task: ChatTask) -> tuple[SourceSettings, bool]:
+    """Return the settings that read a table as `predict` would, and whether its system column is left out."""
+    remembered = task["columns"]["prompt_columns"] if "columns" in task else []
+    sample, _ = fields.sampled(
+        table_rows(path, given.encoding, Dropped(), given.prompt_columns or remembered), Dropped()
+    )
+    if not sample:  # None of several files has those columns.
+        sample, _ = fields.sampled(table_rows(path, given.encoding, Dropped()), Dropped())
+    if not sample or any(fields.holds_turns(fields.with_plain_names(*row)) for row in sample):
+        return SourceSettings(), False  # These are whole chats.
+    spelled = fields.column_names(sample)
+    names = [plain_name(name) for name in spelled]
+    if remembered or given.prompt_columns:
+        chosen = prompt_columns(path, spelled, given.prompt_columns, remembered)
+    else:
+        chosen = known_columns(names) or Columns(asked=True)
+    is_default = bool(remembered and not given.prompt_columns)
+    untrained = untrained_columns(path, spelled, chosen, task.get("extra_columns"), is_default)
+    if context := [name for name in untrained if plain_name(name) not in fields.SYSTEM]:
+        cure = "Name the user's turn with --prompt-column."
+        raise UserError(f"The model trained on no column like {listed(context)} of {path}. {cure}")
+    source = SourceSettings().model_copy(update={"prompt_columns": list(chosen.prompts) if chosen.asked else []})
+    if "columns" in task and set(map(plain_name, as_strings(task["columns"]["answer_column"]))) <= set(names):
+        source = source.model_copy(update={"answer_column": task["columns"]["answer_column"]})
+    return source, bool(untrained)
+
+
+def _separate_trained_on(corpus: Corpus, stages: list[StageData], system: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the entries that no stage trained on, and the others. `system` is the model's default system turn."""
+    entries = corpus.entries
+    for data in stages:
+        if STAGES[data.stage].content == "text":
+            entries = _cut_as_in(data, corpus, entries)
+    seen, keys = np.zeros(len(entries), bool), entries.copy()
+    for at, (chat, _) in enumerate(corpus.contents(entries) if system else ()):
+        if isinstance(chat, list) and chat[0]["role"] != "system":  # `whole` keeps its hash without that turn
+            keys["hash"][at] = content_hash(chat_bytes([{"role": "system", "content": str(system)}, *chat]))
+    bare = entries.copy()  # stages of earlier releases read a chat without its tools and reasoning
+    for at, (chat, _) in enumerate(corpus.contents(entries) if corpus.holds_chats else ()):
+        turns = [{key: turn[key] for key in turn if key not in ("tools", "reasoning_content")} for turn in chat]  # type: ignore[index, union-attr]
+        bare["hash"][at] = content_hash(chat_bytes(turns))
+    for data in stages:
+        held_out = np.isin(keys["hash"], np.concatenate([part.index["hash"] for part in data.val.values()]))
+        trained = [part.index for part in data.train.values()]
+        seen |= (occurs_in(keys, *trained) | occurs_in(bare, *trained)) & ~(held_out & data.held_out)
+    return entries[~seen], entries[seen]
+
+
+def _cut_as_in(data: StageData, corpus: Corpus, entries: np.ndarray) -> np.ndarray:
+    """Cut documents into the same blocks as the stage did, since it held some of those out."""
+    blocks = np.concatenate(
+        [cache.index[cache.index["hash"] != cache.index["whole"]] for cache in data.caches.values()]
+    )
+    cut = np.isin(entries["hash"], blocks["whole"])
+    parts = [entries[~cut]]
+    for whole, (text, origin) in zip(entries["hash"][cut], corpus.texts(entries[cut]), strict=True):
+        own, rest, texts = blocks[blocks["whole"] == whole][["hash", "bytes"]].tolist(), text.encode(), []
+        while rest:
+            size = next((size for key, size in own if content_hash(rest[-size:]) == key), len(rest))
+            texts.append(rest[-size:].decode())
+            rest = rest[:-size]
+        parts.append(corpus.append(Record(block, origin) for block in texts).copy())
+        parts[-1]["whole"] = whole
+    return corpus.unique(np.concatenate(parts))

@@ -1,4 +1,4 @@
-"""Out-of-distribution detection for a specialist: how unlike its training rows a prompt is.
+"""Out-of-distribution detection for a classifier: how unlike its training rows a prompt is.
 
 The hidden state of a familiar prompt points along the head's row for its label, and what remains of it lies mostly
 in a few principal components of the training rows. Novelty is the size of the part that neither explains, relative
@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from niels_gpt.runs.provenance import NoveltyModel
-from niels_gpt.runtime.errors import UserError
 
 COMPONENTS = 16
 ORDINARY_SHARE = 0.85  # of the held-out rows lie within one spread above their median
@@ -25,7 +24,7 @@ NOTED_BELOW = 0.84  # of familiarity, which is about two spreads
 
 
 def fit_novelty(train: tuple[Tensor, Tensor], held_out: tuple[Tensor, Tensor]) -> NoveltyModel:
-    """Each argument holds the prompts' hidden states (N, D), and the head's rows (N, D) for the chosen labels."""
+    """Fit the novelty model. Each argument holds hidden states (N, D), and the head's rows for their labels (N, D)."""
     _, remainder = _split_along_label(*train)
     count = max(1, min(COMPONENTS, min(remainder.shape) // 4))
     components = torch.linalg.svd(remainder, full_matrices=False).Vh[:count]
@@ -37,25 +36,22 @@ def fit_novelty(train: tuple[Tensor, Tensor], held_out: tuple[Tensor, Tensor]) -
 
 
 def familiarity(hidden: Tensor, label_rows: Tensor, model: NoveltyModel) -> Tensor:
-    """(N), which is 1 for an ordinary prompt and less for a novel one. No confidence may be higher."""
+    """Return the highest confidence (N) that each prompt allows: 1 for an ordinary one, and less for a novel one."""
     spreads = (_novelty(hidden, label_rows, model["components"]) - model["median"]) / model["spread"]
     return torch.from_numpy(np.interp(spreads.numpy(), SPREADS, FAMILIARITY))
 
 
 def _novelty(hidden: Tensor, label_rows: Tensor, stored: str) -> Tensor:
     along, remainder = _split_along_label(hidden, label_rows)
-    try:
-        values = np.frombuffer(base64.b64decode(stored), "<f2").reshape(-1, remainder.size(1))
-    except ValueError:
-        raise UserError("The model holds a damaged record of its training. Export it again.") from None
+    values = np.frombuffer(base64.b64decode(stored), "<f2").reshape(-1, remainder.size(1))
     components = torch.tensor(values, dtype=torch.float32)
     unexplained = (remainder - remainder @ components.T @ components).norm(dim=-1)
     return (unexplained.clamp(min=1e-6) / along.clamp(min=0.1)).log()
 
 
 def _split_along_label(hidden: Tensor, label_rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each state's length along its label's row (N), and the remainder (N, D - 1)."""
-    # A specialist's first channel only marks the end of the prompt.
+    """Return each state's length along its label's row (N), and the remainder (N, D - 1)."""
+    # A classifier's first channel only marks the end of the prompt.
     hidden, direction = hidden[:, 1:], F.normalize(label_rows[:, 1:], dim=-1)
     along = (hidden * direction).sum(-1)
     return along, hidden - along[:, None] * direction

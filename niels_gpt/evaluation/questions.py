@@ -20,7 +20,7 @@ from niels_gpt.runtime.chat_format import END_THINK, Message, Part
 from niels_gpt.runtime.request import MAX_CHARS_PER_TOKEN
 from niels_gpt.runtime.tools import ToolFormat
 
-BASELINE_ROWS = 20_000  # the most from which a baseline learns
+BASELINE_ROWS = 20_000  # the most training rows from which a baseline learns
 
 Sources = Mapping[str, Examples | ExtendedExamples]
 
@@ -33,35 +33,32 @@ class Question(NamedTuple):
 
 
 def question_of(saved: SavedModel, chat: list[Message], answers: Sequence[str] = ()) -> Question:
-    """`chat` ends in a user turn, or in a tool's results."""
-    tools, chat = (
-        next((turn["tools"] for turn in chat if "tools" in turn), ()),
-        saved.tokenizer.chat_format.as_text(chat),
-    )
+    """Encode a chat that ends in a user turn, or in a tool's results, as a question."""
+    tools = next((turn["tools"] for turn in chat if "tools" in turn), ())
+    chat = saved.tokenizer.chat_format.as_text(chat)
     fits = sum(len(turn["content"]) for turn in chat) <= MAX_CHARS_PER_TOKEN * saved.model.config.max_seq_len
     prompt = saved.tokenizer.chat_format.encode_prompt(chat, saved.tokenizer.encode) if fits else []
     return Question(prompt, chat[-1]["content"], answers, tools)
 
 
 def first_question(saved: SavedModel, record: Record) -> Question:
-    """The chat up to its first answer that is not masked, or to the first of them with a call."""
+    """Ask for the chat's first supervised answer with a tool call or, if it has none, for its first supervised one."""
     chat = record.content
     assert isinstance(chat, list)
     trained = [at for at, turn in enumerate(chat) if turn["role"] == "assistant" and not MASKED.keys() <= turn.keys()]
     at = next((at for at in trained if "tool_calls" in chat[at]), trained[0])
     others = record.alternatives if at == len(chat) - 1 else ()
-    return question_of(
-        saved, chat[:at], [saved.tokenizer.chat_format.as_text([chat[at]])[0]["content"], *map(str.strip, others)]
-    )
+    answer = saved.tokenizer.chat_format.as_text([chat[at]])[0]
+    return question_of(saved, chat[:at], [answer["content"], *map(str.strip, others)])
 
 
 def answer_text(tokenizer: TextTokenizer, ids: Sequence[int]) -> str:
-    """Without the end of an empty thought, which the chat format puts first where a prompt opens one."""
+    """Decode an answer. Where the prompt opens a thought, the answer begins by closing it, and that is left out."""
     return tokenizer.decode(list(ids)).strip().removeprefix(END_THINK).lstrip()
 
 
 def cached_questions(sources: Sources, tokenizer: TextTokenizer, limit: int | None = None) -> list[Question]:
-    """The first of each chat, or of an even sample of the chats."""
+    """Return the first question of each cached chat, or of an even sample of `limit` chats."""
 
     def spelled(parts: list[Part]) -> str:
         return "".join(part if isinstance(part, str) else tokenizer.decode([part]) for part in parts)
@@ -87,13 +84,13 @@ def _tools_in(prompt: str, way: ToolFormat) -> list[dict[str, Any]]:
 
 
 def validation_questions(data: StageData, tokenizer: TextTokenizer, eval_tokens: int | None) -> list[Question]:
-    """About as many as the validation loss is measured on."""
+    """Return about as many held-out questions as the validation loss is measured on."""
     rows, tokens = sum(map(len, data.val.values())), sum(part.tokens for part in data.val.values())
     return cached_questions(data.val, tokenizer, eval_tokens and max(1, rows * eval_tokens // tokens))
 
 
 def task_of(data: StageData) -> ChatTask:
-    """What a model that trains on these chats remembers of them."""
+    """Return the columns that a model which trains on these chats remembers."""
     if STAGES[data.stage].content != "chat":
         return {}
     sources = [read_drop_report(data.caches[data.sources[name].folder].folder) for name in data.train]
@@ -106,7 +103,7 @@ def task_of(data: StageData) -> ChatTask:
 
 
 def _chats(sources: Sources, limit: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The ids of each, and where its answers start and end, without their stop ids."""
+    """Yield each chat's ids, and where its answers start and end, without their stop tokens."""
     parts = list(chain.from_iterable(source.parts for source in sources.values()))
     places = [(part.cache, document) for part in parts for document in part.documents.tolist()]
     for cache, document in map(places.__getitem__, even_picks(len(places), limit)):

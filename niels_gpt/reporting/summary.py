@@ -14,9 +14,9 @@ from niels_gpt.config.stages import STAGES
 from niels_gpt.data.display import print_table, warn_of_limits
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.data.tokenizer import TextTokenizer
+from niels_gpt.evaluation.grades import answer_metrics
+from niels_gpt.evaluation.held_out import data_of_stages
 from niels_gpt.evaluation.questions import BASELINE_ROWS, cached_questions
-from niels_gpt.evaluation.scoring import answer_metrics
-from niels_gpt.evaluation.training_data import data_of_stages
 from niels_gpt.reporting import findings
 from niels_gpt.reporting.findings import FEW_STEPS
 from niels_gpt.reporting.history import History, read_histories

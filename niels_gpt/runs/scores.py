@@ -18,11 +18,19 @@ TASK_LEGEND = (
     "of the choices alone score, plain / normalised. Above both asks for two standard errors over chance and length."
 )
 ABSENT = "–"
+Z = 1.959964  # standard deviations that hold 95%
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, lt=2**63)]
 Interval = Annotated[list[Share], Field(min_length=2, max_length=2)]
 Cells = dict[str, str]  # the text of a row, by its columns' headings
+
+
+def wilson_interval(share: float, count: int) -> list[float]:
+    """Return the 95% confidence interval of a share that was measured on `count` rows."""
+    pull = Z**2 / count
+    middle, reach = share + pull / 2, Z * math.sqrt((share * (1 - share) + pull / 4) / count)
+    return [max(0.0, min(share, (middle - reach) / (1 + pull))), min(1.0, max(share, (middle + reach) / (1 + pull)))]
 
 
 class _Checked(BaseModel):

@@ -17,7 +17,7 @@ from niels_gpt.data.readers.chats import read_chats
 from niels_gpt.data.records import Dropped
 from niels_gpt.data.sources.read import PRIMER
 from niels_gpt.data.stage_data import StageData
-from niels_gpt.evaluation.training_data import data_of_stages
+from niels_gpt.evaluation.held_out import data_of_stages
 from niels_gpt.formats.model_card import has_learned_to_answer
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.folder import Run

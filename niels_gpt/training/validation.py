@@ -5,7 +5,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from niels_gpt.data.stage_data import StageData
-from niels_gpt.evaluation.metrics import Means, loss_sums
+from niels_gpt.evaluation.loss import Means, loss_sums
 
 Metrics = dict[str, float]
 LOSS_SUMS = 4  # the length of what `loss_sums` returns

@@ -19,7 +19,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import f1_score
 
 from niels_gpt import api
-from niels_gpt.evaluation.answering import fit_calibration
+from niels_gpt.evaluation.answers import fit_calibration
 from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.generation import generate
 
@@ -117,6 +117,20 @@ def test_free_answers_are_checked_for_json_and_none_right_is_no_certainty(run, t
     asked = write_chats(tmp_path / "a.jsonl", [chat(f"Say {n}", json.dumps({"n": n})) for n in range(10)])
     said = command("evaluate", "--model", run, "--chat", asked).out
     assert "0.0% to 27.8%" in said and "valid JSON" in said and "macro-F1" not in said
+
+
+def test_json_answers_are_compared_as_values(chat_run, tmp_path):
+    taught = '{"a": 1, "b": [2, 3]}'
+    chats = write_chats(tmp_path / "taught.jsonl", [chat("Go", taught)])
+    flags = "--run-dir", tmp_path / "run", "--init", chat_run, "--chat", chats, "--steps", 50
+    command("fit", "--stage", "sft", *flags, *tiny({"sft.lr": 0.01}))
+    answers = {'{"b":[2,3.0],"a":1}': True, '{"a": 1, "b": [3, 2]}': False, '{"a": true, "b": [2, 3]}': False}
+    asked = write_chats(tmp_path / "asked.jsonl", [chat("Go", answer) for answer in answers])
+    found = api.evaluate(model=tmp_path / "run/sft/last.ckpt", chat=asked, predictions=tmp_path / "said.jsonl")["chat"]
+    written = read_lines(tmp_path / "said.jsonl")
+    assert [(row["prediction"], row["correct"]) for row in written] == [(taught, right) for right in answers.values()]
+    assert found["exact_match"] == found["baselines"]["commonest_answer"]["exact_match"] == 1 / 3
+    assert len(found["mistakes"]) == 2
 
 
 def test_calibration_cures_overconfidence():

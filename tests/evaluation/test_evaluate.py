@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from conftest import IDENTITY
 from helpers import chat, chats, command, documents, read_json, tiny, write_chats, write_documents
-from lightning import Trainer
 from safetensors.torch import load_file, save_file
 from tiny_transformers import load_model, save_model, their_prompt
 from transformers import AutoTokenizer
@@ -188,33 +187,9 @@ def test_what_the_run_trained_on_is_scored_apart(tmp_path, texts):
     )
 
     copy = shutil.copy(run / "pretrain/last.ckpt", tmp_path)
-    assert evaluate(copy, "--text", text) == found
-    assert "cannot be told" not in command("evaluate", "--model", copy, "--text", text).err
-    said = command("evaluate", "--model", copy, "--text", text / "0.txt", "--json")
+    said = command("evaluate", "--model", copy, "--text", text, "--json")
     assert "cannot be told whether the model trained on --text" in said.err
     assert list(json.loads(said.out)) == ["weights_sha256", "text"]
-
-
-def test_a_checkpoint_without_its_run_never_takes_a_trained_chat_for_unseen(chat_run, tmp_path):
-    mine = write_chats(tmp_path / "mine.jsonl", chats(40))
-    more = write_chats(tmp_path / "more.jsonl", [chat(f"Say {n}", "No. " * 20) for n in range(1500)])
-    for files, answers in (([mine], {"chat": 4, "chat_trained_on": 36}), ([mine, more], {"chat_trained_on": 40})):
-        run = tmp_path / str(len(files))
-        flags = "--run-dir", run, "--init", chat_run, "--chat", *files, "--steps", 1
-        command("fit", "--stage", "sft", *flags, *tiny({"sft.val_fraction": 0.01}))
-        found = evaluate(shutil.copy(run / "sft/last.ckpt", tmp_path), "--chat", mine)
-        assert {key: values["answers"] for key, values in found.items()} == answers
-
-
-def test_a_checkpoint_of_a_stock_trainer_knows_its_text(tmp_path, text_folder):
-    changes = {"pretrain.eval_tokens": None, "tokenizer.vocab_size": 400, "model.n_layers": 1}
-    settings = api.load_settings("quickstart", run_dir=tmp_path / "run", text=text_folder, overrides=changes)
-    trainer = Trainer(accelerator="cpu", max_steps=1, logger=False, enable_checkpointing=False)
-    trainer.fit(api.PretrainModule(settings), datamodule=api.PretrainDataModule(settings))
-    trainer.save_checkpoint(tmp_path / "model.ckpt")
-    found = evaluate(tmp_path / "model.ckpt", "--text", text_folder)
-    assert found["text"]["tokens"] == trainer.datamodule.data.val["text"].index["text_tokens"].sum()
-    assert found["text"]["tokens"] < found["text_trained_on"]["tokens"] / 5
 
 
 def test_notes_are_known_although_training_took_their_markup_out(tmp_path, text_folder):

@@ -5,8 +5,7 @@ import torch
 from conftest import missing
 from huggingface_hub import hf_hub_download
 
-from niels_gpt.evaluation.accuracy import scored_choices, task_metrics
-from niels_gpt.evaluation.tasks import read_task
+from niels_gpt.evaluation.tasks import read_task, score_choices, task_metrics
 from niels_gpt.formats.load import open_model
 
 pytestmark = [pytest.mark.download, pytest.mark.real_data]
@@ -38,7 +37,7 @@ def test_scores_and_likelihoods_are_the_harnesss(benchmark, models, shared_data,
     """No command shows the log-likelihood of a single choice, so this asks the evaluator itself."""
     saved, harness = models
     file = benchmark.write_sample(shared_data / "evals" / name, count, tmp_path / "items.jsonl")
-    scored = scored_choices(saved, name, read_task(name, str(file), None))
+    scored = score_choices(saved, name, read_task(name, str(file), None))
     theirs = benchmark.their_results(harness, name, file)
     assert len(scored) == count
     expected = [value for sample in theirs["samples"][name] for value, _ in sample["filtered_resps"]]

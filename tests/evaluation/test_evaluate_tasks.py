@@ -15,10 +15,9 @@ from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer
 
 from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.evaluation.accuracy import encode_item, score_task
 from niels_gpt.evaluation.items import Item
-from niels_gpt.evaluation.likelihood import Continuation, likelihoods
-from niels_gpt.evaluation.tasks import read_task
+from niels_gpt.evaluation.log_probs import Continuation, likelihoods
+from niels_gpt.evaluation.tasks import encode_item, read_task, score_choices, task_metrics
 from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.chat_format import BOS, NATIVE_FORMAT
 
@@ -96,17 +95,16 @@ def test_shared_contexts_give_the_likelihoods_of_separate_passes(tmp_path, devic
     many = Item("Hello", [f"{number} " + "z" * 200 for number in range(12)], 0)  # more than fills a tree
     items = [*random_items(30), Item("", ["a b", "a b c", "a"], 0), Item("Hello, \n", ["what", "what"], 0), many]
     saved = open_model(str(tmp_path))
-    groups = [encode_item(saved.tokenizer, item) for item in items]
-    found = {key: value for batch in likelihoods(saved.model.to(device), groups) for key, value in batch.items()}
-    for group, expected in zip(groups, their_scores(tmp_path, items), strict=True):
-        assert [found[choice].log_probability for choice in group] == pytest.approx(expected, abs=1e-3)
+    saved.model.to(device)
+    for (_, choices), expected in zip(score_choices(saved, "task", items), their_scores(tmp_path, items), strict=True):
+        assert [choice.log_probability for choice in choices] == pytest.approx(expected, abs=1e-3)
 
 
 @torch.no_grad()
 def test_a_context_is_computed_once_for_all_its_choices(llama):
     saved, widths = open_model(str(llama)), []
     saved.model.blocks[0].register_forward_hook(lambda block, args, x: widths.append(x.size(0) * x.size(1)))
-    score_task(saved, "task", [Item("z" * 100, ["1", "2", "3", "4"], 0)])
+    score_choices(saved, "task", [Item("z" * 100, ["1", "2", "3", "4"], 0)])
     assert widths == [101]
 
 
@@ -140,7 +138,7 @@ def test_a_continuation_is_greedy_only_if_all_its_tokens_are(chat_run):
     for _ in range(2):
         ids.append(int(saved.model(torch.tensor([ids]))[0, -1].argmax()))
     right, wrong = Continuation(tuple(ids), 2), Continuation((*ids[:-1], ids[-1] + 1), 2)
-    (found,) = likelihoods(saved.model, [[right, wrong]])
+    found = likelihoods(saved.model, [[right, wrong]], "scoring")
     assert (found[right].greedy, found[wrong].greedy) == (True, False)
 
 
@@ -180,11 +178,11 @@ def test_zero_logits_are_no_better_than_chance_on_the_real_tasks(shared_data, ch
     assert len(items) == count
     saved = open_model(str(chat_run))
     saved.model.lm_head.weight.zero_()
-    found = score_task(saved, name, items[:: count // 150])
+    found = task_metrics(score_choices(saved, name, items[:: count // 150]), saved.model.config.vocab_size)
     assert found["accuracy"] == found.get("accuracy_norm", 0) == 0
 
 
-def test_a_piece_that_spans_the_boundary_does_not_swallow_the_choice():
+def test_a_token_that_spans_the_boundary_does_not_swallow_the_choice():
     pieces = [(piece, -1.0) for piece in ("0", "1", "2", "a", " ", "b", "a b")]
     tokenizer = TextTokenizer(Tokenizer(models.Unigram(pieces)).to_str(), NATIVE_FORMAT)
     assert encode_item(tokenizer, Item("a", ["b"], 0)) == [((BOS, 3, 4, 5), 2)]
@@ -207,7 +205,7 @@ def test_piqa_finds_its_labels_beside_it(tmp_path):
 
 
 def test_own_questions_come_in_several_forms(tmp_path):
-    answers = [{"answer": 1}, {"answer": "B"}, {"answer": "0"}, {"label": "1"}]
+    answers = [{"answer": "b"}, {"answer": "B"}, {"correct": "(B)"}, {"label": "B."}]
     write_rows(tmp_path / "a.jsonl", [{"question": "Q?", "choices": ["x", "0"]} | answer for answer in answers])
     (tmp_path / "b.csv").write_text("Question,A,B,C,Answer\nQ?,x,0,,b\n")
     assert read_task("mine", str(tmp_path), None) == [Item("Question: Q?\nAnswer:", ["x", "0"], 1)] * 5
@@ -219,36 +217,49 @@ def test_own_questions_come_in_several_forms(tmp_path):
     assert [item.context for item in found] == [f"Text {number}.\nQuestion: Q?\nAnswer:" for number in (2, 7)]
 
 
+def write_quiz(folder, content):
+    (path := folder / ("quiz.json" if content.startswith("{") else "quiz.csv")).write_text(content)
+    return str(path)
+
+
 @pytest.mark.parametrize(
-    ("content", "expected", "said"),
+    ("content", "expected"),
     [
-        ("question,A,B,C,answer\nQ?,x,y,z,0\nQ?,1,2,3,2\n", ["x", "3"], ""),
-        ("question,A,B,C,answer\nQ?,x,y,z,B\nQ?,the,an,a,a\n", ["y", "the"], ""),
-        ("question,A,B,answer\nQ?,x,y,1\nQ?,x,y,2.0\n", ["x", "y"], "as a number from 1."),
-        ("question,A,B,C,answer\nQ?,x,y,z,1\nQ?,x,y,z,2\n", ["y", "z"], "from 0, but could be a number from 1"),
-        ("Question;Option 1;Option 2;Correct answer\nQ? ;x ; y;2\nQ?;x;y;1\n", ["y", "x"], ""),
-        ("question,choice_a,choice_b,correct\nQ?,x,y,(B)\nQ?,x,y, a.\n", ["y", "x"], ""),
-        ("question,choices,answer\nQ?,\"['Lyon', 'Paris']\",paris\n", ["Paris"], ""),
-        ('{"question": "Q?", "options": [12, 0, 7], "answer": 7}', ["7"], ""),
-        ('{"question": "Q?", "a": 5, "b": 0, "answer": "b"}', ["0"], ""),
-        ('{"question": "Q?", "choices": ["True", "False"], "answer": true}', ["True"], ""),
-        ('{"question": "Q?", "options": {"B": "x", "A": "y"}, "answer": "A"}', ["y"], "as a label"),
-        ('{"question": "Q?", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answerKey": "B"}', ["y"], ""),
+        ("question,A,B,C,answer\nQ?,x,y,z,0\nQ?,1,2,3,2\n", ["x", "3"]),
+        ("question,A,B,C,answer\nQ?,x,y,z,B\nQ?,the,an,a,a\n", ["y", "the"]),
+        ("question,A,B,C,answer\nQ?,the,an,a,(A)\n", ["the"]),
+        ("question,A,B,answer\nQ?,x,y,1\nQ?,x,y,2.0\n", ["x", "y"]),
+        ("Question;Option 1;Option 2;Correct answer\nQ? ;x ; y;2\nQ?;x;y;1\n", ["y", "x"]),
+        ("question,Option 1,Option 2,answer\nQ?,x,y,1\n", ["x"]),
+        ("question,Option 1,Option 2,answer\nQ?,x,y,1\nQ?,x,y,0\n", ["y", "x"]),
+        ("question,choice_a,choice_b,correct\nQ?,x,y,(B)\nQ?,x,y, a.\n", ["y", "x"]),
+        ("question,choices,answer\nQ?,\"['Lyon', 'Paris']\",paris\n", ["Paris"]),
+        ('{"question": "Q?", "options": [12, 0, 7], "answer": 7}', ["7"]),
+        ('{"question": "Q?", "a": 5, "b": 0, "answer": "b"}', ["0"]),
+        ('{"question": "Q?", "choices": ["True", "False"], "answer": true}', ["True"]),
+        ('{"question": "Q?", "options": {"B": "x", "A": "y"}, "answer": "A"}', ["y"]),
+        ('{"question": "Q?", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answerKey": "B"}', ["y"]),
     ],
 )
-def test_the_answers_of_a_quiz_are_all_read_in_one_way(tmp_path, capsys, content, expected, said):
-    (path := tmp_path / ("quiz.json" if content.startswith("{") else "quiz.csv")).write_text(content)
-    found = read_task("mine", str(path), None)
+def test_the_answers_of_a_quiz_are_all_read_in_one_way(tmp_path, content, expected):
+    found = read_task("mine", write_quiz(tmp_path, content), None)
     assert [item.choices[item.answer] for item in found] == expected
     assert {item.context for item in found} == {"Question: Q?\nAnswer:"}
-    printed = capsys.readouterr().err
-    assert said in printed if said else not printed
 
 
-def test_numbers_from_0_and_from_1_do_not_mix(tmp_path):
-    (tmp_path / "quiz.csv").write_text("question,A,B,answer\nQ?,x,y,0\nQ?,x,y,2\n")
-    with pytest.raises(ValueError, match="Question 2 of mine counts its answer from 1"):
-        read_task("mine", str(tmp_path), None)
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("question,A,B,C,answer\nQ?,x,y,z,1\nQ?,x,y,z,2\n", "could be a number from 0 or a number from 1"),
+        ("question,A,B,C,answer\nQ?,the,an,a,a\n", "could be a choice's text or a choice's label"),
+        ('{"question": "Q?", "choices": [1, 0], "answer": 0}', "could be a choice's text or a number from 0"),
+        ("question,A,B,answer\nQ?,x,y,0\nQ?,x,y,2\n", "Question 2 of mine writes its answer in another way"),
+        ("question,A,B,answer\nQ?,x,y,B\nQ?,x,y,1\n", "Question 2 of mine writes its answer in another way"),
+    ],
+)
+def test_a_quiz_whose_answers_are_in_doubt_is_refused(llama, tmp_path, content, message):
+    error = command("evaluate", "--model", llama, "--task", f"mine={write_quiz(tmp_path, content)}", code=2).err
+    assert message in error and "such as (B)" in error
 
 
 @pytest.mark.parametrize(

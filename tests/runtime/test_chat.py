@@ -17,7 +17,7 @@ from helpers import WORDS, chat, command, read_lines
 
 from niels_gpt.data.readers.chats import read_chats
 from niels_gpt.data.records import Dropped
-from niels_gpt.evaluation.answering import Answerer
+from niels_gpt.evaluation.answers import Answerer
 from niels_gpt.runtime.chat_format import NATIVE_FORMAT
 from niels_gpt.runtime.conversation import Conversation, talk
 from niels_gpt.runtime.decoder import Decoder

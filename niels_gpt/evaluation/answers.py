@@ -1,4 +1,4 @@
-"""A model's greedy answers to many questions, each with how sure it is."""
+"""A model's greedy answers to many questions, each with its confidence."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ from niels_gpt.runtime.precision import use_profile
 from niels_gpt.runtime.request import Request
 
 REPETITIVE = 1 / 3  # an answer repeats itself if more than this share of its 4-grams came before
-SUREST = 1e-6  # a probability is taken to be at least this far from 0 and 1
+EPSILON = 1e-6  # a probability is taken to be at least this far from 0 and 1
 TOO_LONG, CUT_OFF = "the prompt is too long for the model", "the answer was cut off"
 UNFAMILIAR = "the prompt is unlike the training rows"
 BATCH_TOKENS = 1024
@@ -38,7 +38,7 @@ class Prediction(NamedTuple):
         return dict(zip(PREDICTED, (self.text, self.confidence and round(self.confidence, 6), self.note), strict=True))
 
 
-class _WeighedAnswer(Answer):
+class _ScoredAnswer(Answer):
     """A greedy answer that keeps the product of its tokens' probabilities."""
 
     probability = 1.0
@@ -50,8 +50,9 @@ class _WeighedAnswer(Answer):
 
 
 class Answerer:
+    """Answers questions in batches. A classifier picks a label, and any other model writes up to `cap` tokens."""
+
     def __init__(self, saved: SavedModel, profile: str = "fp32_native", cap: int | None = None) -> None:
-        """A specialist answers with one of its labels. Any other model may take `cap` tokens, or the context."""
         self.model, self.tokenizer, self.task = saved.model, saved.tokenizer, saved.task
         self.profile, self.cap, self.context = profile, cap, saved.model.config.max_seq_len
         labels = saved.tokenizer.chat_format.labels or {}
@@ -61,10 +62,10 @@ class Answerer:
     def __call__(
         self, questions: Sequence[Question], update: Update | None = None, before: int = 0, total: int = 0
     ) -> list[Prediction]:
-        """In the order given. `update` shows the progress, among a `total` of which some came `before`."""
+        """Answer each question. `update` shows the progress, among a `total` of which some came `before`."""
         prompts, total = self._prompts(questions), total or len(questions)
         predictions: list[Prediction] = []
-        for finished in self._choose(prompts) if self.labels else self._write(prompts):
+        for finished in self._classify(prompts) if self.labels else self._generate(prompts):
             predictions += finished
             if update:
                 rows = before + len(predictions) * len(questions) // len(prompts)
@@ -73,41 +74,42 @@ class Answerer:
         return [by_prompt.get(tuple(question.prompt), Prediction(note=TOO_LONG)) for question in questions]
 
     def _prompts(self, questions: Iterable[Question]) -> list[Prompt]:
-        """The distinct prompts that leave room for an answer, by length, so that a batch needs little padding."""
+        """Return the distinct prompts that leave room for an answer, sorted by length to save padding."""
         longest = self.context - (LABEL_TOKENS if self.labels else 1)
         return sorted(dict.fromkeys(tuple(one.prompt) for one in questions if 0 < len(one.prompt) <= longest), key=len)
 
-    def _write(self, prompts: list[Prompt]) -> Iterator[list[Prediction]]:
-        """After each step of decoding, the next predictions that are finished."""
+    def _generate(self, prompts: list[Prompt]) -> Iterator[list[Prediction]]:
+        """Decode the prompts, and after each step yield the next predictions that are finished."""
         stop_id, answers, done = self.tokenizer.chat_format.stop_id, [], 0
         for prompt in prompts:
             cap = min(self.cap or self.context, self.context - len(prompt))
-            answers.append(_WeighedAnswer(Request(list(prompt), cap, stop_id, open_ended=not self.cap)))
+            answers.append(_ScoredAnswer(Request(list(prompt), cap, stop_id, open_ended=not self.cap)))
         for _ in Decoder(self.model, self.profile).run(answers):
             start = done
             while done < len(answers) and answers[done].done:
                 done += 1
-            yield [self._written(answer) for answer in answers[start:done]]
+            yield [self._prediction(answer) for answer in answers[start:done]]
 
-    def _written(self, answer: _WeighedAnswer) -> Prediction:
+    def _prediction(self, answer: _ScoredAnswer) -> Prediction:
         ids, note = (answer.ids[:-1], None) if answer.stopped else (answer.ids, CUT_OFF)
         repetitive = repeated_4gram_fraction(ids) > REPETITIVE
         return Prediction(answer_text(self.tokenizer, ids), answer.probability, note, repetitive)
 
-    def _choose(self, prompts: list[Prompt]) -> Iterator[list[Prediction]]:
-        """A specialist's predictions, a batch at a time. Only the labels' rows of the head are needed."""
+    def _classify(self, prompts: list[Prompt]) -> Iterator[list[Prediction]]:
+        """Yield a classifier's predictions, a batch at a time. Only the labels' rows of the head are needed."""
         assert self.label_rows is not None
         for hidden in self._last_hidden_states(prompts):
-            shares, places = (hidden @ self.label_rows.T).softmax(-1).max(-1)
+            probabilities, places = (hidden @ self.label_rows.T).softmax(-1).max(-1)
             limits = torch.ones(len(hidden))
             if "novelty" in self.task:
                 limits = familiarity(hidden, self.label_rows[places], self.task["novelty"])
-            yield [
-                Prediction(
-                    self.labels[place], min(self._calibrated(share), limit), UNFAMILIAR if limit < NOTED_BELOW else None
+            predictions = []
+            for probability, place, limit in zip(probabilities.tolist(), places.tolist(), limits.tolist(), strict=True):
+                confidence = min(self._calibrated(probability), limit)
+                predictions.append(
+                    Prediction(self.labels[place], confidence, UNFAMILIAR if limit < NOTED_BELOW else None)
                 )
-                for share, place, limit in zip(shares.tolist(), places.tolist(), limits.tolist(), strict=True)
-            ]
+            yield predictions
 
     def _calibrated(self, probability: float) -> float:
         if "calibration" not in self.task:
@@ -116,13 +118,13 @@ class Answerer:
         return (1 + math.tanh((slope * _log_odds(probability) + offset) / 2)) / 2
 
     def label_states(self, questions: Sequence[Question]) -> tuple[Tensor, Tensor]:
-        """A specialist's hidden state for each prompt, and the head's row for the label that it chooses."""
+        """Return a classifier's hidden state for each prompt, and the head's row for the label that it chooses."""
         assert self.label_rows is not None
         hidden = torch.cat(list(self._last_hidden_states(self._prompts(questions))))
         return hidden, self.label_rows[(hidden @ self.label_rows.T).argmax(-1)]
 
     def _last_hidden_states(self, prompts: list[Prompt]) -> Iterator[Tensor]:
-        """(N, D) on the CPU for each batch, at the prompts' last positions."""
+        """Yield each batch's hidden states (N, D) at the prompts' last positions, on the CPU."""
         done = 0
         while done < len(prompts):
             batch = prompts[done : done + max(1, BATCH_TOKENS // len(prompts[done]))]
@@ -135,7 +137,7 @@ class Answerer:
 
 
 def fit_calibration(confidences: list[float], right: list[bool]) -> tuple[float, float]:
-    """Platt's slope and offset. A few made-up rows at which the model is calibrated steady it on few real ones."""
+    """Fit the slope and offset of Platt scaling. A few made-up, calibrated rows steady it on few real ones."""
     from sklearn.linear_model import LogisticRegression
 
     steady = [0.1, 0.5, 0.9, 0.99]
@@ -146,4 +148,4 @@ def fit_calibration(confidences: list[float], right: list[bool]) -> tuple[float,
 
 
 def _log_odds(probability: float) -> float:
-    return math.log(max(probability, SUREST) / max(1 - probability, SUREST))
+    return math.log(max(probability, EPSILON) / max(1 - probability, EPSILON))
