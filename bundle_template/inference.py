@@ -24,7 +24,7 @@ _Chat = list[dict[str, Any]]
 
 
 def load_bundle(path: str | Path, quantize: str | None = None) -> tuple[Any, Any]:
-    """The model, on the CPU and in eval mode, and its tokenizer. `quantize` may be "int8"."""
+    """Return the model, on the CPU and in eval mode, and its tokenizer. `quantize` may be "int8"."""
     loaded = _module("bundle").load_bundle(path, quantize)
     _module("generation")  # now, while the folder is as it was verified
     return loaded
@@ -40,7 +40,7 @@ def generate(
 def generate_batch(
     model: Any, tokenizer: Any, chats: list[_Chat], cap: int | None = None, profile: str | None = None, **sampling: Any
 ) -> list[dict[str, Any]]:
-    """What `generate` gives for each chat, in less time."""
+    """Answer each chat as `generate` does, in less time."""
     return _module("generation").generate_batch(model, tokenizer, chats, cap, profile, **sampling)
 
 
@@ -59,7 +59,7 @@ def stream(
     profile: str | None = None,
     **sampling: Any,
 ) -> Iterator[str]:
-    """The text of `generate` or, for a string, of `complete`, in pieces. Afterwards its `result` holds the rest."""
+    """Yield the text of `generate` or, for a string, of `complete`, as it comes. Then `.result` holds the rest."""
     return _module("generation").stream(model, tokenizer, messages, cap, profile, **sampling)
 
 
@@ -88,7 +88,7 @@ def _package() -> str:
 
 
 def _verify_code() -> None:
-    """`src/` verifies everything else, but damaged code must not run at all."""
+    """Check the code's checksums before any of it runs. It verifies the other files itself."""
     sums = _FOLDER / "SHA256SUMS"
     text = sums.read_text("utf-8-sig", errors="replace") if sums.is_file() else ""
     if not (listed := re.findall(r"^([0-9a-f]{64}) [ *](?:\./)?(src/\w+\.py)$", text, re.MULTILINE)):

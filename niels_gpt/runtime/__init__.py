@@ -1,1 +1,1 @@
-"""What runs a model. Export copies this package into bundles: relative imports and Python 3.10 only."""
+"""The model and the code that runs it. Bundles get a copy, so it uses only relative imports and Python 3.10."""

@@ -1,4 +1,4 @@
-"""Opening a bundle. Its files are verified and read as data; none is executed.
+"""Loading a bundle, and its `SHA256SUMS`. The files are verified and read as data; none is executed.
 
 torch takes seconds to import, so that happens late: after the quick checks, and while the weights are being read.
 """
@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 from .chat_format import NATIVE_FORMAT, ChatFormat
 from .config import ModelConfig
 from .errors import UserError, read_bytes, read_json_object
-from .tokenizer import count_pieces, load_tokenizer
+from .tokenizer import load_tokenizer, vocab_size_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +34,7 @@ _SUMS_LINE = re.compile(r"([0-9a-fA-F]{64}) [ *](?:\./)?([^\x00]+)")
 
 
 def load_bundle(path: str | Path, quantize: str | None = None) -> tuple[GPT, Tokenizer]:
-    """The model, on the CPU and in eval mode, and its tokenizer. A damaged bundle raises ValueError."""
+    """Return the model, on the CPU and in eval mode, and its tokenizer. A damaged bundle raises ValueError."""
     config, tokenizer = load_config_and_tokenizer(Path(path))
     return load_model(Path(path), config, quantize), tokenizer
 
@@ -52,8 +52,8 @@ def load_config_and_tokenizer(folder: Path) -> tuple[ModelConfig, Tokenizer]:
     chat_format = ChatFormat.from_dict(stored, config.vocab_size, special)
     definition = (folder / "tokenizer.json").read_text("utf-8-sig", errors="replace")
     tokenizer = load_tokenizer(definition, chat_format, folder / "tokenizer.json")
-    if count_pieces(tokenizer) > config.vocab_size:
-        raise UserError(f"{folder / 'tokenizer.json'} has more pieces than the model's {config.vocab_size}")
+    if vocab_size_of(tokenizer) > config.vocab_size:
+        raise UserError(f"{folder / 'tokenizer.json'} has more tokens than the model's {config.vocab_size}")
     return config, tokenizer
 
 
@@ -76,9 +76,9 @@ def load_model(folder: Path, config: ModelConfig, quantize: str | None = None) -
 
 
 def _read_verified(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The header of a safetensors file, and its data in aligned memory. Two long calls, both without the GIL."""
+    """Return a safetensors file's header, and its data in aligned memory. Reading and hashing release the GIL."""
     sums = read_sums(path.parent)
-    if path.is_file() and lies_inside(path, path.parent):
+    if path.is_file() and _lies_inside(path, path.parent):
         with path.open("rb") as file:
             size, start = path.stat().st_size, 8 + int.from_bytes(file.read(8), "little")
             memory = np.empty(size + 64, np.uint8)
@@ -114,7 +114,7 @@ def format_sums(folder: Path, files: Iterable[Path]) -> str:
 
 
 def read_sums(folder: Path) -> dict[str, str]:
-    """The listed hashes, by relative name."""
+    """Return the hash of each file that the folder's `SHA256SUMS` lists, by its relative name."""
     path = folder / SUMS_FILE
     if not path.is_file():
         raise UserError(f"{path} is missing, so {folder} is not a whole bundle. Copy or export it again.")
@@ -137,7 +137,7 @@ def verify(folder: Path, sums: dict[str, str], names: Iterable[str]) -> None:
             problem = f"is not listed in {SUMS_FILE}"
         elif not os.path.isfile(path):  # noqa: PTH113 - Path's raises on a name that is too long
             problem = "is missing"
-        elif not lies_inside(path, folder):
+        elif not _lies_inside(path, folder):
             raise UserError(f"{path} is a link that points outside its folder. Put the file itself there.")
         elif sha256_file(path) != sums[name]:
             problem = f"does not match its checksum in {SUMS_FILE}"
@@ -146,8 +146,8 @@ def verify(folder: Path, sums: dict[str, str], names: Iterable[str]) -> None:
         raise UserError(f"{path} {problem}. Copy or export the bundle again.")
 
 
-def lies_inside(path: Path, folder: Path) -> bool:
-    """With links followed. In the Hugging Face cache, each file is a link into a store of blobs."""
+def _lies_inside(path: Path, folder: Path) -> bool:
+    """Tell whether `path` resolves to a place in `folder`, or among the blobs that a Hugging Face cache links to."""
     homes = [folder := folder.resolve()]
     if folder.match("models--*/snapshots/*"):
         homes += [folder.parents[1] / "blobs", folder.parents[2] / "blobs"]

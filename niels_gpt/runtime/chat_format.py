@@ -12,7 +12,7 @@ ROLES = ("system", "user", "assistant")
 CONTROL_NAMES = ("[PAD]", "[UNK]", "[BOS]", "[EOS]", "<|system|>", "<|user|>", "<|assistant|>")
 PAD, UNK, BOS, EOS, SYSTEM, USER, ASSISTANT = range(len(CONTROL_NAMES))
 THINK, END_THINK = "<think>", "</think>"
-# Stored only if set: caches go by the rest.
+# These keys are stored only if they are set, so that the hashes of earlier caches stay the same.
 _LATER_KEYS = ("system_within", "generation_prompt", "cuts_thoughts", "labels", "tools", "own_template")
 
 # A role and content. An answer may have OpenAI's tool_calls and reasoning_content, and any turn the chat's `tools`.
@@ -84,7 +84,7 @@ class ChatFormat:
 
     @property
     def affixes(self) -> list[Part]:
-        """All that stands around turns."""
+        """Every control id and text that the format puts before or after a turn."""
         return [part for role in ROLES for part in (*self.before[role], *self.after[role])] + self.prompt_end
 
     def strips(self, role: str) -> bool:
@@ -97,7 +97,7 @@ class ChatFormat:
         return (self.cuts_thoughts is not None or THINK in end) and END_THINK not in end
 
     def as_text(self, messages: Sequence[Message]) -> list[Message]:
-        """The chat with its tools, calls, results and reasoning written into the content of the three roles."""
+        """Write the chat's tools, calls, results and reasoning into the content of plain turns."""
         tools, turns = next((turn["tools"] for turn in messages if turn.get("tools")), None), list[Message]()
         for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
             if is_result:
@@ -122,24 +122,24 @@ class ChatFormat:
         return rest | {"content": text}
 
     def encode_prompt(self, messages: Sequence[Message], encode: Encode) -> list[int]:
-        """The ids of a chat that ends in a user turn, up to where the answer begins."""
+        """Encode a chat that ends in a user turn, up to where the answer begins."""
         return self._encode(self._parts(messages, False) + [(part, False) for part in self.prompt_end], encode)[0]
 
     def encode_last_turn(self, messages: Sequence[Message], encode: Encode) -> tuple[list[int], list[bool]]:
-        """As `encode_chat`, but only the last answer is supervised, and it follows exactly its prompt."""
+        """Encode a chat so that only the last answer is supervised, and it follows exactly its prompt."""
         *prompt, answer = self.as_text(messages)
         context = [(part, False) for part, _ in self._parts(prompt, False)]
         return self._encode(context + self._turn("assistant", answer["content"], training=True), encode)
 
     def encode_chat(self, messages: Sequence[Message], encode: Encode) -> tuple[list[int], list[bool]]:
-        """The ids of a whole chat, and which are supervised: the assistant's text and its stop id.
+        """Return the ids of a whole chat, and which are supervised: the assistant's text and its stop id.
 
         Every answer stands as the model is to generate it, and no turn depends on those that follow.
         """
         return self._encode(self._parts(messages, True), encode)
 
     def as_generated(self, answer: str) -> tuple[list[Part], str]:
-        """The header and the text with which `answer` follows a prompt. That may hold the beginning of a thought."""
+        """Return the header and text of `answer` as the model would generate it. A prompt may have opened <think>."""
         *header, end = self.prompt_end or [""]
         *_, usual = self.before["assistant"] or [""]
         if isinstance(end, str) and THINK in end:
@@ -185,7 +185,7 @@ class ChatFormat:
         return [token for token, _ in marked], [flag for _, flag in marked]
 
     def _encode_text(self, run: list[tuple[str, bool]], encode: Encode, opens: bool) -> list[tuple[int, bool]]:
-        """The text between two control ids is one string. An answer is what goes beyond the ids of its header."""
+        """Encode the text between two control ids as one string. The ids beyond those of the header are supervised."""
 
         def ids_of(text: str) -> list[int]:
             if text and self.lead_in and not opens:
@@ -210,7 +210,7 @@ NATIVE_FORMAT = ChatFormat(
 
 
 def calls_in(answer: str) -> tuple[list[dict[str, Any]], list[str]]:
-    """The whole calls and the malformed ones. What a model only thinks of is no call."""
+    """Return an answer's well-formed tool calls and its malformed ones. Calls within <think> do not count."""
     before, thinks, _ = answer.rpartition(THINK)
     if END_THINK in answer and (answer.lstrip().startswith(THINK) or not thinks):
         return parse_calls(answer.partition(END_THINK)[2])

@@ -25,7 +25,7 @@ from .terminal import log, show
 if TYPE_CHECKING:
     from .decoder import Decoder
 
-EXAMPLE = 'Write each chat on one line, such as {"prompt": "Hello"}.'
+BATCH_HINT = 'Write each chat on one line, such as {"prompt": "Hello"}.'
 
 Entry = tuple[dict[str, Any], Request | None]  # the start of a line's output record and its request, or an error record
 
@@ -81,6 +81,7 @@ def main(bundle: Path) -> int:
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that a bundle's command shares with `niels-gpt chat`."""
     add = parser.add_argument
     add("--max-new-tokens", metavar="N", type=_integer_if_possible, help="the longest answer")
     add("--profile", choices=PROFILES, help="default: the fastest for the device")
@@ -122,8 +123,8 @@ def _answer(request: Request, decoder: "Decoder", tokenizer: Tokenizer, stream: 
     from .generation import Stream, results
 
     if stream:
-        for piece in Stream(decoder, tokenizer, request):
-            show(piece)
+        for chunk in Stream(decoder, tokenizer, request):
+            show(chunk)
     # JSON is printed as ASCII: it is safe in any locale, and no escape sequence reaches a terminal.
     print("" if stream else json.dumps(next(results(decoder, tokenizer, [request]))), flush=True)
 
@@ -144,14 +145,14 @@ def _answer_batch(entries: list[Entry], load: Callable[[], "Decoder"], tokenizer
 
 
 def _read(name: str) -> tuple[bytes, str]:
-    """The bytes of a file, and what to call it."""
+    """Return the bytes of a file or of standard input, and its name for error messages."""
     if name == "-":
         return read_limited(sys.stdin.buffer, "Standard input"), "Standard input"
     return read_bytes(Path(name), pipes=True), name
 
 
 def _parse_choices(data: bytes, origin: str) -> Any:
-    """A JSON array, or a choice on each line."""
+    """Parse the file of `--choices`: a JSON array, or a choice on each line."""
     with suppress(UserError):
         if isinstance(choices := parse_json(data, origin), list):
             return choices
@@ -162,7 +163,7 @@ def _parse_choices(data: bytes, origin: str) -> Any:
 
 
 def read_batch(data: bytes, origin: str, make_request: Callable[[Any], Request]) -> list[Entry]:
-    """An entry for each line that is not blank."""
+    """Parse the file of `--batch`, JSON Lines with a chat in each, into an entry for each line that is not blank."""
     lines = _lines(data, origin)
     if not (entries := [_entry(number, line, make_request) for number, line in enumerate(lines, 1) if line.strip()]):
         raise UserError(f"{origin} is empty. Give JSON Lines with a chat in each.")
@@ -170,7 +171,7 @@ def read_batch(data: bytes, origin: str, make_request: Callable[[Any], Request])
 
 
 def _lines(data: bytes, origin: str) -> list[bytes]:
-    """In UTF-8, and undecoded, so that a wrong byte spoils only its line."""
+    """Split a batch into lines of UTF-8. They stay undecoded, so that a wrong byte spoils only its own line."""
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
         try:
             data = data.decode(encoding).encode()
@@ -193,12 +194,12 @@ def _entry(number: int, line: bytes, make_request: Callable[[Any], Request]) -> 
         return record, make_request(_messages(value))
     except UserError as error:
         if isinstance(cause := error.__context__, json.JSONDecodeError):  # whose own message would say "line 1"
-            error = UserError(f"The line is not valid JSON at column {cause.colno}. {EXAMPLE}")
+            error = UserError(f"The line is not valid JSON at column {cause.colno}. {BATCH_HINT}")
         return record | {"line": number, "error": str(error)}, None
 
 
 def _checked_id(value: Any) -> Any:
-    """It is printed again, and Python reads numbers that JSON cannot hold."""
+    """Refuse an id with NaN or infinity, which Python reads but the output's JSON cannot hold."""
     try:
         json.dumps(value, allow_nan=False)
     except ValueError:
@@ -210,7 +211,7 @@ def _messages(value: Any) -> Any:
     if isinstance(value, list):
         return value
     if not isinstance(value, dict):
-        raise UserError(f"The line is neither an array of messages nor an object. {EXAMPLE}")
+        raise UserError(f"The line is neither an array of messages nor an object. {BATCH_HINT}")
     if value.keys() == {"prompt"}:
         return [{"role": "user", "content": value["prompt"]}]
     if value.keys() == {"messages"}:

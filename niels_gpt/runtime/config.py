@@ -8,9 +8,9 @@ from .errors import UserError, check_format_version
 FORMAT_VERSION = 1
 LLAMA3_ROPE_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 FAMILIES = ("qwen2", "mistral", "granite", "granitemoehybrid", "gemma3_text")  # besides Llama and Qwen3
-# No setting has these.
+# Only imported models and bundles have these keys; no setting does.
 IMPORTED_KEYS = ("family", "sliding_window", "sliding_layers", "sliding_theta", "multipliers", "max_new_tokens")
-SMALLEST, LARGEST = 1e-20, 1e20  # of the other numbers: beyond these, FP32 gives infinities
+SMALLEST, LARGEST = 1e-20, 1e20  # bounds on the keys that are floats; beyond them, FP32 gives infinities
 LIMITS = {
     "vocab_size": 2**22,
     "n_layers": 2**10,
@@ -45,7 +45,7 @@ class ModelConfig:
     sliding_layers: list[int] | None = None
     sliding_theta: float | None = None  # their RoPE base, if they have their own
     multipliers: dict[str, float] | None = None  # folded into the weights already; an export takes them out again
-    max_new_tokens: int | None = None  # the highest cap that a bundle accepts, if it is not the usual one
+    max_new_tokens: int | None = None  # the highest cap that a bundle accepts, if it is not 384
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
@@ -82,7 +82,7 @@ class ModelConfig:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any], origin: object) -> "ModelConfig":
-        """Fill in the keys that follow from others, and name `origin` in any complaint."""
+        """Build a config, filling in the keys that follow from others. Errors name `origin`."""
         values = {key: value for key, value in values.items() if value is not None}
         check_format_version(values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, origin)
         try:
@@ -105,7 +105,7 @@ class ModelConfig:
 
     @property
     def qkv_sizes(self) -> list[int]:
-        """The rows that Q, K and V take in the fused projection."""
+        """The widths of Q, K and V in the fused projection's output."""
         return [heads * self.head_dim for heads in (self.n_heads, self.n_kv_heads, self.n_kv_heads)]
 
 

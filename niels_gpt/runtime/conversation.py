@@ -30,7 +30,7 @@ Ctrl-C stops an answer. To begin a message with a slash, type two."""
 
 
 class Conversation:
-    """The turns so far, and a KV cache of them."""
+    """The turns of a chat so far, with a decoder that has them in its KV cache."""
 
     def __init__(
         self, decoder: Decoder, tokenizer: Tokenizer, cap: int | None, sampling: Sampling, unbound: bool = False
@@ -44,10 +44,10 @@ class Conversation:
         # Spelled out, so that a saved chat holds what the model saw.
         self.system = self.default_system = _system_turn(chat_format_of(tokenizer).default_system or "")
         self.turns: list[Message] = []
-        self.forgotten = 0  # of the turns: the model no longer sees them
+        self.forgotten = 0  # how many of the oldest turns the model no longer sees
 
     def ask(self, text: str) -> Stream:
-        """The answer to `text`, after forgetting the oldest turns if it needs their room."""
+        """Stream the answer to `text`, after forgetting the oldest turns if it needs their room."""
         # Forgetting spoils the whole cache, so a quarter of the exchanges go at once, and the next turns are quick.
         at_once = 2 * max(1, (len(self.turns) - self.forgotten) // 8)
         for first in (self.forgotten, *range(self.forgotten + at_once, len(self.turns) + 1, 2)):
@@ -63,7 +63,7 @@ class Conversation:
         )
 
     def set_system(self, text: str) -> None:
-        """Empty text goes back to the model's default."""
+        """Set the system turn. Empty text restores the model's default."""
         system = _system_turn(text)
         if system and (excess := self.least_room - self._room_after([*system, {"role": "user", "content": "?"}])) > 0:
             raise UserError(f"That system turn is {excess:,} tokens too long to leave room for a chat. Shorten it.")
@@ -131,11 +131,11 @@ def _answer(conversation: Conversation, text: str) -> None:
         log(f"(The context is full: the model no longer sees the oldest {_counted(exchanges, 'exchange')}.)")
     answer, first_time, first_count = "", started, 0
     try:
-        for piece in stream:
+        for chunk in stream:
             if not answer:
                 first_time, first_count = time.perf_counter(), len(stream.answer.ids)
-            answer += piece
-            show(piece)
+            answer += chunk
+            show(chunk)
     finally:  # an answer that Ctrl-C stopped counts as far as it came
         show("\n")
         tokens = len(stream.answer.ids)
@@ -144,7 +144,7 @@ def _answer(conversation: Conversation, text: str) -> None:
             speed = (tokens - first_count) / (time.perf_counter() - first_time)
             notes += [f"{speed:.1f} tokens/s", f"first after {first_time - started:.2f} s"]
         if not stream.answer.stopped:
-            cut = "cut off, as it went round in circles" if stream.answer.circles else "cut at the limit"
+            cut = "cut off, as it went round in circles" if stream.answer.is_looping else "cut at the limit"
             notes.append(cut if stream.answer.done else "stopped")
         if answer.strip():
             conversation.remember(text, answer)
@@ -171,7 +171,7 @@ def _run_command(conversation: Conversation, command: str, argument: str = "") -
 
 
 def _save(conversation: Conversation, name: str) -> Path:
-    """All turns, the forgotten ones too."""
+    """Write all turns, the forgotten ones too, to a new JSON Lines file."""
     if not conversation.turns:
         raise UserError("There is nothing to save yet.")
     numbered = (Path(f"chat-{number}.jsonl") for number in count(1))

@@ -16,11 +16,12 @@ from .kernels import for_decoding
 from .kv_cache import KVCache, RaggedCache
 from .model import GPT
 from .precision import choose_profile, use_profile
-from .request import USUAL_CAP, Request
+from .request import DEFAULT_CAP, Request
 
 MAX_BATCH_SIZE = 32
 MAX_CACHE_BYTES = 2**30  # a batch takes fewer rows if they would need more
-CIRCLES_EVERY, CIRCLES_SHARE = 256, 2 / 3  # at each such length, this share of repeated 4-grams shows a loop
+LOOP_CHECK_EVERY = 256  # tokens
+LOOP_REPETITION = 2 / 3  # an answer with a larger fraction of repeated 4-grams is stuck in a loop
 # On an M1 or M2, a product that sums over more elements than this adds stray memory, unless it has under 16 rows.
 MPS_LONGEST_SUM, MPS_SAFE_ROWS = 32_766, 15
 
@@ -28,16 +29,16 @@ _capturing = threading.Lock()  # a process can capture one CUDA graph at a time
 
 
 class Answer:
-    """A request and the ids that it has had so far."""
+    """An answer in progress: its request, and the ids generated so far."""
 
     def __init__(self, request: Request) -> None:
         self.request, self.generator = request, np.random.default_rng(request.sampling.seed)
         self.ids: list[int] = []
         self.choices = request.choices  # those that begin with `ids`
-        self.circles = False
+        self.is_looping = False
 
     def allowed(self, logits: np.ndarray) -> np.ndarray:
-        """`logits`, with minus infinity for the tokens that no choice goes on with."""
+        """Return `logits` with -inf for the tokens that continue none of the request's choices."""
         if not self.choices:
             return logits
         kept, tokens = np.full_like(logits, -np.inf), [choice[len(self.ids)] for choice in self.choices]
@@ -48,8 +49,8 @@ class Answer:
         token = self.request.sampling.choose(self.allowed(logits), self.request.prompt + self.ids, self.generator)
         self.choices = tuple(choice for choice in self.choices if choice[len(self.ids)] == token)
         self.ids += self.choices[0][len(self.ids) :] if len(self.choices) == 1 else [token]  # the rest needs no model
-        if self.request.open_ended and len(self.ids) % CIRCLES_EVERY == 0:
-            self.circles = repeated_4gram_fraction(self.ids) > CIRCLES_SHARE
+        if self.request.open_ended and len(self.ids) % LOOP_CHECK_EVERY == 0:
+            self.is_looping = repeated_4gram_fraction(self.ids) > LOOP_REPETITION
 
     @property
     def stopped(self) -> bool:
@@ -57,7 +58,7 @@ class Answer:
 
     @property
     def done(self) -> bool:
-        return self.stopped or self.circles or len(self.ids) == self.request.cap
+        return self.stopped or self.is_looping or len(self.ids) == self.request.cap
 
 
 def repeated_4gram_fraction(ids: list[int]) -> float:
@@ -66,7 +67,7 @@ def repeated_4gram_fraction(ids: list[int]) -> float:
 
 
 class Decoder:
-    """Continuous batching. It serves one caller, and its cache lasts from one `run` to the next."""
+    """Decodes answers with continuous batching. It serves one caller, and keeps its KV cache between runs."""
 
     def __init__(self, model: GPT, profile: str | None) -> None:
         self.config, self.device = model.config, model.device
@@ -107,8 +108,8 @@ class Decoder:
 
     @torch.inference_mode()
     def _reserve(self, answers: Sequence[Answer]) -> None:
-        """The cache grows by doubling, with a chat or a long answer, because a whole context can take gigabytes."""
-        lengths = (len(one.request.prompt) + min(one.request.cap, len(one.ids) + USUAL_CAP) for one in answers)
+        """Make the cache long enough for `answers`. It grows by doubling, since a whole context can take gigabytes."""
+        lengths = (len(one.request.prompt) + min(one.request.cap, len(one.ids) + DEFAULT_CAP) for one in answers)
         config, old, old_rows = self.config, self.cache, len(self.cached_ids)
         if (tokens := max(lengths, default=1)) <= old.capacity:
             return
@@ -120,7 +121,7 @@ class Decoder:
         self.cached_ids = self.cached_ids[:rows] + [[] for _ in range(rows - old_rows)]
 
     def _prefill(self, row: int, prompt: list[int]) -> Tensor:
-        """The logits (1, V) after `prompt`. What the row holds of it is not computed again."""
+        """Return the logits (1, V) after `prompt`. A prefix that the row has cached is not computed again."""
         cached = self.cached_ids[row]
         del cached[common_prefix_length(cached, prompt[:-1]) :]
         while True:
@@ -138,7 +139,7 @@ class Decoder:
         return self.model.lm_head(hidden[:, -1:])[:, 0]
 
     def _decode(self, ids: list[int]) -> Tensor:
-        """The logits (B, V) after one more id in each of the first rows."""
+        """Append one id to each of the cache's first rows, and return their logits (B, V)."""
         if len(ids) == 1 and not self.static_shapes:
             return self._append(0, ids)
         inputs = [[token, len(cached)] for token, cached in zip(ids, self.cached_ids, strict=False)]
@@ -153,7 +154,7 @@ class Decoder:
         return logits
 
     def _decode_whole_cache(self, inputs: Tensor) -> Tensor:
-        """With fixed shapes and addresses. On CUDA it is one graph launch."""
+        """Run a step with fixed shapes and addresses, which CUDA replays as one graph."""
         if self.static_step is None:  # made only now, because its trial runs write to the cache too
             self.static_inputs = inputs.to(self.device)
             step = partial(ragged_step, self.model, self.cache, self.static_inputs)
@@ -169,14 +170,14 @@ class Decoder:
 
 
 def ragged_step(model: GPT, cache: KVCache, inputs: Tensor) -> Tensor:
-    """Logits (B, V) for `inputs` (B, 2): each row's new id and its position."""
+    """Return the logits (B, V) for `inputs` (B, 2), which holds each row's new id and its position."""
     ids, positions = inputs[:, :1], inputs[:, 1:]
     ragged = RaggedCache(cache, positions)
     return model.lm_head(model.hidden_states(ids, positions, ragged, ragged.mask))[:, 0]
 
 
 def cuda_graph(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """`step` as a CUDA graph, if that can be captured and gives the same result; else `step` itself."""
+    """Capture `step` as a CUDA graph. If that fails or changes the result, warn and return `step` itself."""
     try:
         with _capturing, torch.cuda.device(device):
             stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

@@ -33,7 +33,7 @@ _log_once = cache(log)
 
 
 def find_device(name: str) -> torch.device:
-    """`auto` is the best device that torch can use. Any other that it cannot is an error, never a fall-back."""
+    """Resolve a device's name. `auto` is the best one that works; a named one that does not is an error."""
     try:
         asked = None if name == "auto" else torch.device(name)
     except RuntimeError:
@@ -54,7 +54,7 @@ def find_device(name: str) -> torch.device:
 
 
 def device_counts() -> dict[str, int]:
-    """Of the kinds that torch sees, the best first."""
+    """Count the devices of each kind that torch sees, the best kind first."""
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     return {kind: count for kind, count in counts.items() if count}
 
@@ -100,9 +100,9 @@ def _has_kernels(major: int, minor: int) -> bool:
 
 
 def set_mps_watermarks() -> float:
-    """Returns the high one, a share of the recommended memory. With torch's own 1.7 and 1.4, a laptop swaps.
+    """Limit MPS's memory, and return the limit as a fraction of the recommended size. With torch's 1.7 a laptop swaps.
 
-    Past the low one, MPS frees what it has cached, so that must lie under the high one. It can be set only here, in
+    Past the low watermark MPS frees its cache, so that must lie under the high one, the limit. Both can be set only in
     the environment, before the first allocation.
     """
     low = float(os.environ.get("PYTORCH_MPS_LOW_WATERMARK_RATIO", 0))
@@ -114,7 +114,10 @@ def set_mps_watermarks() -> float:
 def device_of(
     name: str, quantize: str | None, profile: str | None = "fp32_native", weights: float = math.inf
 ) -> torch.device:
-    """Where a command runs its model, once a GPU has passed its self-check. Give `weights` for one answer at a time."""
+    """Choose the device that a command decodes on. A GPU must pass a self-check first.
+
+    `weights` is the model's number of parameters. Give it only if answers are decoded one at a time.
+    """
     # The int8 kernel is the CPU's; elsewhere int8 only saves memory.
     device = find_device("cpu" if quantize and name == "auto" else name)
     if device.type == "cpu" or (name == "auto" and device.type == "mps" and weights < FEWEST_WEIGHTS_FOR_MPS):

@@ -1,4 +1,4 @@
-"""The error for mistakes that the user can mend, and the checks that most readers share."""
+"""The error for mistakes that the user can mend, and the readers of files and JSON that raise it."""
 
 import json
 import stat
@@ -12,7 +12,7 @@ MAX_NESTING = 64  # far below where code that recurses would fail
 
 
 class UserError(ValueError):
-    """Its message gives the cause and the cure. Commands print it and exit with code 2."""
+    """A mistake of the user's. The message gives the cause and the cure; commands print it and exit with code 2."""
 
 
 class NewerFormatError(UserError):
@@ -53,7 +53,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_bytes(path: Path, limit: int = MAX_JSON_BYTES, *, pipes: bool = False) -> bytes:
-    """A pipe is refused unless it is asked for, because opening one waits for a writer."""
+    """Read a file of at most `limit` bytes. A pipe needs `pipes`, because opening one waits for a writer."""
     try:
         if not pipes and not stat.S_ISREG(path.stat().st_mode):
             raise UserError(f"{path} is a folder, a pipe or a device, where a file belongs")
@@ -69,11 +69,6 @@ def read_limited(file: BinaryIO, origin: object, limit: int = MAX_JSON_BYTES) ->
     return data
 
 
-def read_json(path: Path) -> Any:
-    """For a file that the user names, which may be a pipe."""
-    return parse_json(read_bytes(path, pipes=True), str(path))
-
-
 def read_json_object(path: Path) -> dict[str, Any]:
     values = parse_json(read_bytes(path), str(path))
     if not isinstance(values, dict):
@@ -83,7 +78,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def library_reading(complaint: str) -> Iterator[None]:
-    """Around a library that is handed a stranger's data: those in Rust raise a bare Exception, or panic."""
+    """Turn a library's failure on a bad file into a UserError. Libraries in Rust raise a bare Exception, or panic."""
     try:
         yield
     except (UserError, OSError):

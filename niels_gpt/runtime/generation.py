@@ -1,4 +1,4 @@
-"""Answers: whole, streamed or in batches. Nothing is cropped, cleaned up or retried."""
+"""Generating text: whole, streamed or in batches. Nothing is cropped, cleaned up or retried."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from .errors import UserError
 from .model import GPT
 from .request import Request, chat_request, checked_cap, completion_request, encode_choices
 from .sampling import Sampling
-from .tokenizer import chat_format_of, decode_ids, is_byte_piece
+from .tokenizer import chat_format_of, decode_ids, is_byte_token
 
 Chat = list[Message]
 Cap = int | None  # the most tokens of an answer; None is the default
@@ -41,7 +41,7 @@ def complete(
 def generate_batch(
     model: GPT, tokenizer: Tokenizer, chats: Sequence[Chat], cap: Cap = None, profile: Profile = None, **options: Any
 ) -> list[Result]:
-    """What `generate` gives for each chat. A bad one raises ValueError before any is answered."""
+    """Answer each chat as `generate` does. A bad one raises ValueError before any is answered."""
     choices, tools = encode_choices(tokenizer, options.pop("choices", None)), options.pop("tools", None)
     cap, settings, requests = checked_cap(model.config, cap), Sampling(**options), []
     for index, messages in enumerate(chats):
@@ -55,7 +55,7 @@ def generate_batch(
 def stream(
     model: GPT, tokenizer: Tokenizer, messages: Chat | str, cap: Cap = None, profile: Profile = None, **sampling: Any
 ) -> "Stream":
-    """The text of `generate` or, for a string, of `complete`, piece by piece."""
+    """Yield the text of `generate` or, for a string, of `complete`, as it is generated."""
     is_text = isinstance(messages, str)
     make_request = completion_request if is_text else partial(chat_request, tools=sampling.pop("tools", None))
     request = make_request(model.config, tokenizer, messages, cap, Sampling(**sampling))
@@ -63,7 +63,7 @@ def stream(
 
 
 def generate_ids(model: GPT, requests: Sequence[Request], profile: str | None) -> list[list[int]]:
-    """The ids that answer each request. The stop id, if it comes, is the last."""
+    """Return the ids that answer each request. The stop id, if it comes, is the last."""
     answers = [Answer(request) for request in requests]
     list(Decoder(model, profile).run(answers))
     return [answer.ids for answer in answers]
@@ -74,7 +74,7 @@ def greedy_ids(model: GPT, prompt: list[int], cap: int, stop_id: int, profile: s
 
 
 def results(decoder: Decoder, tokenizer: Tokenizer, requests: Sequence[Request]) -> Iterator[Result]:
-    """In order, each as soon as those before it are done."""
+    """Yield the result of each request in order, as soon as it and those before it are done."""
     answers = deque(map(Answer, requests))
     for _ in decoder.run(list(answers)):
         while answers and answers[0].done:
@@ -82,31 +82,31 @@ def results(decoder: Decoder, tokenizer: Tokenizer, requests: Sequence[Request])
 
 
 class Stream(Iterator[str]):
-    """An iterator over pieces that join to the answer. After the last, `result` is what `generate` returns."""
+    """An iterator over the chunks of an answer's text. After the last, `result` is what `generate` returns."""
 
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer, request: Request) -> None:
         self.answer, self._tokenizer, self._profile = Answer(request), tokenizer, decoder.profile
-        self._pieces = _pieces(decoder, tokenizer, self.answer)
+        self._chunks = _chunks(decoder, tokenizer, self.answer)
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        return next(self._chunks)
 
     @property
     def result(self) -> Result | None:
         return _result(self.answer, self._tokenizer, self._profile) if self.answer.done else None
 
 
-def _pieces(decoder: Decoder, tokenizer: Tokenizer, answer: Answer) -> Iterator[str]:
+def _chunks(decoder: Decoder, tokenizer: Tokenizer, answer: Answer) -> Iterator[str]:
     sent = 0
     for _ in decoder.run([answer]):
-        if not answer.done and is_byte_piece(tokenizer, answer.ids[-1]):
+        if not answer.done and is_byte_token(tokenizer, answer.ids[-1]):
             continue  # one wrong byte would turn the whole run of bytes into replacement characters
         text = _text(tokenizer, answer.request, answer.ids[:-1] if answer.stopped else answer.ids)
         if not answer.done:
             text = text.rstrip("\ufffd")  # the next token may complete that character
-        if piece := text[sent:]:
+        if chunk := text[sent:]:
             sent = len(text)
-            yield piece
+            yield chunk
 
 
 def _text(tokenizer: Tokenizer, request: Request, ids: list[int]) -> str:

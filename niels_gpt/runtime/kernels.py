@@ -1,9 +1,11 @@
-"""The layers that decoding swaps in. There, memory traffic and the overhead of each operation are the cost."""
+"""Faster layers for decoding, whose cost is memory traffic and the overhead of each operation, not arithmetic."""
 
 import copy
 import math
 import timeit
-from functools import cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .gemma import GeGLU, GemmaBlock
-from .model import GPT, Attention, Block, RMSNorm, SwiGLU
-from .quantization import BAG_IS_THREADED, EMBEDDING_BAG, TILE, Int8Linear, TiedInt8Embedding, tile_fields
-from .row_blocks import RowBlocks, Scratch, in_bands, new_scratch, row_product
+from .kv_cache import KVCache
+from .model import GPT, Attention, Block, GeGLU, GemmaBlock, Mask, RMSNorm, RoPE, SwiGLU
+from .quantization import BAG_IS_THREADED, EMBEDDING_BAG, TILE, Int8Linear, TiedInt8Embedding, tile_bags, tile_fields
 
 ONEDNN_LINEAR: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)  # a private operator
 ONEDNN_LARGE_BATCH = 8
@@ -22,40 +23,46 @@ ONEDNN_FOR_FEW = torch.backends.cpu.get_cpu_capability() == "AVX512"  # with AVX
 BANDS_MAX_ROWS = 128  # beyond this, F.linear is as quick
 INT8_MAX_ROWS = 4  # up to here, a pass over the int8 weights for each row is quicker than expanding them once
 
+Array = np.ndarray
+Scratch = Callable[..., Array]  # one array for each shape, so that it stays in the processor's cache
+
 
 @torch.inference_mode()
 def for_decoding(model: GPT, profile: str) -> GPT:
-    """A copy for one caller, in eval mode and with quicker layers. It shares the weights; `model` stays as it is."""
+    """Return a copy of `model` for one caller, in eval mode and with faster layers. It shares the weights."""
     on_cpu = model.device.type == "cpu"
-    scratch = new_scratch()
+    fast_cpu = on_cpu and profile == "fp32_native"
+    scratch, views = new_scratch(), NumpyViews()
     is_int8 = any(isinstance(layer, Int8Linear) for layer in model.modules())
     use_bag = is_int8 and on_cpu and bool(EMBEDDING_BAG) and (BAG_IS_THREADED or _bag_beats_expanding())
 
     def swapped(module: Any) -> Any:
         kind = type(module)
-        if module is not model and is_customised(module):
+        if module is not model and _is_customised(module):
             return module
         if module is model or kind in (nn.ModuleList, Block, GemmaBlock, Attention, SwiGLU, GeGLU, nn.Dropout):
-            module = copy.copy(module)
-            module._modules = {name: swapped(child) for name, child in module._modules.items()}
-            vars(module).update(module._modules, training=False)  # spares nn.Module's slow `__getattr__`
-        elif kind is nn.Linear and profile == "bf16_native":
+            twin = copy.copy(module)
+            twin._modules = {name: swapped(child) for name, child in module._modules.items()}
+            vars(twin).update(twin._modules, training=False)  # spares nn.Module's slow `__getattr__`
+            use_numpy = kind is Block and fast_cpu and use_bag and _has_stock_layers(module)
+            return NumpyInt8Block(module, twin, scratch, views) if use_numpy else twin
+        if kind is nn.Linear and profile == "bf16_native":
             return BF16Linear(module)
-        elif kind is nn.Linear and on_cpu and profile == "fp32_native" and torch.backends.mkl.is_available():
+        if kind is nn.Linear and fast_cpu and torch.backends.mkl.is_available():
             return FewRowsLinear(module)
-        elif kind is Int8Linear and use_bag:
+        if kind is Int8Linear and use_bag:
             return Int8BagLinear(module, scratch)
-        elif kind is TiedInt8Embedding and on_cpu:
+        if kind is TiedInt8Embedding and on_cpu:
             return FastInt8Embedding(module)
-        elif kind is RMSNorm and on_cpu and profile == "fp32_native":
-            return FastRMSNorm(module)
+        if kind is RMSNorm and fast_cpu:
+            return _faster_norm(module)
         return module
 
-    quick = swapped(model)
-    has_kernel = use_bag if is_int8 else not (ONEDNN_FOR_FEW and ONEDNN_LINEAR)
-    if on_cpu and profile == "fp32_native" and has_kernel and _has_plain_blocks(model):
-        quick.blocks = nn.ModuleList([RowBlocks(model.blocks, quick.blocks, scratch)])
-    return quick
+    return swapped(model)
+
+
+def new_scratch() -> Scratch:
+    return cache(partial(np.empty, dtype=np.float32))
 
 
 @cache
@@ -70,20 +77,19 @@ def _bag_beats_expanding() -> bool:
     return seconds(Int8BagLinear(layer, new_scratch())) < seconds(layer)
 
 
-def _has_plain_blocks(model: GPT) -> bool:
-    kinds = nn.ModuleList, Block, Attention, SwiGLU, RMSNorm, nn.Linear, Int8Linear, nn.Dropout, nn.Identity
-    plain = all(type(layer) in kinds and not is_customised(layer) for layer in model.blocks.modules())
-    return plain and not model.config.sliding_layers and all(map(RowBlocks.suits, model.blocks))
+def _has_stock_layers(block: nn.Module) -> bool:
+    kinds = Block, Attention, SwiGLU, RMSNorm, Int8Linear, nn.Dropout, nn.Identity
+    return all(type(layer) in kinds and not _is_customised(layer) for layer in block.modules())
 
 
-def is_customised(layer: nn.Module) -> bool:
-    """Whether someone has added to it what a replacement would lose."""
+def _is_customised(layer: nn.Module) -> bool:
+    """Tell whether `layer` has a hook, a `forward` of its own or a bias, which a replacement would lose."""
     hooked = bool(layer._forward_hooks or layer._forward_pre_hooks)
     return hooked or "forward" in vars(layer) or getattr(layer, "bias", None) is not None
 
 
 class BF16Linear(nn.Module):
-    """Rounds its weight once, where autocast would at every step."""
+    """A linear layer that rounds its weight to BF16 once, where autocast would do so at every step."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
@@ -94,15 +100,17 @@ class BF16Linear(nn.Module):
 
 
 class FewRowsLinear(nn.Module):
-    """For a few rows MKL is slow on some CPUs, and uses one core.
+    """An FP32 linear layer for a few rows, on which MKL uses one core and is slow on some CPUs.
 
-    So a step may take oneDNN. That compiles anew for each shape, so a short prompt gives MKL a band of the weight
-    for each thread instead.
+    A decoding step may take oneDNN. That compiles anew for each shape, so a short prompt stays with MKL, and the
+    weight is cut into one band of outputs for each thread.
     """
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bands = linear.weight.detach(), in_bands(linear.weight)
+        self.weight = linear.weight.detach()
+        count = max(count for count in range(1, torch.get_num_threads() + 1) if len(self.weight) % count == 0)
+        self.bands = self.weight.unflatten(0, (count, -1)).mT  # (bands, inputs, outputs / bands)
 
     def forward(self, x: Tensor) -> Tensor:
         B, T, C = x.shape
@@ -117,12 +125,31 @@ class FewRowsLinear(nn.Module):
         return y.transpose(0, 1).reshape(B, T, -1)
 
 
+class FastRMSNorm(nn.Module):
+    """RMSNorm in four operations. On the CPU, F.rms_norm takes twice as many."""
+
+    def __init__(self, norm: RMSNorm) -> None:
+        super().__init__()
+        self.weight, root = norm.weight.detach(), math.sqrt(len(norm.weight))
+        self.scale, self.floor = self.weight * root, self.weight.new_tensor(root * math.sqrt(norm.eps))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x * self.scale).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(self.floor))
+
+
+def _faster_norm(norm: RMSNorm) -> nn.Module:
+    """Return a `FastRMSNorm`, or `norm` itself if `RMSNorm.forward` has been edited to compute something else."""
+    fast = FastRMSNorm(norm)
+    probe = torch.linspace(-1, 2, len(norm.weight), dtype=norm.weight.dtype, device="cpu")[None, None]
+    return fast if torch.allclose(fast(probe), norm(probe)) else norm
+
+
 class Int8BagLinear(nn.Module):
-    """Multiplies a few rows without expanding the weights."""
+    """An int8 linear layer that multiplies a few rows without expanding its weights to FP32."""
 
     def __init__(self, linear: Int8Linear, scratch: Scratch) -> None:
         super().__init__()
-        self.linear, self.product = linear, row_product(scratch, linear)
+        self.linear, self.product = linear, _int8_product(scratch, linear)
 
     def forward(self, x: Tensor) -> Tensor:
         B, T, C = x.shape
@@ -132,8 +159,25 @@ class Int8BagLinear(nn.Module):
         return torch.from_numpy(np.array(rows).reshape(B, T, -1))
 
 
+def _int8_product(scratch: Scratch, layer: Int8Linear, stacked: int = 1) -> Callable[[Array], Array]:
+    """Return a function that multiplies one vector by `layer`: each tile is a bag, and the inputs are its factors.
+
+    With `stacked`, it multiplies by that many layers of this shape, which must follow each other in memory.
+    """
+    count, (_, inputs, width) = stacked * len(layer.tiles), layer.tiles.shape
+    weights, factors = layer.tiles.as_strided((count * inputs, width), (width, 1)), scratch((count, inputs))
+    arguments = weights, *tile_bags(count, inputs), False, 0, False, torch.from_numpy(factors.ravel())
+    end = count * TILE - -layer.out_features % TILE  # the last tile is padded
+
+    def product(x: Array) -> Array:
+        factors[:] = x
+        return EMBEDDING_BAG(*arguments).numpy().ravel()[:end]
+
+    return product
+
+
 class FastInt8Embedding(nn.Module):
-    """numpy looks up a row with far less overhead than torch."""
+    """A tied int8 embedding in numpy, which looks up a row with far less overhead than torch."""
 
     def __init__(self, embedding: TiedInt8Embedding) -> None:
         super().__init__()
@@ -144,13 +188,86 @@ class FastInt8Embedding(nn.Module):
         return torch.from_numpy(codes[tile, :, place] * scale[tile, :, 0] + offset[tile, :, 0])
 
 
-class FastRMSNorm(nn.Module):
-    """In four operations. On the CPU, F.rms_norm takes twice as many."""
+class NumpyViews:
+    """Converts a step's RoPE and KV cache to numpy once, for all blocks."""
 
-    def __init__(self, norm: RMSNorm) -> None:
+    rope: RoPE | None = None
+
+    def __call__(self, rope: RoPE, cache: KVCache) -> tuple[Array, ...]:
+        if rope is not self.rope:  # each step has a new one
+            cos, signed_sin = (part.numpy().reshape(2, -1) for part in rope)
+            self.rope, self.arrays = rope, (cos, signed_sin, cache.entries.numpy()[..., : cache.length + 1, :])
+        return self.arrays
+
+
+class NumpyInt8Block(nn.Module):
+    """A block that decodes one token in int8 with numpy between the products, which is 1.3 times as fast as torch.
+
+    It repeats the arithmetic of `model.py`. So its first token also goes through the real `forward`, and if the two
+    disagree, as after an edit of that file, only the real one is used.
+    """
+
+    def __init__(self, block: Block, real: nn.Module, scratch: Scratch, views: NumpyViews) -> None:
         super().__init__()
-        self.weight, root = norm.weight.detach(), math.sqrt(len(norm.weight))
-        self.scale, self.floor = self.weight * root, self.weight.new_tensor(root * math.sqrt(norm.eps))
+        self.real, self.make_step = real, partial(_numpy_step, block, scratch, views)
+        self.step: Callable[..., Tensor] | None = None
+        self.compared = False
 
-    def forward(self, x: Tensor) -> Tensor:
-        return (x * self.scale).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(self.floor))
+    def forward(self, x: Tensor, rope: RoPE, mask: Mask, cache: KVCache | None) -> Tensor:
+        # At position 0 neither RoPE nor attention has any effect, so a comparison there would prove little.
+        if x.shape[:2] != (1, 1) or mask is not None or cache is None or cache.length == 0:
+            return self.real(x, rope, mask, cache)
+        if not self.compared:
+            return self._compare(x, rope, cache)
+        return self.step(x, rope, cache) if self.step else self.real(x, rope, None, cache)
+
+    __call__ = forward  # it has no hooks, and at this speed looking for them shows
+
+    def _compare(self, x: Tensor, rope: RoPE, cache: KVCache) -> Tensor:
+        self.compared, found = True, None
+        with suppress(AttributeError, ValueError, RuntimeError):  # an edited block may have other layers or shapes
+            step = self.make_step()
+            found = step(x, rope, cache)
+        expected = self.real(x, rope, None, cache)  # it comes last, so that its keys and values stay in the cache
+        if found is not None and (found - expected).norm() <= 1e-4 * (expected - x).norm() + 1e-6 * x.norm():
+            self.step = step
+        return expected
+
+
+def _numpy_step(block: Any, scratch: Scratch, views: NumpyViews) -> Callable[[Tensor, RoPE, KVCache], Tensor]:
+    attn, mlp, product = block.attn, block.mlp, partial(_int8_product, scratch)
+    norm1, norm2 = _numpy_norm(block.norm1), _numpy_norm(block.norm2)
+    qkv, proj, down = product(attn.qkv), product(attn.proj), product(mlp.w2)
+    gate_and_up = product(mlp.w1, stacked=2)  # `quantize_model` puts w3 right behind w1
+    (heads, kv_heads, _), head_dim, d_ff, layer = attn.heads, attn.head_dim, mlp.w1.out_features, attn.layer
+    bias = None if attn.qkv_bias is None else attn.qkv_bias.numpy()
+    qk_norm = _numpy_qk_norm(attn) if isinstance(attn.q_norm, RMSNorm) else None
+    queries, one = scratch((heads, head_dim)), np.ones((), np.float32)
+    grouped_queries = torch.from_numpy(queries).view(1, kv_heads, -1, head_dim)
+
+    def step(hidden: Tensor, rope: RoPE, cache: KVCache) -> Tensor:
+        x, (cos, signed_sin, entries) = hidden.numpy().ravel(), views(rope, cache)
+        y = (qkv(norm1(x)) if bias is None else qkv(norm1(x)) + bias).reshape(-1, head_dim)
+        halves = (qk_norm(y[:-kv_heads]) if qk_norm else y[:-kv_heads]).reshape(heads + kv_heads, 2, -1)
+        qk = (halves * cos + halves[:, ::-1] * signed_sin).reshape(-1, head_dim)
+        keys, values = entries[0, layer], entries[1, layer]  # each is (1, H, T, D)
+        queries[:], keys[0, :, -1], values[0, :, -1] = qk[:heads], qk[heads:], y[-kv_heads:]
+        attended = F.scaled_dot_product_attention(grouped_queries, torch.from_numpy(keys), torch.from_numpy(values))
+        x = x + proj(attended.numpy().ravel())
+        y = gate_and_up(norm2(x))
+        gate, up = y[:d_ff], y[-d_ff:]
+        return torch.from_numpy((x + down(gate / (np.exp(-gate) + one) * up))[None, None])
+
+    return step
+
+
+def _numpy_norm(norm: RMSNorm) -> Callable[[Array], Array]:
+    weight, eps = norm.weight.numpy(), norm.eps
+    return lambda x: x * weight * (float(x.dot(x)) / len(x) + eps) ** -0.5
+
+
+def _numpy_qk_norm(attn: Any) -> Callable[[Array], Array]:
+    """Return a function that normalises the query heads and the key heads together, as the rows of one array."""
+    weight = np.repeat([attn.q_norm.weight.numpy(), attn.k_norm.weight.numpy()], attn.heads[:2], axis=0)
+    eps, width = attn.q_norm.eps, attn.head_dim
+    return lambda x: x * weight / np.sqrt(np.vecdot(x, x) / width + eps)[:, None]

@@ -21,7 +21,7 @@ class KVCache:
         self.keys, self.values = entries[0].unbind(), entries[1].unbind()  # by layer: (B, H, capacity, D)
 
     def view(self, rows: slice, capacity: int, length: int = 0) -> "KVCache":
-        """A cache in the same memory, of some rows and their first `capacity` places."""
+        """Return a cache of some rows and their first `capacity` tokens, which shares this one's memory."""
         view = copy.copy(self)
         view._set_entries(self.entries[:, :, rows, :, :capacity])
         view.length = length
@@ -41,7 +41,7 @@ class KVCache:
 
 
 class RaggedCache(KVCache):
-    """A cache for one step of rows that differ in length. Each row's token goes to its own one of `positions` (B, 1).
+    """A cache for one step of rows that differ in length. `positions` (B, 1) says where each new token goes.
 
     No shape depends on the positions, so a CUDA graph can replay the step.
     """
@@ -50,14 +50,14 @@ class RaggedCache(KVCache):
         vars(self).update(vars(cache))
         self.indices = torch.arange(len(positions), device=positions.device), slice(None), positions[:, 0]
         positions = positions[..., None, None]
-        self.places = positions.expand_as(self.keys[0][:, :, :1])
+        self.scatter_index = positions.expand_as(self.keys[0][:, :, :1])
         self.mask = torch.arange(self.capacity, device=positions.device) <= positions  # (B, 1, 1, capacity)
 
     def update(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         all_keys, all_values = self.keys[layer], self.values[layer]
         for held, new in ((all_keys, keys), (all_values, values)):
             if held.is_cpu:
-                held.scatter_(2, self.places, new.to(held.dtype))
+                held.scatter_(2, self.scatter_index, new.to(held.dtype))
             else:  # on MPS before torch 2.13, `scatter_` is slow
                 held[self.indices] = new[:, :, 0].to(held.dtype)
         return all_keys, all_values

@@ -1,6 +1,9 @@
-"""The decoder: a Llama. Other families add QK-norm, biases or sliding windows, or swap in the block of `gemma.py`.
+"""The model: a Llama-style decoder. Training, evaluation and bundles all run this file.
 
-Shapes: B rows, T tokens, C model width, H heads, D head width, V vocabulary.
+It reads from the top down: `GPT`, its `Block`, and the layers in that. The masks and Gemma's block, at the end, can
+wait for a second reading.
+
+Shapes: B batch size, T sequence length, C model width, H heads, D head width, V vocabulary size.
 """
 
 import math
@@ -18,7 +21,197 @@ from .errors import UserError
 from .kv_cache import KVCache
 
 RoPE = tuple[Tensor, Tensor]  # cosines and sines, (..., T, 1, D)
-Mask = Tensor | Callable[..., Tensor] | None  # or an attention kernel that knows what each query may see
+# None means causal. A tensor is True where a query may see a key. A function is an attention kernel with its own mask.
+Mask = Tensor | Callable[..., Tensor] | None
+
+
+class GPT(nn.Module):
+    """Token embedding -> blocks -> final norm -> output head."""
+
+    tok_emb: Any  # an nn.Embedding, or None when the head's weight is the embedding too
+    frequencies: Tensor
+    sliding_frequencies: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        block_class = GemmaBlock if config.family == "gemma3_text" else Block
+        self.tok_emb = None if config.tie_embeddings else _embedding(config)
+        self.blocks = nn.ModuleList(block_class(config, layer) for layer in range(config.n_layers))
+        self.norm_f = RMSNorm(config.d_model, config.norm_eps)
+        self.lm_head = nn.Linear(config.d_model, config.vocab_size, bias=False)
+        self.register_buffer("frequencies", rope_frequencies(config), persistent=False)
+        self.register_buffer("sliding_frequencies", rope_frequencies(config, config.sliding_theta), persistent=False)
+
+        # Training sets these to suit the device.
+        self.activation_checkpointing = False
+        self.explicit_mask = False  # for a device whose causal attention kernel is faulty
+        self.residual_dtype: torch.dtype | None = None  # of the residual stream; None is the dtype of the weights
+
+    def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
+        """Return the logits (B, T, V) of the next token at each position of `ids` (B, T)."""
+        return self.lm_head(self.hidden_states(ids, cache=cache))
+
+    def hidden_states(
+        self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None, mask: Mask = None
+    ) -> Tensor:
+        """Return the input of the head, (B, T, C). The losses start from it, and never hold all logits at once.
+
+        `positions` (B, T) are for packed rows: they restart at 0 with each sequence, which then sees only itself.
+        `cache` holds the tokens that came before `ids`, and is extended. `mask` (B, 1, T, T) replaces the causal one.
+        """
+        x = self.embed(ids).to((self.training and self.residual_dtype) or self.norm_f.weight.dtype)
+        ropes_and_masks = self._ropes_and_masks(ids, positions, cache, mask)
+        for block, (rope, block_mask) in zip(self.blocks, ropes_and_masks, strict=True):
+            if self.activation_checkpointing and self.training:
+                x = checkpointed(block, x, rope, block_mask, cache)
+            else:
+                x = block(x, rope, block_mask, cache)
+        if cache is not None:
+            cache.length += ids.size(1)
+        return self.norm_f(x)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.lm_head.weight) if self.tok_emb is None else self.tok_emb(ids)
+
+    def _ropes_and_masks(
+        self, ids: Tensor, positions: Tensor | None, cache: KVCache | None, mask: Mask
+    ) -> list[tuple[RoPE, Mask]]:
+        """Return each block's RoPE and mask. They are all the same, unless some blocks have a sliding window."""
+        start = 0 if cache is None else cache.length
+        columns = torch.arange(start, start + ids.size(1), device=ids.device)
+        if mask is None:
+            mask = causal_mask(columns, cache, self.explicit_mask) if positions is None else packed_mask(positions)
+        if positions is None:
+            positions = columns
+        full = rope_at(positions, self.frequencies), mask
+        if not self.config.sliding_layers:
+            return [full] * len(self.blocks)
+        window = self.config.sliding_window or 0
+        sliding = rope_at(positions, self.sliding_frequencies), sliding_window_mask(mask, window, positions, cache)
+        return [sliding if layer in self.config.sliding_layers else full for layer in range(len(self.blocks))]
+
+    @property
+    def device(self) -> torch.device:
+        return self.norm_f.weight.device
+
+    @classmethod
+    def from_weights(
+        cls, config: ModelConfig, weights: Mapping[str, Tensor], origin: object, own: bool = False
+    ) -> "GPT":
+        """Build an FP32 model in eval mode. It copies `weights`, unless it may `own` them. Errors name `origin`."""
+        with torch.device("meta"):
+            model = cls(config)
+        wanted = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+        found = {name: list(tensor.shape) for name, tensor in weights.items()}
+        for name in sorted(wanted.keys() | found.keys()):
+            if wanted.get(name) != found.get(name):
+                raise UserError(
+                    f"{origin} does not match its config: {name} is {found.get(name, 'absent')} "
+                    f"but should be {wanted.get(name, 'absent')}"
+                )
+        # Alignment changes how BLAS rounds, so every tensor gets that of torch's own.
+        aligned = {name: x.to(torch.float32, copy=not own or x.data_ptr() % 64 > 0) for name, x in weights.items()}
+        model.load_state_dict(aligned, assign=True)
+        return model.eval()
+
+
+class Block(nn.Module):
+    """A pre-norm Transformer block: attention and then an MLP each add their output to the residual stream."""
+
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.norm1 = RMSNorm(config.d_model, config.norm_eps)
+        self.attn = Attention(config, layer)
+        self.norm2 = RMSNorm(config.d_model, config.norm_eps)
+        self.mlp = SwiGLU(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, rope: RoPE, mask: Mask, cache: KVCache | None) -> Tensor:
+        x = x + self.dropout(self.attn(self.norm1(x), rope, mask, cache))
+        return x + self.dropout(self.mlp(self.norm2(x)))
+
+
+class Attention(nn.Module):
+    """Causal self-attention with RoPE. Several query heads may share one key and value head (grouped queries)."""
+
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.layer, self.head_dim = layer, config.head_dim
+        self.heads = [config.n_heads, config.n_kv_heads, config.n_kv_heads]  # of Q, K and V
+        self.qkv = nn.Linear(config.d_model, sum(config.qkv_sizes), bias=False)
+        # Qwen2's bias is kept outside `qkv`, so that it survives when LoRA or int8 replaces that layer.
+        self.qkv_bias = nn.Parameter(torch.zeros(sum(config.qkv_sizes))) if config.family == "qwen2" else None
+        self.proj = nn.Linear(config.qkv_sizes[0], config.d_model, bias=False)
+        self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rope: RoPE, mask: Mask, cache: KVCache | None) -> Tensor:
+        B, T, _ = x.shape
+        qkv = self.qkv(x)
+        if self.qkv_bias is not None:
+            qkv = (qkv + self.qkv_bias).type_as(qkv)
+        q, k, v = qkv.view(B, T, -1, self.head_dim).split_with_sizes(self.heads, dim=2)  # (B, T, H, D)
+        q = self.rotate(self.q_norm(q), rope).type_as(v)
+        k = self.rotate(self.k_norm(k), rope).type_as(v)
+        k, v = k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
+        if cache is not None:
+            k, v = cache.update(self.layer, k, v)
+        if cache is not None and T == 1 and not callable(mask):
+            # In a decoding step, a group's heads become the queries of one head, so the cached keys are never copied.
+            y = F.scaled_dot_product_attention(q.view(B, self.heads[1], -1, self.head_dim), k, v, attn_mask=mask)
+        else:
+            y = self.attend(q.transpose(1, 2), k, v, mask).transpose(1, 2)
+        return self.proj(y.reshape(B, T, -1))
+
+    # These two are methods so that a subclass can bring faster kernels.
+    def rotate(self, x: Tensor, rope: RoPE) -> Tensor:
+        return apply_rope(x, rope)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+        return attend(q, k, v, mask)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+    """Compute scaled dot-product attention on (B, H, T, D) tensors. K and V may have fewer heads than Q."""
+    if callable(mask):
+        return mask(q, k, v)
+    group = q.size(1) // k.size(1)
+    if group > 1 and not q.is_cpu:  # the only fused kernel that every CUDA card has takes no grouped heads
+        k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=group > 1)
+
+
+class SwiGLU(nn.Module):
+    """The MLP of a block, with a gated activation."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.w1 = nn.Linear(config.d_model, config.d_ff, bias=False)  # gate
+        self.w3 = nn.Linear(config.d_model, config.d_ff, bias=False)  # up
+        self.w2 = nn.Linear(config.d_ff, config.d_model, bias=False)  # down
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.w2(F.silu(self.w1(x)) * self.w3(x))
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
+
+
+def _embedding(config: ModelConfig) -> nn.Embedding:
+    weight = torch.empty(config.vocab_size, config.d_model)
+    # On the meta device, drawing numbers would import torch's compiler, which takes as long as torch itself.
+    return nn.Embedding.from_pretrained(weight if weight.is_meta else weight.normal_(), freeze=False)
+
+
+# Rotary position embeddings (RoPE): each pair of a head's dimensions is rotated by position times frequency.
 
 
 def rope_frequencies(config: ModelConfig, theta: float | None = None) -> Tensor:
@@ -39,197 +232,67 @@ def rope_at(positions: Tensor, frequencies: Tensor) -> RoPE:
 
 
 def apply_rope(x: Tensor, rope: RoPE) -> Tensor:
-    """Half-split RoPE. The sine's first half is negated beforehand, so `rotate_half` is a swap of the halves."""
+    """Rotate each dimension with its partner in the other half. `rope_at` has put the minus sign into the sines."""
     cos, signed_sin = rope
     return x * cos + x.roll(x.size(-1) // 2, dims=-1) * signed_sin
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
-    """Attention, which is causal without a mask. The tensors are (B, H, T, D); K and V may have fewer heads than Q."""
+# Attention masks
+
+
+def causal_mask(columns: Tensor, cache: KVCache | None, explicit: bool) -> Tensor | None:
+    """Let the queries at `columns` (T) see all keys up to their own. Returns None where the kernel needs no mask."""
+    start = 0 if cache is None else cache.length
+    # The kernel's `is_causal` assumes that nothing is cached, and is reported to leak on MPS.
+    explicit = explicit or start > 0 or (cache is not None and columns.device.type == "mps")
+    if len(columns) == 1 or not explicit:
+        return None
+    return columns[:, None] >= torch.arange(start + len(columns), device=columns.device)
+
+
+def packed_mask(positions: Tensor) -> Tensor:
+    """Let each query of a packed row look back only as far as the start of its own sequence."""
+    columns = torch.arange(positions.size(-1), device=positions.device)
+    distance = columns[:, None] - columns
+    return ((distance >= 0) & (distance <= positions[..., None]))[:, None]  # (B, 1, T, T)
+
+
+def sliding_window_mask(mask: Mask, window: int, positions: Tensor, cache: KVCache | None) -> Mask:
+    """Remove from `mask` the keys that lie `window` or more tokens back. `positions` are (T) or (B, T)."""
     if callable(mask):
-        return mask(q, k, v)
-    group = q.size(1) // k.size(1)
-    if group > 1 and not q.is_cpu:  # the one fused kernel that CUDA always has takes no grouped heads
-        k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=group > 1)
+        return partial(mask, window=window)
+    start = 0 if cache is None else cache.length
+    n_keys = start + positions.size(-1) if mask is None else mask.size(-1)
+    if n_keys <= window:
+        return mask
+    keys = positions if cache is None else torch.arange(n_keys, device=positions.device)
+    distance = torch.atleast_2d(positions)[:, None, :, None] - keys[..., None, None, :]  # (B, 1, T, keys)
+    return (distance < window) & (distance >= 0 if mask is None else mask)
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.eps = eps
+# Gemma 3, the only imported family with a block of its own
 
+
+class GeGLU(SwiGLU):
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
+        return self.w2(F.gelu(self.w1(x), approximate="tanh") * self.w3(x))
 
 
-class Attention(nn.Module):
+class GemmaBlock(Block):
+    """A block that also normalises the outputs of attention and the MLP. The first one scales the embeddings.
+
+    Gemma's norms multiply by 1 + weight. Importing adds that 1 to the weights, so here they are plain RMSNorms.
+    """
+
     def __init__(self, config: ModelConfig, layer: int) -> None:
-        super().__init__()
-        self.layer, self.head_dim = layer, config.head_dim
-        self.heads = [config.n_heads, config.n_kv_heads, config.n_kv_heads]
-        self.qkv = nn.Linear(config.d_model, sum(config.qkv_sizes), bias=False)
-        # Beside the matrix, so that whatever replaces that (LoRA, int8, a quicker kernel) keeps it.
-        self.qkv_bias = nn.Parameter(torch.zeros(sum(config.qkv_sizes))) if config.family == "qwen2" else None
-        self.proj = nn.Linear(config.qkv_sizes[0], config.d_model, bias=False)
-        self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+        super().__init__(config, layer)
+        self.mlp = GeGLU(config)
+        self.post_norm1 = RMSNorm(config.d_model, config.norm_eps)
+        self.post_norm2 = RMSNorm(config.d_model, config.norm_eps)
+        self.embedding_scale = config.d_model**0.5 if layer == 0 else None
 
     def forward(self, x: Tensor, rope: RoPE, mask: Mask, cache: KVCache | None) -> Tensor:
-        B, T, _ = x.shape
-        qkv = self.qkv(x)
-        if self.qkv_bias is not None:
-            qkv = (qkv + self.qkv_bias).type_as(qkv)
-        q, k, v = qkv.view(B, T, -1, self.head_dim).split_with_sizes(self.heads, dim=2)
-        q = self.rotate(self.q_norm(q), rope).type_as(v)
-        k = self.rotate(self.k_norm(k), rope).type_as(v)
-        k, v = k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
-        if cache is not None:
-            k, v = cache.update(self.layer, k, v)
-        if cache is not None and T == 1 and not callable(mask):
-            # The heads of a group pose as the queries of one head, so that its keys are read once and never copied.
-            y = F.scaled_dot_product_attention(q.view(B, self.heads[1], -1, self.head_dim), k, v, attn_mask=mask)
-        else:
-            y = self.attend(q.transpose(1, 2), k, v, mask).transpose(1, 2)
-        return self.proj(y.reshape(B, T, -1))
-
-    def rotate(self, x: Tensor, rope: RoPE) -> Tensor:
-        return apply_rope(x, rope)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
-        return attend(q, k, v, mask)
-
-
-class SwiGLU(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.w1 = nn.Linear(config.d_model, config.d_ff, bias=False)  # gate
-        self.w3 = nn.Linear(config.d_model, config.d_ff, bias=False)  # up
-        self.w2 = nn.Linear(config.d_ff, config.d_model, bias=False)  # down
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.w2(F.silu(self.w1(x)) * self.w3(x))
-
-
-class Block(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int) -> None:
-        super().__init__()
-        self.norm1 = RMSNorm(config.d_model, config.norm_eps)
-        self.attn = Attention(config, layer)
-        self.norm2 = RMSNorm(config.d_model, config.norm_eps)
-        self.mlp = SwiGLU(config)
-        self.dropout = nn.Dropout(config.dropout)
-
-    def forward(self, x: Tensor, rope: RoPE, mask: Mask, cache: KVCache | None) -> Tensor:
-        x = x + self.dropout(self.attn(self.norm1(x), rope, mask, cache))
-        return x + self.dropout(self.mlp(self.norm2(x)))
-
-
-def _embedding(config: ModelConfig) -> nn.Embedding:
-    weight = torch.empty(config.vocab_size, config.d_model)
-    # On the meta device, drawing numbers would import torch's compiler, which takes as long as torch itself.
-    return nn.Embedding.from_pretrained(weight if weight.is_meta else weight.normal_(), freeze=False)
-
-
-class GPT(nn.Module):
-    frequencies: Tensor
-    sliding_frequencies: Tensor
-    tok_emb: Any  # an nn.Embedding, or None when it is tied to the head
-
-    def __init__(self, config: ModelConfig) -> None:
-        from .gemma import GemmaBlock  # it builds on this file
-
-        super().__init__()
-        self.config, block = config, GemmaBlock if config.family == "gemma3_text" else Block
-        self.tok_emb = None if config.tie_embeddings else _embedding(config)
-        self.blocks = nn.ModuleList(block(config, layer) for layer in range(config.n_layers))
-        self.norm_f = RMSNorm(config.d_model, config.norm_eps)
-        self.lm_head = nn.Linear(config.d_model, config.vocab_size, bias=False)
-        self.register_buffer("frequencies", rope_frequencies(config), persistent=False)
-        self.register_buffer("sliding_frequencies", rope_frequencies(config, config.sliding_theta), persistent=False)
-        self.activation_checkpointing = False
-        self.explicit_mask = False  # for devices whose causal kernel cannot be trusted
-        self.residual_dtype: torch.dtype | None = None  # in training, if it is not that of the norms' weights
-
-    @classmethod
-    def from_weights(
-        cls, config: ModelConfig, weights: Mapping[str, Tensor], origin: object, own: bool = False
-    ) -> "GPT":
-        """An FP32 model with `weights`, or with copies unless it may `own` them. Shapes are checked first."""
-        with torch.device("meta"):
-            model = cls(config)
-        wanted = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
-        found = {name: list(tensor.shape) for name, tensor in weights.items()}
-        for name in sorted(wanted.keys() | found.keys()):
-            if wanted.get(name) != found.get(name):
-                raise UserError(
-                    f"{origin} does not match its config: {name} is {found.get(name, 'absent')} "
-                    f"but should be {wanted.get(name, 'absent')}"
-                )
-        # Alignment changes how BLAS rounds, so every tensor gets that of torch's own.
-        aligned = {name: x.to(torch.float32, copy=not own or x.data_ptr() % 64 > 0) for name, x in weights.items()}
-        model.load_state_dict(aligned, assign=True)
-        return model.eval()
-
-    @property
-    def device(self) -> torch.device:
-        return self.norm_f.weight.device
-
-    def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
-        """Logits (B, T, V) for ids (B, T)."""
-        return self.lm_head(self.hidden_states(ids, cache=cache))
-
-    def embed(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.lm_head.weight) if self.tok_emb is None else self.tok_emb(ids)
-
-    def hidden_states(
-        self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None, mask: Mask = None
-    ) -> Tensor:
-        """The input of the head, (B, T, C). In packed rows, `positions` (B, T) restart at 0 with each sequence.
-
-        A `mask` (B, 1, T, T) of the keys that each query may see replaces the causal one.
-        """
-        start = 0 if cache is None else cache.length
-        columns = torch.arange(start, start + ids.size(1), device=ids.device)
-        if mask is None:
-            mask = self._attention_mask(columns, positions, cache)
-        places, sliding_layers = columns if positions is None else positions, self.config.sliding_layers or ()
-        full = sliding = rope_at(places, self.frequencies), mask
-        if sliding_layers:
-            sliding = rope_at(places, self.sliding_frequencies), self._window_mask(places, cache, mask)
-
-        x = self.embed(ids).to((self.training and self.residual_dtype) or self.norm_f.weight.dtype)
-        for layer, block in enumerate(self.blocks):
-            rope, mask = sliding if layer in sliding_layers else full
-            if self.activation_checkpointing and self.training:
-                x = checkpointed(block, x, rope, mask, cache)
-            else:
-                x = block(x, rope, mask, cache)
-        if cache is not None:
-            cache.length += ids.size(1)
-        return self.norm_f(x)
-
-    def _attention_mask(self, columns: Tensor, positions: Tensor | None, cache: KVCache | None) -> Tensor | None:
-        """Which keys each query may see, or None where the attention kernel needs no mask."""
-        if positions is not None:
-            distance = columns[:, None] - columns
-            return ((distance >= 0) & (distance <= positions[..., None]))[:, None]  # (B, 1, T, T)
-        start = 0 if cache is None else cache.length
-        # `is_causal` aligns top-left, which is wrong on top of a cache, and is reported to leak on MPS.
-        explicit = self.explicit_mask or start > 0 or (cache is not None and columns.device.type == "mps")
-        if len(columns) == 1 or not explicit:
-            return None
-        return columns[:, None] >= torch.arange(start + len(columns), device=columns.device)
-
-    def _window_mask(self, places: Tensor, cache: KVCache | None, mask: Mask) -> Mask:
-        """`mask` without the keys that lie a whole window or more behind their query. `places` are (T) or (B, T)."""
-        window = self.config.sliding_window or 0
-        if callable(mask):
-            return partial(mask, window=window)
-        count = places.size(-1) + (0 if cache is None else cache.length) if mask is None else mask.size(-1)
-        if count <= window:
-            return mask
-        keys = places if cache is None else torch.arange(count, device=places.device)
-        distance = torch.atleast_2d(places)[:, None, :, None] - keys[..., None, None, :]  # (B, 1, T, keys)
-        return (distance < window) & (distance >= 0 if mask is None else mask)
+        if self.embedding_scale:
+            x = x * self.embedding_scale
+        x = x + self.dropout(self.post_norm1(self.attn(self.norm1(x), rope, mask, cache)))
+        return x + self.dropout(self.post_norm2(self.mlp(self.norm2(x))))

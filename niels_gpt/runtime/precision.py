@@ -51,7 +51,7 @@ def _let_torch_order_its_kernels(device: torch.device) -> None:
 
 
 class _SharedFlags:
-    """torch's flags belong to the whole process. Threads of one profile share them; other profiles wait their turn."""
+    """Guards torch's flags, which are global. Threads of one profile share them; other profiles wait their turn."""
 
     def __init__(self) -> None:
         self.queue, self.changed, self.undo = threading.Lock(), threading.Condition(), ExitStack()
@@ -78,7 +78,7 @@ _flags = _SharedFlags()
 
 
 def _set_flags(profile: str, undo: ExitStack) -> None:
-    """torch has an old and a new set of TF32 switches, and refuses to read the old once the new disagree."""
+    """Set torch's flags for `profile`. It has old and new TF32 switches, and reading the old fails if they differ."""
     backends: Any = torch.backends
     for switch in (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn):
         undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)

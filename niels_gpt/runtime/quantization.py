@@ -80,7 +80,7 @@ class TiedInt8Embedding(nn.Module):
 
 
 def _quantize(weights: Tensor) -> Tensor:
-    """Tiles of weights (tiles, 96, K)."""
+    """Round weights (tiles, 96, K) to the tiles that `Int8Linear` stores."""
     offset = weights.amin(1, keepdim=True)
     scale = ((weights.amax(1, keepdim=True) - offset) / 255).clamp_(min=torch.finfo(torch.float32).tiny)
     codes = (weights - offset).div_(scale).round_().to(torch.uint8)
@@ -88,12 +88,13 @@ def _quantize(weights: Tensor) -> Tensor:
 
 
 def tile_fields(tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Split tiles into views of their codes, scales and offsets."""
     floats = tiles.view(torch.float32)
     return tiles[..., :TILE], floats[..., -2:-1], floats[..., -1:]
 
 
 def _dequantize(tiles: Tensor) -> Tensor:
-    """(tiles, K, 96) in FP32."""
+    """Expand int8 tiles to FP32 weights (tiles, K, 96)."""
     if tiles.is_cpu and EMBEDDING_BAG and BAG_IS_THREADED:
         indices, _ = tile_bags(*tiles.shape[:2])
         return EMBEDDING_BAG(tiles.flatten(0, 1), indices, indices).view(len(tiles), -1, TILE)  # a bag for each row
@@ -102,7 +103,7 @@ def _dequantize(tiles: Tensor) -> Tensor:
 
 
 def _multiply(rows: Tensor, tiles: Tensor) -> Tensor:
-    """(rows, tiles, 96). A CPU's threads are quickest with whole tiles; elsewhere `expand` would be copied."""
+    """Return the products (rows, tiles, 96). A CPU is fastest tile by tile; other devices would copy the `expand`."""
     if rows.is_cpu and not torch.is_autocast_enabled("cpu"):
         return torch.bmm(rows.expand(len(tiles), -1, -1), tiles).transpose(0, 1)
     return (rows @ tiles.transpose(0, 1).flatten(1)).unflatten(1, (-1, TILE))
@@ -110,6 +111,6 @@ def _multiply(rows: Tensor, tiles: Tensor) -> Tensor:
 
 @cache
 def tile_bags(tiles: int, inputs: int) -> tuple[Tensor, Tensor]:
-    """The indices and offsets of a bag for each tile."""
+    """Return the indices and offsets that make each tile one bag of the embedding-bag kernel."""
     indices = torch.arange(tiles * inputs, dtype=torch.int32, device="cpu")
     return indices, indices[::inputs].clone()

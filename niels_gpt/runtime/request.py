@@ -1,4 +1,4 @@
-"""What is asked of a model. Checking a request needs neither weights nor torch, so a mistake shows at once."""
+"""A request for one answer. Checking it needs neither weights nor torch, so a mistake shows at once."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -13,24 +13,24 @@ from .sampling import Sampling
 from .tokenizer import chat_format_of, encode_text
 from .tools import check_tools
 
-USUAL_CAP = 384
+DEFAULT_CAP = 384
 MAX_CHARS_PER_TOKEN = 256  # real text has about 4. More is refused unencoded: megabytes would take minutes
 PROFILES = ("bf16_native", "fp32_math", "fp32_native")
 QUANTIZATIONS = ("int8",)
 GREEDY = Sampling()
 
-Choices = tuple[tuple[int, ...], ...]  # the ids of each, with the stop id; none leaves the answer free
+Choices = tuple[tuple[int, ...], ...]  # the ids of each allowed answer, with its stop id; empty allows any answer
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
-    cap: int
+    cap: int  # the most tokens that the answer may have
     stop_id: int
     sampling: Sampling = GREEDY
     continues_text: bool = False
     choices: Choices = ()
-    open_ended: bool = False  # its cap is only the context's end, so an answer that goes round in circles is cut off
+    open_ended: bool = False  # the cap is only the end of the context, so an answer that loops is cut off
 
 
 def chat_request(
@@ -52,7 +52,7 @@ def chat_request(
 
 
 def completion_request(config: ModelConfig, tokenizer: Tokenizer, text: Any, cap: Any, sampling: Sampling) -> Request:
-    """`text` is the beginning of a document."""
+    """Build the request to continue a document that begins with `text`."""
     if not isinstance(text, str):
         raise UserError("The text to complete must be a string")
     check_unicode(text, "The text")
@@ -76,7 +76,7 @@ def encode_prompt(config: ModelConfig, tokenizer: Tokenizer, messages: Any, tool
 
 
 def encode_choices(tokenizer: Tokenizer, choices: Any) -> Choices:
-    """Each as training encodes it: as the answer in a chat."""
+    """Encode the allowed answers as training does, each as the assistant's turn in a chat."""
     if choices is None:
         return ()
     if not (isinstance(choices, list | tuple) and choices and all(isinstance(c, str) and c.strip() for c in choices)):
@@ -91,10 +91,10 @@ def encode_choices(tokenizer: Tokenizer, choices: Any) -> Choices:
 
 
 def checked_cap(config: ModelConfig, cap: Any) -> int:
-    limit = config.max_new_tokens or USUAL_CAP
+    limit = config.max_new_tokens or DEFAULT_CAP
     if cap is not None and (type(cap) is not int or not 1 <= cap <= limit):
         raise UserError(f"max_new_tokens must be 1..{limit}")
-    return cap or min(USUAL_CAP, limit, max(1, config.max_seq_len // 2))
+    return cap or min(DEFAULT_CAP, limit, max(1, config.max_seq_len // 2))
 
 
 def _check_room(config: ModelConfig, tokens: int) -> None:

@@ -46,11 +46,11 @@ class Sampling:
         return self.temperature != 0 and not self.given().keys().isdisjoint(("temperature", "top_k", "top_p", "min_p"))
 
     def seeded(self) -> "Sampling":
-        """With a seed, so that any answer can be had again."""
+        """Return these settings with a fresh seed if they sample without one, so that the answer can be reproduced."""
         return replace(self, seed=secrets.randbits(32)) if self.is_random and self.seed is None else self
 
     def scores(self, logits: np.ndarray, seen: list[int]) -> np.ndarray:
-        """The logits after the ids `seen` so far, with minus infinity for the tokens that are filtered out."""
+        """Apply the penalty on the ids `seen` so far, the temperature and the filters. Filtered tokens get -inf."""
         if self.repetition_penalty is None and not self.is_random:
             return logits
         scores = logits.astype(np.float64)

@@ -1,6 +1,6 @@
 """`tokenizer.json`, loaded so that whatever a user writes stays text.
 
-From version 1 of `tokenizers`, a Tokenizer only describes, and what it compiles to does the work. Both kinds run here.
+From version 1 of the `tokenizers` library, a Tokenizer must be compiled before use. Both versions work here.
 """
 
 import re
@@ -37,13 +37,13 @@ def _engine(tokenizer: Any) -> Any:
 
 
 def chat_format_of(tokenizer: Tokenizer) -> ChatFormat:
-    """A tokenizer that was copied or opened by other means has none, and a guess could drop the default system turn."""
+    """Return the format that `load_tokenizer` attached. A copy has none, and a guess could drop the system turn."""
     if "chat_format" not in vars(tokenizer):
         raise UserError("This tokenizer carries no chat format. Use the one that load_bundle returned, not a copy.")
     return vars(tokenizer)["chat_format"]
 
 
-def count_pieces(tokenizer: Tokenizer) -> int:
+def vocab_size_of(tokenizer: Tokenizer) -> int:
     return _engine(tokenizer).get_vocab_size()
 
 
@@ -53,9 +53,9 @@ def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def decode_ids(tokenizer: Tokenizer, ids: list[int]) -> str:
-    """The text of `ids`, with control ids by their names."""
+    """Decode `ids` to text, in which control tokens appear by name."""
     return _engine(tokenizer).decode(ids, skip_special_tokens=False)
 
 
-def is_byte_piece(tokenizer: Tokenizer, token: int) -> bool:
+def is_byte_token(tokenizer: Tokenizer, token: int) -> bool:
     return bool(re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", _engine(tokenizer).id_to_token(token) or ""))

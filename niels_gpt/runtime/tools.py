@@ -30,7 +30,7 @@ HERMES = ToolFormat(
 
 
 def as_json(value: Any) -> str:
-    """As chat templates write it."""
+    """Write JSON as chat templates do, without escaping non-ASCII characters."""
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -45,7 +45,7 @@ def call_text(call: dict[str, Any]) -> str:
 
 
 def parse_calls(text: str) -> tuple[list[dict[str, Any]], list[str]]:
-    """The calls in an answer, in OpenAI's form, and the text of those that are malformed. None is repaired."""
+    """Return an answer's calls in OpenAI's form, and the text of those that are malformed. None is repaired."""
     calls, malformed, at = [], [], 0
     while start := _CALL.search(text, at):
         try:
@@ -71,7 +71,7 @@ def check_tools(tools: Any) -> None:
 
 
 def plain_stand_ins(messages: list[Any]) -> dict[int, Any]:
-    """Check the tool turns, and give each message by its index as one that the rules for plain chats can judge."""
+    """Check the tool turns, and return the messages by index, with plain turns standing in for calls and results."""
     plain, may_follow = {}, False
     for index, message in enumerate(messages):
         if not isinstance(message, dict) or not isinstance(role := message.get("role"), str) or role not in _KEYS:

@@ -17,7 +17,7 @@ from niels_gpt.formats import weights as weights_format
 from niels_gpt.formats.folder import write_sums
 from niels_gpt.formats.load import open_model
 from niels_gpt.runtime import cli as bundle_command
-from niels_gpt.runtime.bundle import format_sums, load_bundle
+from niels_gpt.runtime.bundle import format_sums
 from niels_gpt.runtime.generation import generate, repeated_4gram_fraction
 from niels_gpt.runtime.terminal import printable
 
@@ -350,8 +350,9 @@ def test_an_export_can_lift_the_cap_of_that_bundle_alone(chat_run, tmp_path):
     assert "1..512, the model's context" in command("export", *flags, 513, code=2).err
     assert "is for bundles" in command("export", *flags, 450, "--format", "gguf", code=2).err
     command("export", *flags, 450)
-    model, tokenizer = load_bundle(tmp_path / "long")
-    assert [generate(model, tokenizer, QUESTION, cap)["max_new_tokens"] for cap in (None, 450)] == [256, 450]
+    long = import_inference(tmp_path / "long")
+    model, tokenizer = long.load_bundle(tmp_path / "long")
+    assert [long.generate(model, tokenizer, QUESTION, cap)["max_new_tokens"] for cap in (None, 450)] == [256, 450]
     with pytest.raises(ValueError, match=r"must be 1\.\.450"):
-        generate(model, tokenizer, QUESTION, 451)
+        long.generate(model, tokenizer, QUESTION, 451)
     assert open_model(str(tmp_path / "long")).model.config == open_model(str(chat_run)).model.config

@@ -160,9 +160,9 @@ def stalling(pieces):
 def scripted(self, text):
     stream = ask(self, text)
     if text == "Paint":
-        stream._pieces = iter(["\\x1b", "]0;title\\x07\\x9b2J\\rred"])
+        stream._chunks = iter(["\\x1b", "]0;title\\x07\\x9b2J\\rred"])
     if text == "Stall":
-        stream._pieces = stalling(stream._pieces)
+        stream._chunks = stalling(stream._chunks)
     return stream
 
 conversation.Conversation.ask = scripted

@@ -116,7 +116,7 @@ def test_a_model_that_was_cast_to_bf16_is_told_its_profile(model, tokenizer):
     assert generate(model, tokenizer, QUESTION, 3, "bf16_native")["generated_token_ids"]
 
 
-def test_bad_settings_are_rejected_by_name_and_before_the_first_piece(model, tokenizer):
+def test_bad_settings_are_rejected_by_name_and_before_the_first_chunk(model, tokenizer):
     for name, values in {
         "temperature": [-1, float("nan"), float("inf"), 10**400, "1"],
         "top_k": [0, 1.5, True, np.True_],
@@ -207,7 +207,7 @@ def test_what_is_added_to_a_model_takes_part_in_every_step(model, change):
 def test_long_answers_get_a_longer_cache_with_fewer_rows(model, monkeypatch, static_shapes):
     requests = [Request([2, *range(10, 10 + length)], cap, -1) for length, cap in enumerate((40, 3, 25, 12, 30))]
     expected, runner = generate_ids(model, requests, None), Decoder(model, None)
-    monkeypatch.setattr(decoder, "USUAL_CAP", 4)
+    monkeypatch.setattr(decoder, "DEFAULT_CAP", 4)
     monkeypatch.setattr(decoder, "MAX_CACHE_BYTES", 40 * 8 * model.config.n_layers * model.config.qkv_sizes[1])
     answers, runner.static_shapes = [Answer(request) for request in requests], static_shapes
     shapes = {(len(runner.cached_ids), runner.cache.capacity) for _ in runner.run(answers)}
@@ -299,7 +299,7 @@ def space_stripping():
 
 
 @pytest.mark.parametrize("kind", ["ours", "byte-level", "space-stripping"])
-def test_streamed_pieces_join_to_the_text_even_when_its_bytes_are_broken(tokenizer, kind):
+def test_streamed_chunks_join_to_the_text_even_when_its_bytes_are_broken(tokenizer, kind):
     if kind != "ours":
         tokenizer = load_tokenizer(byte_level().to_str(), NATIVE_FORMAT, "") if "byte" in kind else space_stripping()
     text = "A naïve 🦩 is\n what 鬱蒼 and a token"

@@ -7,6 +7,7 @@ from gguf_models import own_tokenizer, random_model
 from helpers import decoded_logits
 
 from niels_gpt.runtime import kernels, quantization
+from niels_gpt.runtime.model import Attention, Block, RMSNorm, SwiGLU
 from niels_gpt.runtime.quantization import Int8Linear, quantize_model
 
 
@@ -69,9 +70,9 @@ def test_decoding_and_scoring_both_compute_the_fp32_model_with_rounded_weights(k
         torch.testing.assert_close(logits, rounded, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("change", [None, "hook", "moved", "layer"])
+@pytest.mark.parametrize("change", ["hook", "moved", "layer"])
 @torch.no_grad()
-def test_single_tokens_take_the_short_way_unless_a_block_was_changed(change):
+def test_a_changed_block_takes_part_in_every_step(change):
     model, ids = quantize_model(random_model(own_tokenizer("unigram")).model, "int8"), list(range(7, 200, 13))
     mlp = model.blocks[1].mlp
     if change == "hook":
@@ -80,5 +81,37 @@ def test_single_tokens_take_the_short_way_unless_a_block_was_changed(change):
         mlp.w1, mlp.w3 = mlp.w3, mlp.w1
     elif change == "layer":
         mlp.w2 = torch.nn.Sequential(mlp.w2, torch.nn.Tanh())
-    assert isinstance(kernels.for_decoding(model, "fp32_native").blocks[0], kernels.RowBlocks) == (change is None)
     torch.testing.assert_close(decoded_logits(model, ids), model(torch.tensor([ids]))[0], atol=1e-4, rtol=0)
+
+
+def parallel_block(self, x, rope, mask, cache):
+    return x + self.attn(self.norm1(x), rope, mask, cache) + self.mlp(self.norm2(x))
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize(
+    ("layer", "method", "edited"),
+    [
+        (SwiGLU, "forward", lambda self, x: self.w2(F.gelu(self.w1(x)) * self.w3(x))),
+        (Block, "forward", parallel_block),
+        (Attention, "rotate", lambda self, x, rope: x),
+        (RMSNorm, "forward", lambda self, x: F.layer_norm(x, self.weight.shape, self.weight)),
+    ],
+)
+@torch.no_grad()
+def test_an_edit_of_the_models_source_takes_part_in_every_step(monkeypatch, quantize, layer, method, edited):
+    model, ids = quantize_model(random_model(own_tokenizer("unigram")).model, quantize), list(range(7, 200, 13))
+    before = decoded_logits(model, ids)
+    monkeypatch.setattr(layer, method, edited)
+    expected = model(torch.tensor([ids]))[0]
+    assert (expected - before).abs().max() > 0.01
+    torch.testing.assert_close(decoded_logits(model, ids), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not quantization.BAG_IS_THREADED, reason="elsewhere a timing chooses the kernel")
+@pytest.mark.parametrize("shape", [{}, {"qk_norm": True, "d_ff": 100}, {"family": "qwen2", "n_kv_heads": 1}], ids=str)
+def test_unedited_blocks_go_on_in_numpy_after_one_comparison(monkeypatch, shape):
+    model, calls, forward = random_model(own_tokenizer("unigram"), **shape).model, [], Block.forward
+    monkeypatch.setattr(Block, "forward", lambda *args: calls.append(args) or forward(*args))
+    decoded_logits(quantize_model(model, "int8"), list(range(7, 200, 13)))
+    assert len(calls) == 2 * len(model.blocks)  # the prompt and the first step
