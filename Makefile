@@ -6,7 +6,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint sums
+.PHONY: install demo test stress lint sums
 
 install: $(INSTALLED)
 
@@ -26,7 +26,10 @@ demo: install
 
 # A test uses one thread. A file's tests stay together, since they share trained models.
 test: install
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder -m "not stress" $(ARGS)
+
+stress: install
+	$(BIN)/python -m pytest -m stress $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
