@@ -15,13 +15,11 @@ pretrain:
   steps: 200
   batch_size: 8
   eval_tokens: 32768
-# The primer is learned by heart. Your own chats get none of `steps`, `max_repeats`, `replay` and `checkpoint` from here.
 sft:
   sources:
     primer: {}
-  steps: 300
   batch_size: 16
-  max_repeats: 20
-  replay: 0
-export:
-  checkpoint: last
+# The demo learns the primer by heart. Your own chats get none of these settings.
+with_primer:
+  sft: {steps: 300, epochs: null, max_repeats: 20, replay: 0}
+  export: {checkpoint: last}

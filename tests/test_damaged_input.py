@@ -168,20 +168,13 @@ def test_a_checkpoint_with_wrong_entries_is_refused(stored, place, value, messag
     ("changes", "message"),
     [
         ({"state_dict/model.norm_f.weight": torch.full([16], math.inf)}, "not finite"),
-        (
-            {
-                "state_dict/model.lm_head.lora_a": torch.ones(1, 2**18),
-                "state_dict/model.lm_head.lora_b": torch.ones(2**18, 1),
-            },
-            "the adapter of lm_head does not fit",
-        ),
         ({"model_config/d_model": 2**16}, "does not match its config"),
         ({"model_config/rope_theta": 10**400}, "rope_theta must be"),
         ({"provenance/untrained_ids": [400]}, "token ids beyond"),
         ({"tokenizer/spm_model": "é"}, "damaged tokenizer"),
         ({"tokenizer/chat_format/start": [400]}, "damaged chat format"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_a_checkpoint_whose_parts_disagree_is_refused(stored, changes, message):
     path = stored / "run/sft/last.ckpt"

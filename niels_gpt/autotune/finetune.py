@@ -14,7 +14,8 @@ from niels_gpt.config.stages import STAGES, UNITS, StageName
 from niels_gpt.data.examples import even_picks
 from niels_gpt.data.labels import are_labels, label_key, stage_chats
 from niels_gpt.runs.checkpoint import SavedModel
-from niels_gpt.runs.run_config import AutoRecord, RunConfig
+from niels_gpt.runs.records import AutoRecord
+from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runtime.chat_format import Message, common_prefix_length
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.distributed import parallel_devices

@@ -18,7 +18,8 @@ from niels_gpt.data.records import Dropped
 from niels_gpt.data.sources import BYTES_PER_TOKEN, KINDS, active_sources, kind_of, published_bytes
 from niels_gpt.data.sources.read import read_source
 from niels_gpt.data.tokenizer_store import kept_tokenizer
-from niels_gpt.runs.run_config import AutoRecord, RunConfig
+from niels_gpt.runs.records import AutoRecord
+from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runtime.devices import find_device
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.distributed import parallel_devices, world_size
@@ -71,7 +72,7 @@ class ModelSizer:
 
     def keep_tokenizer(self, settings: Settings) -> None:
         """Later plans must suit the tokenizer that has been trained with these settings."""
-        self.fixed |= flattened(settings.tokenizer.model_dump(include={"vocab_size", "sample_bytes"}), "tokenizer.")
+        self.fixed |= flattened(settings.model_dump(include={"tokenizer": {"vocab_size", "sample_bytes"}}))
 
     def config_for(self, plan: Plan) -> RunConfig:
         flops, chosen = {self.machine.name: self.machine.flops}, overridden({"auto": True}, plan.values)

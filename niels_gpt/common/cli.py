@@ -20,7 +20,7 @@ class _Terminated(SystemExit):
 def run_command(
     parser: argparse.ArgumentParser, action: Callable[[argparse.Namespace], object], argv: Sequence[str] | None
 ) -> int:
-    """The exit code of `action`. A mistake of the user's or a fault of the disk gives a message, not a traceback."""
+    """Run `action` and return the exit code. A user's mistake or a disk fault gives a message, not a traceback."""
     args = parser.parse_args(argv)
     gc.set_threshold(700, 10, 1000)  # importing Lightning makes millions of objects that stay: visit them seldom
     if hasattr(sys.stdout, "reconfigure"):
@@ -50,7 +50,7 @@ def run_command(
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """So that it cleans up as Ctrl-C does."""
+    """Turn SIGTERM into an exception, so that the command cleans up as it does after Ctrl-C."""
 
     def stop(number: int, frame: object) -> None:
         raise _Terminated(128 + number)
@@ -74,7 +74,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def stop_signals() -> list[signal.Signals]:
-    """The signals that this thread can listen for."""
+    """Return the signals that stop training between two steps. Only the main thread can listen for any."""
     if threading.current_thread() is not threading.main_thread():
         return []
     hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # not under nohup

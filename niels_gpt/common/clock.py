@@ -14,10 +14,10 @@ BEAT_SECONDS = 5
 
 
 class AwakeClock:
-    """The monotonic clock runs on through Ctrl-Z, a paused virtual machine, and sleep on Windows.
+    """A monotonic clock that leaves out Ctrl-Z, a paused virtual machine, and sleep on Windows.
 
-    While `watching`, a thread keeps reading this one. A long gap between two readings, in which no processor time
-    was used either, is then no slow step but a pause.
+    While `watching`, a thread keeps reading it. A long gap between two readings, in which no processor time was
+    used either, counts as a pause.
     """
 
     def __init__(self) -> None:

@@ -67,7 +67,7 @@ def free_memory_bytes(device: torch.device) -> int:
 
 
 def peak_memory_bytes(device: torch.device) -> int | None:
-    """The most that this process has held on the device."""
+    """Return the most memory that this process has held on the device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if device.type == "mps":

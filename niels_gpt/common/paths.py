@@ -16,7 +16,7 @@ Paths = PathLike | Sequence[PathLike] | None
 
 
 def user_path(path: PathLike) -> Path:
-    """With `~` expanded. `Path.expanduser` would raise on a name like `~draft`, which is no user's."""
+    """Expand `~` in a path. `Path.expanduser` would raise on a name like `~draft`, which is no user's."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -25,5 +25,5 @@ def absolute_path(path: PathLike) -> str:
 
 
 def as_strings(paths: Paths) -> list[str]:
-    """From one path, several or none."""
+    """Return one path, several or None as a list of strings."""
     return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths or [])]

@@ -68,7 +68,7 @@ def sync(path: Path) -> None:
 
 
 def exchange(first: Path, second: Path) -> bool:
-    """Swap two paths in one step. False, with nothing done, where the system or the file system cannot."""
+    """Swap two paths atomically. Return False, with nothing done, where the file system cannot."""
     if sys.platform == "win32":
         return False
     libc, one, other = ctypes.CDLL(None), os.fsencode(first), os.fsencode(second)
@@ -91,7 +91,7 @@ def write_json(path: Path, values: Any) -> None:
 
 
 def aside(path: Path) -> Path:
-    """A free name beside `path`."""
+    """Return the first free name of the form `PATH.old-N`."""
     names = (path.with_name(f"{path.name}.old-{number}") for number in count(1))
     return next(name for name in names if not os.path.lexists(name))
 

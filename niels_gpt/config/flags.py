@@ -33,7 +33,7 @@ SOURCE_FLAGS = {
 
 
 class Flags(TypedDict, total=False):
-    """As keywords. None is the same as leaving one out."""
+    """The flags of `fit` and `prepare` as keywords of the API. None is the same as leaving one out."""
 
     stage: str | None
     run_dir: PathLike | None
@@ -85,7 +85,7 @@ def training_parser(name: str, description: str | None) -> argparse.ArgumentPars
 
 
 def check_flags(flags: Flags) -> None:
-    """What the parser does for a command."""
+    """Refuse an unknown keyword or stage from the API, as the parser does on the command line."""
     if unknown := flags.keys() - Flags.__annotations__.keys():
         raise UserError(f"Unknown keyword {min(unknown)}. Use overrides= or one of {', '.join(Flags.__annotations__)}.")
     if flags.get("stage") not in (*STAGES, "all", None):
@@ -109,10 +109,10 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 
 def apply_data_flags(values: Values, flags: Mapping[str, Any]) -> None:
+    """Put the flags that name sources, their columns, `--init` and `--data-dir` into `values`."""
     columns = {
         "prompt_columns": as_strings(flags.get("prompt_column")),
         "answer_column": as_strings(flags.get("answer_column")),
-        "system": flags.get("system"),
     }
     for stage in STAGES.values():
         section = values[stage.name]
@@ -124,9 +124,9 @@ def apply_data_flags(values: Values, flags: Mapping[str, Any]) -> None:
             notes = (notes or {"weight": NOTES_WEIGHT}) | {"path": paths}
         if notes and notes["path"]:
             section["sources"]["notes"] = notes
-        options = {"encoding": flags.get("encoding")} | {"text": {}, "chat": columns}.get(
-            stage.content, {"system": columns["system"]}
-        )
+        options = {"encoding": flags.get("encoding")}
+        options |= {"system": flags.get("system")} if stage.content != "text" else {}
+        options |= columns if stage.content == "chat" else {}
         for source in (*section["sources"].values(), *section["val_sources"].values()):
             if source["path"]:
                 source |= {key: value for key, value in options.items() if value}
@@ -134,7 +134,7 @@ def apply_data_flags(values: Values, flags: Mapping[str, Any]) -> None:
 
 
 def _as_sources(paths: list[str], prefix: str, earlier: Values) -> Values:
-    """A source for each path, named for people only. Many paths, as from a wildcard, are one source like a folder."""
+    """Return a source for each path, named after its file. Many paths, as from a wildcard, make one source."""
     sources: Values = {}
     for group in [paths] if len(paths) > MAX_SEPARATE_PATHS else [[path] for path in dict.fromkeys(paths)]:
         stem = Path(group[0]).absolute().name.lstrip(".").partition(".")[0] if len(group) == 1 else ""
@@ -148,7 +148,7 @@ def _as_sources(paths: list[str], prefix: str, earlier: Values) -> Values:
 
 
 def budget_overrides(flags: Flags, stages: list[StageName], overrides: Values) -> Values:
-    """A budget that is given, by a flag or by `--set`, replaces all three of the stage's earlier ones."""
+    """Return each stage's budget by dotted keys. One given by a flag or `--set` replaces all three earlier ones."""
     steps, time = flags.get("steps"), flags.get("time")
     budgets: Values = {
         name: dict.fromkeys(BUDGETS)

@@ -14,6 +14,7 @@ from niels_gpt.runtime.config import IMPORTED_KEYS, ModelConfig
 from niels_gpt.runtime.errors import UserError, is_nested_too_deeply
 
 BUDGETS = ("steps", "time", "epochs")
+SOURCE_LISTS = ("sources", "val_sources")
 MAX_CONFIG_DEPTH = 16
 
 Values = dict[str, Any]  # settings as plain values
@@ -23,7 +24,7 @@ ChatKind = Literal["files", "hub", "primer", "dolly", "oasst1", "smoltalk"]
 
 
 def parse_duration(value: Any) -> Any:
-    """Seconds, from `90s`, `30m`, `8h`, `1h30m` or a number."""
+    """Turn `90s`, `30m`, `8h` or `1h30m` into seconds. A number stays as it is."""
     if not isinstance(value, str):
         return value
     part = r"(\d+(?:\.\d+)?) ?([smhd])"
@@ -138,7 +139,7 @@ class StageSettings(Section):
     micro_batch_size: Size | None = None  # default: from the device and the model
     activation_checkpointing: bool = False
 
-    # What is None here follows from where the weights come from: see `training/recipe.py`.
+    # What is None here follows from where the weights come from: see `default_recipe` in `training/optim.py`.
     optimizer: Literal["muon", "adamw"] | None = None
     lr: Positive | None = None
     embedding_lr: Positive | None = None
@@ -148,7 +149,7 @@ class StageSettings(Section):
     warmup_steps: Annotated[int, Field(ge=0)] | None = None
     decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.7
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    table_decay_steps: Annotated[float, Field(ge=1)] | None = None  # over which the embedding and the head forget
+    table_decay_steps: Annotated[float, Field(ge=1)] | None = None  # weight decay of the embedding and head
     grad_clip: Positive = 1.0
     lora_rank: Annotated[int, Field(ge=1, le=1024)] | None = None
     lora_lr_ratio: Positive = 1.0  # LoRA+: the B matrices learn at `lr`, and the A matrices so many times slower
@@ -166,10 +167,10 @@ class PretrainSettings(StageSettings):
     sources: Sources = {"stdlib": SourceSettings()}
     sample_prompts: Texts = ["It was late in the evening, and", "The first thing to know is that"]
 
-    # Short cuts that pay in small models and short runs. None of them leaves a trace in the exported model.
+    # Speed-ups that pay in small models and short runs. None of them leaves a trace in the exported model.
     start_from_counts: bool = False
     sampled_softmax: Size | None = None  # how many rows of the head a step trains, besides those of its own tokens
-    short_context: Size | None = None  # three steps in four cut their windows into pieces of this length
+    short_context: Size | None = None  # three steps in four split their sequences to this length
 
 
 class ChatSettings(StageSettings):
@@ -242,6 +243,7 @@ class Settings(Section):
 
 
 def validated(values: Values, origin: object = None) -> Settings:
+    """Return `values` as settings, or raise an error that names each wrong key and the `origin` of the values."""
     if is_nested_too_deeply(values, MAX_CONFIG_DEPTH):  # by a dotted key, or in a stored file
         raise UserError(f"{origin or '--set'}: the settings are nested too deeply")
     try:
@@ -276,8 +278,14 @@ def _nearest_key(key: str) -> str:
     return get_close_matches(key, same_ending or keys, n=1, cutoff=0)[0]
 
 
+def trains_on_primer_alone(values: Values) -> bool:
+    """Tell whether SFT reads nothing but the demo's own dialogues."""
+    sources = values["sft"]["sources"].items()
+    return all((source["kind"] or name) == "primer" for name, source in sources if source["weight"] != 0)
+
+
 def model_config(settings: Settings) -> ModelConfig:
-    """The shape of a model that starts from nothing."""
+    """Return the shape of a model that starts from random weights."""
     return ModelConfig.from_dict(settings.model.model_dump() | {"vocab_size": settings.tokenizer.vocab_size}, "model")
 
 
@@ -304,13 +312,13 @@ def check_together(settings: Settings, stages: list[StageName]) -> None:
 
 
 def sequence_length(settings: Settings, stage: StageName, context: int | None = None) -> int:
-    """The length of the stage's sequences. `context` is that of a starting model, which replaces the settings'."""
+    """Return the length of the stage's sequences. A starting model's `context` replaces `model.max_seq_len`."""
     context, wanted = context or settings.model.max_seq_len, settings.stage(stage).seq_len
     if wanted and wanted > context:
         raise UserError(f"{stage}.seq_len ({wanted}) exceeds the model's context, model.max_seq_len ({context})")
-    length, piece = wanted or min(context, 2048), getattr(settings.stage(stage), "short_context", None)
+    length, short = wanted or min(context, 2048), getattr(settings.stage(stage), "short_context", None)
     if length < 2:
         raise UserError("model.max_seq_len must be 2 or more")
-    if piece and length % piece:
-        raise UserError(f"{stage}.short_context ({piece}) must divide the length of a window ({length}), or be null")
+    if short and length % short:
+        raise UserError(f"{stage}.short_context ({short}) must divide the sequence length ({length}), or be null")
     return length

@@ -16,7 +16,7 @@ class StageSpec:
     budget: dict[str, Any]  # if the settings give none
     time_share: float  # of a --time that covers several stages
     budget_within_time: dict[str, Any] = field(default_factory=dict)  # what may then end it sooner
-    starts_from: StageName | None = None  # that stage's best checkpoint; None may start from nothing
+    starts_from: StageName | None = None  # that stage's best checkpoint; with None it may start from random weights
     optional: bool = False  # then `all` includes it only if it has sources
 
 

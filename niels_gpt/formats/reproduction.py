@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from niels_gpt.common.console import log, printable
-from niels_gpt.config.files import BY_HEART, DEMO, RECORD_KEY, Values, read_config
+from niels_gpt.config.files import DEMO, RECORD_KEY, Values, flattened, load_config
 from niels_gpt.config.settings import BUDGETS, Settings, SourceSettings, validated
 from niels_gpt.config.stages import STAGES
 from niels_gpt.data.sources import KINDS, kind_of
@@ -108,8 +108,8 @@ def commands(stages: list[Stage]) -> tuple[str, dict[str, str]]:
 
 
 def _overrides(settings: Values, variables: dict[str, str]) -> Iterator[str]:
-    baseline = dict(_flattened(Settings.model_validate(read_config(DEMO)).model_dump()))
-    baseline |= dict.fromkeys(BY_HEART)  # other chats would not inherit these
+    baseline = dict(_flattened(Settings.model_validate(load_config(DEMO).values).model_dump()))
+    baseline |= dict.fromkeys(flattened(load_config(DEMO).with_primer))  # other chats would not inherit these
     for key, value in settings.items():
         last, local = key.rpartition(".")[2], []
         if last in SOURCE_LISTS and isinstance(value, dict):

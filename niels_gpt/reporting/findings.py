@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 from niels_gpt.config.stages import STAGES
 from niels_gpt.reporting.history import Evaluation, History
-from niels_gpt.runs.scores import AnswerScore, ChatScore, FileScore, TextScore
+from niels_gpt.runs.scores import AnswerScore, ChatScore, FileScore, Outcome, TextScore
 
 RISE = 0.02  # of the validation loss above its lowest; less may be noise
 MIN_RISE = 0.005  # in nats, since a loss near zero doubles by chance
 FALL = 0.005  # of the validation loss over the end of the stage, to count as improving
 END = 0.2  # the share of the steps, at least, that makes up that end
-MANY_REPEATS = 5  # training allows itself four passes, which are nearly as good as new text
+MANY_REPEATS = 5  # training allows itself four epochs, which are nearly as good as new text
 FEW_STEPS = 20
 FORGOTTEN = 0.5  # a rise of the loss on general data, in nats
 FAULTY, ENDLESS = 0.2, 0.5  # the shares of answers that may loop or be empty, and that may not stop
@@ -37,7 +37,10 @@ def of_one(history: History) -> Iterator[Finding]:
         if history.evaluations:
             reached += f". The validation metrics are those of step {history.evaluations[-1].step:,}"
         yield Finding("note", "Unfinished", f"{reached}. If it has stopped, the same fit command resumes it.")
-    yield from _result(history)
+    if history.outcome and history.held_out:
+        yield from _result(history, history.outcome)
+    if history.outcome and history.outcome.answers:
+        yield from _faulty_answers(history.outcome.answers)
     yield from _forgetting(history)
     if not history.held_out:
         detail = "There was too little data, so the validation metrics are those of the training data."
@@ -59,13 +62,13 @@ def of_one(history: History) -> Iterator[Finding]:
         yield Finding("warning", f"Damaged records: {len(damaged):,}", f"They are left out. The first is {damaged[0]}.")
 
 
-def _result(history: History) -> Iterator[Finding]:
-    """What the stage's model can do, beside a baseline."""
-    outcome, by_step = history.outcome, {line.step: line for line in history.evaluations}
-    if not (outcome and history.held_out and (line := by_step.get(outcome.step))):
-        pass
-    elif line.val_accuracy is not None:
-        yield from _preferring(by_step.get(0, line), line)
+def _result(history: History, outcome: Outcome) -> Iterator[Finding]:
+    """Say what the stage's model can do, beside a baseline."""
+    by_step = {line.step: line for line in history.evaluations}
+    if not (line := by_step.get(outcome.step)):
+        return
+    if line.val_accuracy is not None:
+        yield from _preference_findings(by_step.get(0, line), line)
     elif outcome.answers and (calls := outcome.answers.tool_calls):
         detail = f"It is valid in {calls.valid:.0%}, and has the right arguments too in {calls.exact:.0%}."
         yield Finding(
@@ -74,13 +77,12 @@ def _result(history: History) -> Iterator[Finding]:
             detail,
         )
     elif outcome.answers and outcome.answers.is_matched:
-        yield from _matching(outcome.answers, "held-out rows")
+        yield from _exact_match_findings(outcome.answers, "held-out rows")
     elif xz := outcome.xz_bits_per_byte:
-        detail = (
-            f"Lower is better. The compressor xz needs {xz:.2f}, and a model has learned little until it beats that."
-        )
-        tone: Tone = "good" if line.val_bits_per_byte < xz else "warning"
-        yield Finding(tone, f"{line.val_bits_per_byte:.3f} bits per byte on held-out text", detail)
+        beats_xz = line.val_bits_per_byte < xz
+        headline = f"{line.val_bits_per_byte:.3f} bits per byte on held-out text"
+        detail = f"That is {'better' if beats_xz else 'worse'} than the xz baseline ({xz:.2f})."
+        yield Finding("good" if beats_xz else "warning", headline, detail)
     else:
         detail = f" The model that it began from had {by_step[0].val_loss:.3f}." if 0 in by_step else ""
         if (score := outcome.answers) and (rule := score.baselines.get("word_model")) and rule.chrf and score.chrf:
@@ -89,17 +91,19 @@ def _result(history: History) -> Iterator[Finding]:
                 f"{score.chrf:.0f}, and those of the most similar training prompts {rule.chrf:.0f}."
             )
         yield Finding("note", f"A loss of {line.val_loss:.3f} on held-out answers", f"Lower is better.{detail}")
-    if outcome and (score := outcome.answers):
-        faults = {"repeat themselves": score.repetitive, "are empty": score.empty}
-        faults = {fault: share for fault, share in faults.items() if share > FAULTY}
-        faults |= {"do not stop in time": 1 - score.stopped} if 1 - score.stopped >= ENDLESS else {}
-        if faults:
-            counts = ", and ".join(f"{round(share * score.answers)} {fault}" for fault, share in faults.items())
-            cure = "Train for longer, or start from an open model with --config finetune."
-            yield Finding("warning", "Its answers are not usable yet", f"Of {score.answers} tried, {counts}. {cure}")
 
 
-def _preferring(start: Evaluation, now: Evaluation) -> Iterator[Finding]:
+def _faulty_answers(score: AnswerScore) -> Iterator[Finding]:
+    faults = {"repeat themselves": score.repetitive, "are empty": score.empty}
+    faults = {fault: share for fault, share in faults.items() if share > FAULTY}
+    faults |= {"do not stop in time": 1 - score.stopped} if 1 - score.stopped >= ENDLESS else {}
+    if faults:
+        counts = ", and ".join(f"{round(share * score.answers)} {fault}" for fault, share in faults.items())
+        cure = "Train for longer, or start from an open model with --config finetune."
+        yield Finding("warning", "Its answers are not usable yet", f"Of {score.answers} tried, {counts}. {cure}")
+
+
+def _preference_findings(start: Evaluation, now: Evaluation) -> Iterator[Finding]:
     before, after = start.val_accuracy or 0, now.val_accuracy or 0
     detail = (
         f"At the start it was {before:.1%}. Its reward is the higher in {now.val_reward_accuracy:.1%}, by a margin of "
@@ -127,7 +131,7 @@ def _forgetting(history: History) -> Iterator[Finding]:
             yield Finding("good", "It has forgotten little", detail)
 
 
-def _matching(score: AnswerScore, rows: str) -> Iterator[Finding]:
+def _exact_match_findings(score: AnswerScore, rows: str) -> Iterator[Finding]:
     share, (low, high) = score.exact_match or 0, score.exact_match_interval or (0, 1)
     rules = {f"the {name.replace('_', ' ')}": rule.exact_match or 0 for name, rule in score.baselines.items()}
     beside = " and ".join(f"{name} gets {theirs:.1%}" for name, theirs in rules.items())
@@ -142,11 +146,11 @@ def _matching(score: AnswerScore, rows: str) -> Iterator[Finding]:
 
 
 def of_files(kept: list[tuple[History, FileScore]]) -> Iterator[Finding]:
-    """Of one or more runs on the same files."""
+    """Judge the scores of one or more runs on the same files."""
     *others, (leader, best) = sorted(((one.run, it) for one, it in kept), key=lambda pair: _merit(pair[1].score))
     matched = best.score if isinstance(best.score, ChatScore) and best.score.is_matched else None
     if not others:
-        yield from _matching(matched, "rows") if matched else ()
+        yield from _exact_match_findings(matched, "rows") if matched else ()
         return
     runner_up, second = others[-1]
     if matched and isinstance(second.score, ChatScore):
@@ -173,10 +177,10 @@ def _trend(history: History) -> Finding:
     evaluations, lower_lr = history.evaluations, f"Try a lower {history.stage}.lr."
     best, last = min(evaluations, key=lambda line: line.val_loss), evaluations[-1]
     change = f"from {best.val_loss:.3f} to {last.val_loss:.3f}"
-    if best.step == 0 < last.step:
-        return Finding("warning", "No better than at the start", f"The validation loss went {change}. {lower_lr}")
     labelled = [line for line in evaluations if line.val_exact_match is not None]
     peak = max(labelled, key=lambda line: (line.val_exact_match, -line.val_loss), default=best)  # as for best.ckpt
+    if best.step == peak.step == 0 < last.step:
+        return Finding("warning", "No better than at the start", f"The validation loss went {change}. {lower_lr}")
     if _has_risen(best.val_loss, last.val_loss) and peak is not last:
         before, after = _training_loss(history, best.step), _training_loss(history, last.step)
         if before is None or after is None or after >= before:
@@ -202,8 +206,8 @@ def _has_risen(lowest: float, now: float) -> bool:
     return now > lowest + max(lowest * RISE, MIN_RISE)
 
 
-def ended_at_its_passes(history: History) -> str | None:
-    """The setting that ended it."""
+def reached_epoch_limit(history: History) -> str | None:
+    """Return the setting, such as `sft.epochs=3`, if a limit on epochs ended the stage."""
     limits = {"max_epochs": history.options.max_epochs, "epochs": history.options.epochs}
     spent = history.summary.epochs if history.summary else 0
     return next((f"{history.stage}.{key}={most:g}" for key, most in limits.items() if most and spent >= most), None)
@@ -212,20 +216,20 @@ def ended_at_its_passes(history: History) -> str | None:
 def _what_would_help(history: History) -> str:
     if not history.summary:
         return ""
-    if limit := ended_at_its_passes(history):
+    if limit := reached_epoch_limit(history):
         return f" The stage ended at {limit}, so more time alone would change nothing. More data is likely to help."
     return " More time is likely to help, though the decay of the learning rate made part of this gain."
 
 
 def _training_loss(history: History, step: int) -> float | None:
-    """The mean of the last few batches logged, since a single one is noisy."""
+    """Return the mean training loss of the last few steps logged up to `step`, since a single one is noisy."""
     logged = [line for line in history.metrics if step * (1 - END) <= line.step <= step]
     losses = [line.train_loss for line in logged if line.train_loss is not None][-5:]
     return fmean(losses) if losses else None
 
 
 def _worsening_sources(evaluations: list[Evaluation]) -> Iterator[Finding]:
-    """One source can get worse while the whole still improves."""
+    """Warn of each source whose validation loss has risen, as it can while the whole still improves."""
     if len(last := evaluations[-1].val_sources) > 1:
         for name, now in last.items():
             loss, step = min((at.val_sources[name].val_loss, at.step) for at in evaluations if name in at.val_sources)
@@ -266,7 +270,7 @@ def compared(histories: list[History]) -> Iterator[Finding]:
 
 
 def _validation_data(history: History) -> Any:
-    """The content and the weight of each source, and what chose the held-out part if no sources were given for it."""
+    """Return a value that is equal for two stages exactly if they were validated on the same data."""
     options, caches = history.options, history.record.caches
     sources = options.val_sources or options.sources
     weights = {caches[name].fingerprint: source.weight for name, source in sources.items() if name in caches}

@@ -3,23 +3,22 @@
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
-from niels_gpt.config.settings import SourceSettings
+from niels_gpt.config.settings import StageSettings
 from niels_gpt.config.stages import STAGES
 from niels_gpt.data.sources import is_notes
 from niels_gpt.runs.folder import Run, StageFolder
 from niels_gpt.runs.lineage import is_stale
+from niels_gpt.runs.records import Count, Number, StageRecord, Summary
 from niels_gpt.runs.scores import FileScore, Outcome, TaskScore, kept_files, read_scores
 from niels_gpt.runtime.errors import UserError, parse_json, read_bytes, read_json_object
 
 MAX_RUNS = 12  # style.css has a colour for each
 MAX_LOG_BYTES = 2**30  # millions of steps
 
-Number = Annotated[float, Field(gt=-1e100, lt=1e100)]  # finite, and safe to add and to scale
-Count = Annotated[int, Field(ge=0, lt=2**63)]
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -59,75 +58,26 @@ class Sample(BaseModel):
     text: str
 
 
-class Use(BaseModel):
-    share: Number
-    repeats: Number
+class Options(StageSettings, extra="allow"):
+    """Any stage's section of `resolved_settings.json`, with the speed-ups that only some stages have."""
 
-
-class Summary(BaseModel):
-    steps: Count
-    seconds: Number
-    train_seconds: Number
-    epochs: Number = 0
-    tokens_per_second: Number
-    skipped_steps: Count
-    mix: dict[str, Use]
-
-
-class Source(BaseModel):
-    documents: Count
-    held_out: Count
-    tokens: Count
-    bytes_per_token: Number
-    planned: Use | None
-    dropped: dict[str, Count]
-    warning: str | None = None
-
-
-class Cache(BaseModel):
-    fingerprint: str
-    split_version: int = 1
-
-
-class Record(BaseModel):
-    versions: dict[str, str]
-    device_name: str
-    threads: int
-    precision: str
-    model: dict[str, Any]
-    parameters: str | None = None
-    seq_len: int
-    micro_batch_size: int
-    eval_tokens: int | None = None
-    recipe: dict[str, Any]
-    tokenizer_sha256: str
-    caches: dict[str, Cache]
-    data: dict[str, Source] = {}
-
-
-class Options(BaseModel, extra="allow"):
-    sources: dict[str, SourceSettings]
-    val_sources: dict[str, SourceSettings]
-    val_fraction: float
-    max_repeats: Number = 4
-    time: Number | None = None
-    epochs: Number | None = None
-    max_epochs: Number | None = None
     start_from_counts: bool = False
     sampled_softmax: Count | None = None
     short_context: Count | None = None
 
 
 class Resolved(BaseModel):
-    """`resolved_settings.json`, less the sections of the stages."""
+    """The general part of `resolved_settings.json`, without the sections of the stages."""
 
     seed: int
     init: str | None
     tokenizer: dict[str, Any]
-    record: Record
+    record: StageRecord
 
 
 class Label(NamedTuple):
+    """The name and the colour that mark a run on the page."""
+
     name: str
     colour: int
 
@@ -173,7 +123,7 @@ class History:
                 self.damaged.append(path.name)
 
     def _read_log(self, path: Path, parse: Callable[[Any], Model]) -> list[Model]:
-        """Only the lines that have ended, since training may be appending to it."""
+        """Parse the complete lines of a log, to which training may be appending."""
         entries = []
         for number, line in enumerate(read_bytes(path, MAX_LOG_BYTES).split(b"\n")[:-1] if path.exists() else [], 1):
             try:

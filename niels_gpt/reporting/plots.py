@@ -10,6 +10,7 @@ from niels_gpt.reporting.history import History, Label
 
 INTERVALS = 5  # between the least value and the greatest, at most
 MINUTE, HOUR = 60, 3600
+MAX_POINTS = 240  # of a line; beyond that, neighbours are merged
 
 
 class Axis(NamedTuple):
@@ -22,7 +23,7 @@ class Axis(NamedTuple):
 
 
 def compact(value: float, digits: int = 5) -> str:
-    """1,250,000 as 1.25M."""
+    """Write a number such as 1,250,000 as 1.25M."""
     value = float(f"{value:.{digits}g}")
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < size * 1000:
@@ -31,7 +32,7 @@ def compact(value: float, digits: int = 5) -> str:
 
 
 def value_axis(low: float, high: float) -> Axis:
-    """From the round number below `low` to the one above `high`."""
+    """Return an axis from the round number below `low` to the one above `high`."""
     if high - low <= abs(high) * 1e-3:  # a flat line
         low, high = sorted((low * 0.9, high * 1.1)) if high else (0, 1)
     step = _round_step(high - low)
@@ -42,7 +43,7 @@ def value_axis(low: float, high: float) -> Axis:
 
 
 def progress_axis(end: float, in_seconds: bool) -> Axis:
-    """From 0 to `end` seconds or tokens."""
+    """Return an axis from 0 to `end` seconds or tokens."""
     unit, name = (HOUR, " h") if end > 3 * HOUR else (MINUTE, " min") if end > 3 * MINUTE else (1, " s")
     end, unit, name = (max(end, 1e-3), unit, name) if in_seconds else (max(end, 1), 1, "")
     step = _round_step(end / unit)
@@ -55,7 +56,6 @@ def _round_step(span: float) -> float:
     return next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= INTERVALS + 1e-9)
 
 
-MAX_POINTS = 240  # of a line; beyond that, neighbours are merged
 Point = tuple[float, float]
 
 _HEALTH: list[tuple[str, str, str, float, Callable[[list[float]], float]]] = [
@@ -87,7 +87,7 @@ class Plot:
             self.y = value_axis(0, max(0, *(y for _, y in points))) if plain else _falling_axis(self.lines)
 
     def place(self, point: Point) -> Point:
-        """From the top left corner."""
+        """Return a point's position in percent of the frame, from its top left corner."""
         return self.x.percent(point[0]), round(100 - self.y.percent(point[1]), 2)
 
 
@@ -128,7 +128,7 @@ def small_plots(histories: list[History]) -> Iterator[Plot]:
 
 
 def _series(history: History, x: str, y: str) -> list[tuple[float, Any]]:
-    """Without step 0 if its weights were random: a straight line from there would hide how fast the loss fell."""
+    """Return two metrics as points. Step 0 of random weights is left out, as it would hide how the loss fell."""
     trained = STAGES[history.stage].starts_from or history.resolved.init or history.options.start_from_counts
     metrics = [line for line in history.metrics if line.step or trained]
     return [(getattr(line, x), value) for line in metrics if (value := getattr(line, y, None)) is not None]
@@ -141,7 +141,7 @@ def _merged(points: list[Point], merge: Callable[[list[float]], float] = fmean) 
 
 
 def _falling_axis(lines: list[Line]) -> Axis:
-    """The steep fall at the start may leave the frame, if what follows would fill less than a third of it."""
+    """Return an axis for losses. It cuts off the first steep fall if the rest would fill under a third of it."""
     values = [y for line in lines for _, y in line.points]
     later = [y for line in lines for _, y in line.points[len(line.points) // 10 + 1 :] or line.points]
     low, high = min(values), max(values)

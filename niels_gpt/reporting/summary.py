@@ -5,6 +5,7 @@ import math
 import shlex
 import sys
 import textwrap
+from pathlib import Path
 from statistics import fmean
 from typing import Any, TextIO
 
@@ -18,16 +19,16 @@ from niels_gpt.evaluation.grades import answer_metrics
 from niels_gpt.evaluation.held_out import data_of_stages
 from niels_gpt.evaluation.questions import BASELINE_ROWS, cached_questions
 from niels_gpt.reporting import findings
-from niels_gpt.reporting.findings import FEW_STEPS
 from niels_gpt.reporting.history import History, read_histories
 from niels_gpt.reporting.page import write_report
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.lineage import export_blocker
+from niels_gpt.runs.records import Summary
 from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runs.scores import Outcome
 from niels_gpt.runtime.devices import find_device
-from niels_gpt.runtime.errors import UserError, read_json_object
+from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.distributed import world_size
 from niels_gpt.training.lora import describe_parameters
 from niels_gpt.training.trainer import TrainingJob
@@ -36,8 +37,50 @@ from niels_gpt.training.trainer import TrainingJob
 ALWAYS_ROWS, SHARE_OF_TOKENS = 200, 0.03
 BASELINE_FROM_ROWS, LONG_ANSWER_ROWS = 16, 8
 CAP, SHORT_ANSWER = 128, 96  # tokens
-ENOUGH_STEPS, MOST_PASSES = 100, 4
+ENOUGH_STEPS, MOST_EPOCHS = 100, 4
 XZ_SEEN_TOKENS, XZ_SCORED_TOKENS = 200_000, 16_384
+LEAST_SHARE_IN_STEPS = 0.25  # with less, a budget in time has bought next to nothing
+
+
+def describe_job(job: TrainingJob, run_config: RunConfig, spent: float) -> None:
+    """Show the data, the device and the budget, of which `spent` seconds are gone."""
+    module, data, execution = job.module, job.datamodule.data, job.execution
+    assert module
+    asked, shape = run_config.settings.model_dump(), module.model.config.to_dict()
+    for section, _, name in (key.partition(".") for key in run_config.overridden):
+        if section in ("model", "tokenizer") and name in shape and asked[section][name] not in (None, shape[name]):
+            log(f"--set {section}.{name}={asked[section][name]} has no effect: the starting model has {shape[name]}.")
+    print_table(data, sys.stderr)
+    warn_of_limits(data)
+    within_reach = (data.max_steps or math.inf) * module.options.batch_size <= 2 * (data.expected_draws or math.inf)
+    budgets = [f"{data.max_steps:,} steps"] if data.max_steps and within_reach else []
+    if seconds := module.options.time:
+        budgets.append(f"{format_duration(seconds)} ({format_duration(spent)} of them are spent)")
+    log(f"Device {execution.device_name}, precision {execution.precision}: {execution.precision_reason}")
+    log(
+        f"{module.stage}: {describe_parameters(module)}, {module.recipe.optimizer}, "
+        f"for {' or '.join(budgets)}" + (f", resuming from step {job.first_step:,}" if job.first_step else "")
+    )
+    if (ranks := world_size(job.settings)) > 1:
+        log(f"Training on {ranks} ranks, with one device each")
+    if job.settings.init and "stdlib" in data.train:
+        log("This continues pretraining on Python's documentation. To train on chats alone, give --stage sft.")
+
+
+def warn_after_training(job: TrainingJob, values: dict[str, Any]) -> None:
+    """Warn if a budget in time bought next to no training, and name the command that trains on."""
+    summary, stage, budget = Summary(**values), job.datamodule.stage, job.datamodule.options.time
+    if not budget or summary.steps == job.datamodule.data.max_steps:
+        return
+    trained = summary.steps > job.first_step
+    if not trained or summary.steps < findings.FEW_STEPS or summary.train_seconds < budget * LEAST_SHARE_IN_STEPS:
+        log(
+            f"WARNING: {STAGES[stage].title} {'barely trained' if trained else 'did not train on'}. It has taken "
+            f"{format_duration(summary.train_seconds)} to reach step {summary.steps:,}, and the rest of its "
+            f"{format_duration(summary.seconds)} went into starting, preparing data, validating and saving. "
+            f"To train on, close other programs and run:\n"
+            f"  niels-gpt {_fit_command(job.settings.run_dir, stage)} {_larger_time(summary)}"
+        )
 
 
 def summarise_stage(run_config: RunConfig, stage: str, summary: dict[str, Any], stream: TextIO | None) -> None:
@@ -59,14 +102,15 @@ def summarise_stage(run_config: RunConfig, stage: str, summary: dict[str, Any], 
             file=stream,
             flush=True,
         )
+    elif stage == run_config.stages[-1] and (blocker := _blocker(run)):  # no conclusion will be printed to say so
+        log(f"{blocker}.")
 
 
 def try_out(run_config: RunConfig, stage: str) -> None:
-    """Write the stage's outcome, for the checkpoint that stands for it."""
+    """Try the checkpoint that stands for the stage on held-out data, and write `outcome.json`."""
     folder = run_config.run.stage(stage)
-    takes_last = STAGES[stage].starts_from and run_config.settings.export.checkpoint == "last"
-    path = folder.last if takes_last else folder.best
     try:
+        path = folder.checkpoint()
         saved = saved_model(checkpoint := read_checkpoint(path), path)
         data, _ = next(data_of_stages(saved, path))
         outcome: dict[str, Any] = {"checkpoint": path.name, "step": checkpoint["global_step"]}
@@ -77,11 +121,11 @@ def try_out(run_config: RunConfig, stage: str) -> None:
             outcome["answers"] = _answers(saved, data, checkpoint["tally"]["tokens"])
         write_json(folder.outcome, Outcome.model_validate(outcome).model_dump(exclude_none=True))
     except Exception as error:  # whatever went wrong, the next stage must still train
-        log(f"Could not try out {path}: {error}\nThe run is unharmed. `niels-gpt evaluate` measures it.")
+        log(f"Could not try out {folder.path}: {error}\nThe run is unharmed. `niels-gpt evaluate` measures it.")
 
 
 def _xz_bits_per_byte(data: StageData, tokenizer: TextTokenizer) -> float:
-    """What xz needs for held-out text after it has read training text."""
+    """Return the baseline: the bits per byte that xz needs for held-out text, once it has read training text."""
 
     def size(text: bytes) -> int:
         return len(lzma.compress(text, preset=4))
@@ -112,7 +156,7 @@ def _answers(saved: SavedModel, data: StageData, trained_tokens: int) -> dict[st
 
 
 def print_conclusion(run: Run, stage: str, stream: TextIO) -> None:
-    """In the words of the report."""
+    """Print the report's findings on the stage, and the commands to run next."""
     try:
         (history,) = (history for history in read_histories([run]) if history.stage == stage)
     except ValueError:  # the report has failed in the same way, and said so
@@ -123,18 +167,18 @@ def print_conclusion(run: Run, stage: str, stream: TextIO) -> None:
     for tone, headline, detail in found:
         text = f"{'Warning: ' * (tone == 'warning')}{headline}. {detail}"
         lines += textwrap.wrap(text, 100, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False)
-    steps = _training_steps(history, run, any(one.headline in findings.NEEDS_TIME for one in found))
+    commands = _training_commands(history, run, any(one.headline in findings.NEEDS_TIME for one in found))
     lines.append("What to do next:")
-    if problem := _refusal(run):
-        lines.append(f"  {problem}.")
+    if blocker := _blocker(run):
+        lines.append(f"  {blocker}.")
     else:
-        steps |= _steps_with_the_model(history, shlex.quote(str(run.path)))
-    lines += [f"  niels-gpt {command}  # {purpose}" for command, purpose in steps.items()]
+        commands |= _model_commands(history, shlex.quote(str(run.path)))
+    lines += [f"  niels-gpt {command}  # {purpose}" for command, purpose in commands.items()]
     print(printable("\n".join(lines)), file=stream, flush=True)
 
 
-def _refusal(run: Run) -> str | None:
-    """Why the commands that take this run would refuse its model."""
+def _blocker(run: Run) -> str | None:
+    """Say why the commands that take this run would refuse its model."""
     try:
         path = run.final_checkpoint()
         return export_blocker(run, path, read_checkpoint(path))
@@ -142,91 +186,41 @@ def _refusal(run: Run) -> str | None:
         return str(error).rstrip(".")
 
 
-def larger_time(seconds: float, train_seconds: float, steps: int) -> str:
-    """The flag for a stage that has taken so long, and needs more."""
-    return f"--time {math.ceil(max(3 * seconds, seconds + ENOUGH_STEPS * train_seconds / max(steps, 1)) / 60)}m"
+def _fit_command(run_dir: Path, stage: str) -> str:
+    return f"fit --run-dir {shlex.quote(str(run_dir))} --stage {stage}"
 
 
-def _training_steps(history: History, run_folder: Run, needs_time: bool) -> dict[str, str]:
-    run = shlex.quote(str(run_folder.path))
-    steps, stage, summary = {}, history.stage, history.summary
-    if needs_time and summary and not findings.ended_at_its_passes(history):
-        timed = larger_time(summary.seconds, summary.train_seconds, summary.steps)
-        budget = timed if history.options.time else f"--steps {max(3 * summary.steps, ENOUGH_STEPS)}"
-        steps[f"fit --run-dir {run} --stage {stage} {budget}"] = "train on, to this total"
-    elif needs_time and summary and not history.options.max_epochs and summary.epochs < MOST_PASSES - 1:
-        steps[f"fit --run-dir {run} --stage {stage} --set {stage}.epochs={MOST_PASSES}"] = "train on, for more passes"
-    if STAGES[stage].content != "text":
-        return steps
-    if chats := ", ".join(read_json_object(run_folder.settings_file)["settings"]["sft"]["sources"]):
-        steps[f"fit --run-dir {run} --stage sft"] = f"teach it to answer, from {chats}; --chat PATH takes others"
-    else:
-        steps[f"fit --run-dir {run} --stage sft --chat CHATS.jsonl"] = "teach it to answer"
-    return steps
+def _larger_time(summary: Summary) -> str:
+    """Return the `--time` flag that lets a stage train on: three times what it took, or enough for more steps."""
+    for_more_steps = summary.seconds + ENOUGH_STEPS * summary.train_seconds / max(summary.steps, 1)
+    return f"--time {math.ceil(max(3 * summary.seconds, for_more_steps) / 60)}m"
 
 
-def _steps_with_the_model(history: History, run: str) -> dict[str, str]:
+def _training_commands(history: History, run: Run, needs_time: bool) -> dict[str, str]:
+    """Return the `fit` commands that would improve the model, each with its purpose."""
+    commands, summary, fit = {}, history.summary, _fit_command(run.path, history.stage)
+    if needs_time and summary and not findings.reached_epoch_limit(history):
+        budget = _larger_time(summary) if history.options.time else f"--steps {max(3 * summary.steps, ENOUGH_STEPS)}"
+        commands[f"{fit} {budget}"] = "train on, to this total"
+    elif needs_time and summary and not history.options.max_epochs and summary.epochs < MOST_EPOCHS - 1:
+        commands[f"{fit} --set {history.stage}.epochs={MOST_EPOCHS}"] = "train on, for more epochs"
+    if STAGES[history.stage].content != "text":
+        return commands
+    sft = _fit_command(run.path, "sft")
+    if chats := ", ".join(run.read_settings_file().settings["sft"]["sources"]):
+        return commands | {sft: f"teach it to answer, from {chats}; --chat PATH takes others"}
+    return commands | {f"{sft} --chat CHATS.jsonl": "teach it to answer"}
+
+
+def _model_commands(history: History, run: str) -> dict[str, str]:
+    """Return the commands that use the model, each with its purpose."""
     if STAGES[history.stage].content == "text":
         return {f"evaluate --model {run} --task blimp": "measure its grammar"}
-    steps = {}
+    commands = {}
     answers = history.outcome and history.outcome.answers
     if answers and (answers.is_matched or answers.baselines):
-        steps[f"evaluate --model {run} --chat TEST.csv"] = "measure it on a table of yours"
-        steps[f"predict --model {run} --input NEW.csv --out answered.csv"] = "answer every row of a table"
+        commands[f"evaluate --model {run} --chat TEST.csv"] = "measure it on a table of yours"
+        commands[f"predict --model {run} --input NEW.csv --out answered.csv"] = "answer every row of a table"
     if not answers or answers.macro_f1 is None:
-        steps[f"chat --model {run}"] = "talk to it"
-    return steps | {f"export --run-dir {run}": "write a folder that runs without the trainer"}
-
-
-LEAST_SHARE_IN_STEPS = 0.25  # with less, a budget in time has bought next to nothing
-
-
-def describe_job(job: TrainingJob, run_config: RunConfig, spent: float) -> None:
-    """Show the data, the device and the budget, of which `spent` seconds are gone."""
-    module, data, execution = job.module, job.datamodule.data, job.execution
-    assert module
-    asked, shape = run_config.settings.model_dump(), module.model.config.to_dict()
-    for section, _, name in (key.partition(".") for key in run_config.overridden):
-        if section in ("model", "tokenizer") and name in shape and asked[section][name] not in (None, shape[name]):
-            log(f"--set {section}.{name}={asked[section][name]} has no effect: the starting model has {shape[name]}.")
-    print_table(data, sys.stderr)
-    warn_of_limits(data)
-    within_reach = (data.max_steps or math.inf) * module.options.batch_size <= 2 * (data.expected_draws or math.inf)
-    budgets = [f"{data.max_steps:,} steps"] if data.max_steps and within_reach else []
-    if seconds := module.options.time:
-        budgets.append(f"{format_duration(seconds)} ({format_duration(spent)} of them are spent)")
-    log(f"Device {execution.device_name}, precision {execution.precision}: {execution.precision_reason}")
-    log(
-        f"{module.stage}: {describe_parameters(module)}, {module.recipe.optimizer}, "
-        f"for {' or '.join(budgets)}" + (f", resuming from step {job.first_step:,}" if job.first_step else "")
-    )
-    if (ranks := world_size(job.settings)) > 1:
-        log(f"Training on {ranks} ranks, with one device each")
-    if job.settings.init and "stdlib" in data.train:
-        log("This continues pretraining on Python's documentation. To train on chats alone, give --stage sft.")
-
-
-def warn_after_training(job: TrainingJob, summary: dict[str, Any]) -> None:
-    if (initial := summary["initial_val_loss"]) is not None and summary["best"]["val_loss"] >= initial:
-        log(
-            f"The start was better: the validation loss never fell below its first {initial:.3f}. "
-            f"Try a lower {job.datamodule.stage}.lr, or more data."
-        )
-    _warn_if_barely_trained(job, summary)
-    if summary["skipped_steps"]:
-        log(f"Steps skipped because their gradients were not finite: {summary['skipped_steps']}")
-
-
-def _warn_if_barely_trained(job: TrainingJob, summary: dict[str, Any]) -> None:
-    stage, seconds, steps = job.datamodule.stage, job.datamodule.options.time, summary["steps"] - job.first_step
-    if not seconds or summary["steps"] == job.datamodule.data.max_steps:
-        return
-    if not steps or summary["steps"] < FEW_STEPS or summary["train_seconds"] < seconds * LEAST_SHARE_IN_STEPS:
-        enough = larger_time(summary["seconds"], summary["train_seconds"], summary["steps"])
-        log(
-            f"WARNING: {STAGES[stage].title} {'barely trained' if steps else 'did not train on'}. It has taken "
-            f"{format_duration(summary['train_seconds'])} to reach step {summary['steps']:,}, and the rest of its "
-            f"{format_duration(summary['seconds'])} went into starting, preparing data, validating and saving. "
-            f"To train on, close other programs and run:\n"
-            f"  niels-gpt fit --run-dir {shlex.quote(str(job.settings.run_dir))} --stage {stage} {enough}"
-        )
+        commands[f"chat --model {run}"] = "talk to it"
+    return commands | {f"export --run-dir {run}": "write a folder that runs without the trainer"}

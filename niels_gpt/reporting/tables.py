@@ -35,7 +35,7 @@ def key_metrics(history: History) -> dict[str, str]:
 
 
 def file_scores(histories: list[History]) -> list[list[tuple[History, FileScore]]]:
-    """For each set of files that `evaluate` scored, the latest score of every run."""
+    """Return the latest score of every run, for each set of files that `evaluate` scored."""
     latest: dict[str, dict[Label, tuple[History, FileScore]]] = {}
     for history in histories:
         for kept in sorted(history.file_scores, key=lambda kept: kept.step):
@@ -64,7 +64,7 @@ def task_rows(histories: list[History]) -> list[tuple[Label, str, Cells]]:
 
 
 def samples_by_prompt(histories: list[History], only_last: bool) -> dict[str, list[tuple[Label, Sample]]]:
-    """A few from the first to the last, or the last of each run."""
+    """Choose for each prompt a few samples from the first to the last, or only the last of each run."""
     chosen: dict[str, list[tuple[Label, Sample]]] = {}
     for history in histories:
         for prompt in dict.fromkeys(sample.prompt for sample in history.samples):
@@ -76,7 +76,7 @@ def samples_by_prompt(histories: list[History], only_last: bool) -> dict[str, li
 
 
 def settings_rows(histories: list[History]) -> dict[str, list[str]]:
-    """Each run's value for each key. Of several runs, only the keys in which they differ."""
+    """Return each run's value for each setting. Several runs show only the settings in which they differ."""
     columns = [_settings_in_effect(history) for history in histories]
     return {
         key: [as_text(key, column.get(key, ABSENT)) for column in columns]
@@ -86,7 +86,7 @@ def settings_rows(histories: list[History]) -> dict[str, list[str]]:
 
 
 def _settings_in_effect(history: History) -> dict[str, Any]:
-    """With what was chosen in place of `auto` and null, and only the sources that were read."""
+    """Return the settings with what was chosen in place of `auto` and null, and only the sources that were read."""
     resolved, record = history.resolved, history.record
     options = history.options.model_dump(exclude_unset=True) | record.recipe
     options |= record.model_dump(include={"seq_len", "micro_batch_size", "eval_tokens"}, exclude_none=True)
@@ -109,7 +109,7 @@ def _settings_in_effect(history: History) -> dict[str, Any]:
 
 
 def as_text(key: str, value: Any) -> str:
-    """A path is cut to its last part. The run may come from another system, and Windows' rules cover both kinds."""
+    """Format a setting. A path is cut to its last part, by Windows' rules, which cover both kinds of slash."""
     if isinstance(value, str):
         path = PureWindowsPath(value)
         return path.name or "." if key == "init" or path.root else value

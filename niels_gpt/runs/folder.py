@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from niels_gpt.common.console import log
-from niels_gpt.common.storage import move_aside
-from niels_gpt.config.files import suited_to_the_chats
-from niels_gpt.config.settings import Settings
+from niels_gpt.common.storage import json_bytes, move_aside
+from niels_gpt.config.settings import Settings, validated
 from niels_gpt.config.stages import STAGES, StageName
-from niels_gpt.runtime.errors import UserError, read_json_object
+from niels_gpt.runs.migrations import RUN_FILE_VERSION, migrate_run_file
+from niels_gpt.runs.records import RunFile
+from niels_gpt.runtime.errors import UserError, check_format_version, read_json_object
 
 RUNS = Path("runs")
 
@@ -45,14 +45,16 @@ class StageFolder:
 
     @property
     def begun(self) -> bool:
+        """Whether training has begun, even if it has saved nothing yet."""
         return self.has_checkpoint or self.resolved_settings.exists()
 
     @property
     def started(self) -> bool:
+        """Whether there is a checkpoint to resume from."""
         return self.last.exists()
 
     def move_aside(self, name: str | None = None) -> None:
-        """If it has anything to lose."""
+        """Rename the folder to `name` or to `STAGE.old-N`, if it holds a checkpoint."""
         if self.has_checkpoint:
             moved = self.path.rename(self.path.with_name(name)) if name else move_aside(self.path)
             log(f"Moved the earlier {self.path.name} stage to {moved}. It stays usable as --model {moved}")
@@ -63,7 +65,7 @@ class StageFolder:
             resume = f"If it has stopped, resume it with `niels-gpt fit --stage {self.stage} --run-dir {self.run.path}`"
             raise UserError(f"{self.path} has no checkpoint yet. {resume}.{self.run.earlier_model_hint(self.stage)}")
         if self.path.name == self.stage:
-            takes_last = self.run.checkpoint_choice(self.stage) == "last"
+            takes_last = self.run.takes_last_checkpoint(self.stage)
         else:  # The run's settings are those of the stage that took its place.
             takes_last = self.outcome.exists() and read_json_object(self.outcome).get("checkpoint") == self.last.name
         return self.last if self.started and (takes_last or not self.best.exists()) else self.best
@@ -128,16 +130,27 @@ class Run:
                 return self.stage(name).checkpoint()
         raise UserError(f"{self.path} has no checkpoint. Train it first: fit --run-dir {self.path}")
 
-    def checkpoint_choice(self, name: StageName) -> Any:
-        """Return "best" or "last", as the run's settings ask for that stage."""
+    def read_settings_file(self) -> RunFile:
+        values = read_json_object(self.settings_file)
+        check_format_version(values.get("format_version"), RUN_FILE_VERSION, self.settings_file)
+        try:
+            json_bytes(values)  # it will be written again, which NaN cannot be
+            stored = RunFile.model_validate(values)
+        except ValueError:
+            raise UserError(f"{self.settings_file} is damaged") from None
+        if stored.settings:
+            stored.settings = validated(stored.settings, self.settings_file).model_dump()
+        migrate_run_file(stored)
+        return stored
+
+    def takes_last_checkpoint(self, name: StageName) -> bool:
+        """Tell whether the run's settings ask for that stage's last checkpoint instead of its best."""
         if not (STAGES[name].starts_from and self.settings_file.exists()):
-            return "best"
-        stored = read_json_object(self.settings_file)
-        try:  # A run that began before `given` was stored may hold the demo's choice for a user's chats.
-            values = suited_to_the_chats(stored["settings"], stored["config"]["values"], {*stored.get("given", [])}, [])
-            return values["export"]["checkpoint"]
-        except (KeyError, TypeError, AttributeError):
-            raise UserError(f"{self.settings_file} is damaged. Name a checkpoint with --model.") from None
+            return False
+        try:
+            return validated(self.read_settings_file().settings).export.checkpoint == "last"
+        except UserError as error:
+            raise UserError(f"{str(error).rstrip('.')}. Name a checkpoint with --model.") from None
 
 
 def checkpoint_of(folder: Path) -> Path | None:

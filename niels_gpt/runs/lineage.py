@@ -5,15 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from niels_gpt.config.files import RECORD_KEY, learns_the_primer
+from niels_gpt.config.files import RECORD_KEY
+from niels_gpt.config.settings import trains_on_primer_alone
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.runs.folder import Run, StageFolder
+from niels_gpt.runs.provenance import weights_sha256
 from niels_gpt.runtime.bundle import sha256_file
 from niels_gpt.runtime.errors import UserError, read_json_object
 
 
 def starting_checkpoint(run: Run, stage: StageName, init: str | None) -> Path | None:
-    """The best checkpoint of the stage before this one, unless `init` names another model than that began from."""
+    """Return the previous stage's best checkpoint, unless `init` names a model that it did not begin from."""
     if not (parent := _parent(run, stage)) or not (earlier := run.stage(parent)).best.exists():
         return None
     same_init = earlier.resolved_settings.exists() and init == read_json_object(earlier.resolved_settings).get("init")
@@ -21,7 +23,7 @@ def starting_checkpoint(run: Run, stage: StageName, init: str | None) -> Path | 
 
 
 def _parent(run: Run, stage: StageName) -> StageName | None:
-    """A run that starts from a model may leave a stage out."""
+    """Return the nearest earlier stage that has a model. A run that starts from `--init` may leave one out."""
     parent = STAGES[stage].starts_from
     return parent if not parent or run.stage(parent).best.exists() else _parent(run, parent) or parent
 
@@ -35,7 +37,7 @@ def check_can_start(run: Run, stage: StageName, init: str | None) -> None:
 
 
 def is_stale(run: Run, stage: StageName) -> bool:
-    """Whether the stage would start from other weights today than it did."""
+    """Tell whether the stage would start from other weights today than it did."""
     parent, file = _parent(run, stage), run.stage(stage).resolved_settings
     if not (parent and file.exists() and (best := run.stage(parent).best).exists()):
         return False
@@ -44,7 +46,6 @@ def is_stale(run: Run, stage: StageName) -> bool:
         return starting_checkpoint(run, stage, values.get("init")) is not None
     if sha256_file(best) not in hashes:  # the file's hash is quicker to check, but that of the weights decides
         from niels_gpt.runs.checkpoint import read_checkpoint, saved_model  # a report needs no torch until here
-        from niels_gpt.runs.provenance import weights_sha256
 
         if weights_sha256(saved_model(read_checkpoint(best), best).model) not in hashes:
             return True
@@ -93,7 +94,7 @@ def _harm_done(folder: StageFolder, path: Path, checkpoint: dict[str, Any]) -> s
     began_trained = earlier_stages or checkpoint["provenance"]["base"]
     if not (began_trained and before and after and after >= before):
         return None
-    if STAGES[folder.stage].content == "chat" and learns_the_primer(checkpoint["settings"]):
+    if STAGES[folder.stage].content == "chat" and trains_on_primer_alone(checkpoint["settings"]):
         return None
     if _kept_its_accuracy(folder, last["figures"]["steps"]):
         return None

@@ -1,7 +1,7 @@
 """Where a model's weights come from. It travels in checkpoints and bundles, for the model card."""
 
 import hashlib
-from typing import Annotated, Any, Literal, NotRequired
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired
 
 from pydantic import Field, FiniteFloat, JsonValue, StringConstraints, TypeAdapter, ValidationError
 from typing_extensions import TypedDict  # pydantic refuses the standard one before Python 3.12
@@ -9,19 +9,23 @@ from typing_extensions import TypedDict  # pydantic refuses the standard one bef
 from niels_gpt.config.stages import STAGES
 from niels_gpt.data.records import Credit, TableColumns
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.model import GPT
+
+if TYPE_CHECKING:  # a report reads these records without torch
+    from niels_gpt.runtime.model import GPT
 
 PRIVATE_TAG = "trained-on-private-notes"  # in the front matter of a Transformers export, which records no stages
 TASK_FILE = "niels_gpt_task.json"  # holds its `ChatTask`. In config.json, that would outlive further training elsewhere
 
 
 class Base(TypedDict):
+    """The open model that training began from."""
+
     name: str  # never a local path
     licence: str | None
     custom_licence: NotRequired[bool]  # it is none of those that the hub has an id for
     private: NotRequired[bool]  # it was exported from a model that had read private files
     pad_token: NotRequired[str]  # niels-gpt needs none, but hands it on to Transformers
-    lr_factor: NotRequired[Annotated[float, Field(gt=0, le=1)]]  # for the default rate, if its weights are small
+    lr_factor: NotRequired[Annotated[float, Field(gt=0, le=1)]]  # scales the default lr, if its weights are small
 
 
 class Metrics(TypedDict):
@@ -46,7 +50,7 @@ class Reproduction(TypedDict):
 
 class Stage(TypedDict):
     stage: Annotated[str, StringConstraints(pattern=f"^({'|'.join(STAGES)})$")]
-    seq_len: NotRequired[int]  # the window that the metrics were measured in
+    seq_len: NotRequired[int]  # the sequence length at which the metrics were measured
     figures: Metrics
     held_out: bool  # false if there was too little data, and validation used the training data
     sources: list[Credit]
@@ -89,7 +93,7 @@ def checked_provenance(values: Any, origin: object) -> Provenance:
 
 
 def is_private(source: Credit) -> bool:
-    """Only a user's own files have no credit. The first release did not mark them."""
+    """Tell whether a source is the user's own. The first release did not mark those, but gave them no credit."""
     return source["private"] or source["credit"] is None
 
 
@@ -98,8 +102,8 @@ def holds_private_data(provenance: Provenance) -> bool:
     return bool(provenance["base"] and provenance["base"].get("private")) or any(map(is_private, sources))
 
 
-def weights_sha256(model: GPT) -> str:
-    """Ties scores to a model. A checkpoint, its bundle and its Transformers folder all give the same."""
+def weights_sha256(model: "GPT") -> str:
+    """Hash a model's weights. A checkpoint, its bundle and its Transformers folder all give the same hash."""
     digest = hashlib.sha256()
     for name, weight in sorted(model.state_dict().items()):
         digest.update(name.encode())

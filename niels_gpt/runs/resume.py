@@ -15,8 +15,9 @@ from niels_gpt.config.settings import Settings, Values
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.preparation import recorded_sources
 from niels_gpt.data.stage_caches import Reader
-from niels_gpt.runs.checkpoint import Summary, read_checkpoint, settings_of
+from niels_gpt.runs.checkpoint import read_checkpoint, settings_of
 from niels_gpt.runs.folder import Run, StageFolder
+from niels_gpt.runs.records import Summary
 from niels_gpt.runtime.errors import NewerFormatError, UserError, read_json_object
 
 # These decide what the weights, the optimizer's state or the stored best loss mean.
@@ -44,7 +45,7 @@ def checkpoint_to_resume(settings: Settings, stage: StageName) -> dict[str, Any]
 
 
 def _last_whole_checkpoint(folder: StageFolder, cure: str) -> dict[str, Any] | None:
-    """None if a finished stage has only its best checkpoint left."""
+    """Read `last.ckpt`, or else `previous.ckpt`. Return None if a finished stage has only `best.ckpt` left."""
     try:
         return read_checkpoint(folder.last, cure)
     except NewerFormatError:
@@ -80,7 +81,7 @@ def mark_finished(folder: StageFolder, summary: dict[str, Any]) -> None:
 
 
 def finished_summary(settings: Settings, stage: StageName, checkpoint: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The summary of a stage that has nothing left to do, which is then logged."""
+    """If the stage has nothing left to do, say so and return its summary."""
     folder = Run(settings.run_dir).stage(stage)
     if checkpoint and (summary := checkpoint["tally"]["summary"]):
         began = checkpoint["settings"]
@@ -122,7 +123,7 @@ def refuse_changes(checkpoint: dict[str, Any], settings: Settings, stage: StageN
 
 
 def changes_since_start(checkpoint: dict[str, Any], settings: Settings, stage: StageName) -> list[str]:
-    """The settings that a resume would refuse."""
+    """Describe each setting that has changed since the stage began, and that a resume would refuse."""
     old = settings_of(checkpoint)
     fixed: Any = {"seed": True, "init": True, "enable_thinking": True, stage: set(FIXED_IN_A_STAGE)}
     if not (STAGES[stage].starts_from or old.init):

@@ -1,67 +1,45 @@
 """From flags to checked settings: what the run has stored, then the config, the flags and `--set`."""
 
 import os
+import re
+from collections.abc import Set
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import BaseModel, Field
+from typing import Any
 
 from niels_gpt.common.paths import PathLike, absolute_path, user_path
-from niels_gpt.common.storage import json_bytes, write_json
+from niels_gpt.common.storage import write_json
 from niels_gpt.config.files import (
     DEMO,
+    Config,
     Values,
-    changes_since,
     flattened,
-    merged,
+    load_config,
     overridden,
     preset_names,
     read_config,
-    suited_to_the_chats,
     without_withdrawn,
 )
 from niels_gpt.config.flags import SOURCE_FLAGS, Flags, apply_data_flags, budget_overrides, check_flags, overrides_of
-from niels_gpt.config.settings import BUDGETS, Settings, check_together, validated
+from niels_gpt.config.settings import BUDGETS, SOURCE_LISTS, Settings, check_together, trains_on_primer_alone, validated
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.labels import refuse_another_job
 from niels_gpt.data.sources import KINDS, kind_of
 from niels_gpt.runs.folder import RUNS, Run
 from niels_gpt.runs.lineage import is_stale
-from niels_gpt.runtime.errors import UserError, check_format_version, read_json_object
+from niels_gpt.runs.migrations import RUN_FILE_VERSION
+from niels_gpt.runs.records import AutoRecord, RunFile
+from niels_gpt.runtime.errors import UserError, read_json_object
 
-FORMAT_VERSION = 1
 KEPT_BY_A_STAGE = ("seed", "init", "enable_thinking", "model", "tokenizer")
-SOURCE_LISTS = ("sources", "val_sources")
-
-
-class AutoRecord(BaseModel, allow_inf_nan=False):
-    """What `auto` found and chose for a run."""
-
-    flops: dict[str, Annotated[float, Field(gt=1e3, lt=1e20)]] = {}  # by device and precision
-    given: list[str] = []  # the keys that the user has set
-    chosen: Values = {}
-    reasons: list[str] = []
-
-
-class ConfigRecord(BaseModel):
-    """The config that a run was last given, to tell later what has been edited in it."""
-
-    name: str | None = None
-    values: Values = {}
-
-
-class _Stored(BaseModel):
-    settings: Values = {}
-    config: ConfigRecord = ConfigRecord()
-    given: list[str] = []
-    auto: AutoRecord = AutoRecord()
 
 
 @dataclass
 class RunConfig:
+    """What one command is to do: its run, its stages and its checked settings."""
+
     run: Run
     stages: list[StageName]
     restart: bool
@@ -69,104 +47,187 @@ class RunConfig:
     overridden: list[str]  # the keys of this command's `--set`
     changed: set[str]  # those, and the keys to which its flags or its config give another value
     given: set[str]  # the keys that the user has named in any command on this run
-    config: ConfigRecord
+    config: Config
     auto: AutoRecord
 
     def starts_anew(self, stage: StageName) -> bool:
-        """Though it may have started before: by `--restart`, or since further chats are to go on from its model."""
+        """Tell whether the stage begins again, by `--restart` or because further chats go on from its model."""
         earlier, folder = stage == "sft" and self.settings.sft.continues, self.run.stage(stage)
         if self.restart or not (earlier and folder.summary.exists()):
             return self.restart
         return read_json_object(folder.resolved_settings)[stage].get("continues") != earlier
 
     def for_stage(self, stage: StageName) -> "RunConfig":
-        """The config as it holds when `stage` has its turn. A stage that has started keeps its seed and its model."""
-        values, own = self.settings.model_dump(), self.run.stage(stage).resolved_settings
-        if stage != self.stages[0] and own.exists():
-            kept = flattened({key: value for key, value in read_config(str(own)).items() if key in KEPT_BY_A_STAGE})
+        """Return the config as it holds when `stage` has its turn. A started stage keeps its seed and its model."""
+        values = self.settings.model_dump()
+        if stage != self.stages[0]:
+            kept = flattened(_kept_by(self.run, stage))
             values = overridden(values, {key: value for key, value in kept.items() if key not in self.changed})
         if stage == "sft" and is_stale(self.run, stage):  # the earlier stages have trained on, so its model is outdated
             values["sft"]["continues"] = None
         return replace(self, settings=validated(values, self.run.path).in_run(self.run.path))
 
     def store(self) -> None:
-        """Later commands on this run start from these settings."""
-        stored = _Stored(
-            settings=self.settings.model_dump(), config=self.config, given=sorted(self.given), auto=self.auto
-        )
-        values = {"format_version": FORMAT_VERSION} | stored.model_dump(
-            exclude=set() if self.settings.auto else {"auto"}
-        )
+        """Write `run.json`, so that later commands on this run start from these settings."""
+        settings, unused = self.settings.model_dump(), set() if self.settings.auto else {"auto"}
+        stored = RunFile(settings=settings, config=self.config, given=sorted(self.given), auto=self.auto)
+        values = {"format_version": RUN_FILE_VERSION} | stored.model_dump(exclude=unused)
         if not self.run.settings_file.exists() or read_json_object(self.run.settings_file) != values:
             write_json(self.run.settings_file, values)
 
 
-def resolve(config: PathLike | None, flags: Flags) -> RunConfig:
-    """The settings of a command, as they hold for its first stage."""
+def resolve(config_name: PathLike | None, flags: Flags) -> RunConfig:
+    """Return the settings of a command, as they hold for its first stage."""
     check_flags(flags)
-    name, restart, overrides = os.fspath(config or ""), bool(flags.get("restart")), overrides_of(flags)
+    name, restart, overrides = os.fspath(config_name or ""), bool(flags.get("restart")), overrides_of(flags)
     run = Run(user_path(flags.get("run_dir") or RUNS / Path(name or DEMO).stem))
-    stages = [only] if (only := flags.get("stage")) in STAGES and only else list(STAGES)
-    started = [each for each in STAGES if run.stage(each).started]
-    if restart:  # the first stage that restarts takes the later ones with it
-        started = [each for each in started if list(STAGES).index(each) < list(STAGES).index(stages[0])]
-    stored = _stored(run, stages[0])
-    before = flattened(stored.settings)
-    earlier_init = stored.settings.get("init")
-    values, record = _configured(stored, name, stages)
-    if restart and (any(map(flags.get, SOURCE_FLAGS)) or any(map(_names_a_source, flattened(overrides)))):
-        preset = validated(record.values).model_dump()
-        for each in STAGES.keys() - started:
-            values[each] |= {key: preset[each][key] for key in SOURCE_LISTS}
-        values["sft"]["added"] = values["sft"]["added"] if "sft" in started else []
+    stages = [each for each in STAGES if each == flags.get("stage")] or list(STAGES)
+    not_restarted = list(STAGES)[: list(STAGES).index(stages[0])] if restart else list(STAGES)
+    started = {each for each in not_restarted if run.stage(each).started}
+
+    # First come the run's stored settings, and then the config.
+    stored = _read_stored(run, stages[0])
+    config = _choose_config(stored, name)
+    values = _with_config(stored, config, stages)
+
+    # Then come the flags that name data. The data decides which stages run.
+    if restart and _names_sources(flags, overrides):
+        _reset_sources(values, config, STAGES.keys() - started)
     earlier_chats = deepcopy(values["sft"]["sources"])
     apply_data_flags(values, flags)
-    same_start = earlier_init in (values["init"], values["init"] and absolute_path(values["init"]))
-    named_paths = [[*map(absolute_path, source["path"])] for source in values["sft"]["sources"].values()]
-    adds = "sft" in stages and (restart or same_start) and _adds_chats(run, values["sft"], earlier_chats, restart)
-    if adds:
-        started = [each for each in started if each != "sft"]
-    probe = validated(overridden(values, overrides))
-    stages = [each for each in stages if probe.stage(each).sources or not STAGES[each].optional] or stages
-    if probe.init:  # it can stand in for the earlier stages
-        stages = [each for each in stages if probe.stage(each).sources or each == stages[-1]]
-    own = read_config(name, inherited=False) if name and name not in preset_names() else {}
-    named = {*stored.given, *flattened(overrides), *flattened(own)}
-    if stages == ["pretrain", "sft"] and "sft" not in started and _chats_are_unasked_for(probe, named):
-        stages = ["pretrain"]
+    repeats_a_file = any(_is_among(source, earlier_chats) for source in values["sft"]["sources"].values())
+    same_init = stored.settings.get("init") in (values["init"], values["init"] and absolute_path(values["init"]))
+    adds_chats = "sft" in stages and (restart or same_init) and _add_chats(run, values["sft"], earlier_chats, restart)
+    if adds_chats:
+        started.discard("sft")
+    given = {*stored.given, *config.own_keys, *flattened(overrides)}
+    stages = _stages_to_run(validated(overridden(values, overrides)), stages, given, started)
+
+    # Then come the budget, which those stages share, and `--set`.
     changes = budget_overrides(flags, stages, overrides) | overrides
-    given = named | flattened(changes).keys()
+    given |= flattened(changes).keys()
     values = _with_absolute_paths(validated(overridden(values, changes)).model_dump())
-    values = suited_to_the_chats(values, record.values, given, started)
+
+    # What nobody has named takes the demo's value, or its default.
+    values = _with_demo_settings(values, config, stored.config, given, started)
     for each in stages:
         if not any(values[each][budget] for budget in BUDGETS):
             values[each] |= STAGES[each].budget
+
     settings = validated(values).in_run(run.path)
     if not settings.auto or started:  # else its choices come first
         check_together(settings, stages)
-    if adds and not any(source["path"] in named_paths for source in earlier_chats.values()):
+    if adds_chats and not repeats_a_file:
         refuse_another_job(settings, [each for each in settings.sft.added if each not in earlier_chats])
-    auto = stored.auto if settings.auto else AutoRecord()
+    before, set_keys = flattened(stored.settings), list(flattened(overrides))
     changed = {key for key, value in flattened(settings.model_dump()).items() if before.get(key) != value}
-    set_keys = list(flattened(overrides))
-    return RunConfig(run, stages, restart, settings, set_keys, changed | {*set_keys}, given, record, auto)
+    auto = stored.auto if settings.auto else AutoRecord()
+    return RunConfig(run, stages, restart, settings, set_keys, changed | {*set_keys}, given, config, auto)
 
 
-def _chats_are_unasked_for(settings: Settings, named: set[str]) -> bool:
-    """Whether the user brought text of their own, and SFT would download chats that only a preset names."""
+def _read_stored(run: Run, stage: StageName) -> RunFile:
+    """Return what the run has stored, as it holds for `stage`. That of a new run is empty."""
+    if run.settings_file.exists():
+        try:
+            stored = run.read_settings_file()
+        except UserError as error:
+            raise UserError(f"{error}\nWithout that file, the run takes the settings of its last stage.") from None
+    else:
+        files = [file for name in STAGES if (file := run.stage(name).resolved_settings).exists()]
+        stored = RunFile(settings=read_config(str(files[-1])) if files else {})
+    if values := stored.settings | _kept_by(run, stage):
+        stored.settings = validated(values, run.path).model_dump()
+    return stored
+
+
+def _kept_by(run: Run, stage: StageName) -> Values:
+    """Return the general settings that the stage began with, which a later stage may have changed since."""
+    file = run.stage(stage).resolved_settings
+    values = read_config(str(file)) if file.exists() else {}
+    return {key: value for key, value in values.items() if key in KEPT_BY_A_STAGE}
+
+
+def _choose_config(stored: RunFile, name: str) -> Config:
+    """Return the command's config. A run keeps its copy of a preset, even if a newer release has retuned that."""
+    if stored.settings and (not name or (name == stored.config.name and name in preset_names())):
+        return stored.config
+    return load_config(name or DEMO)
+
+
+def _with_config(stored: RunFile, config: Config, stages: list[StageName]) -> Values:
+    """Return the stored settings with `config` laid over them. Of the same config again, only its edits apply."""
+    values, earlier = stored.settings, stored.config
+    is_same, is_first_stage = config.name == earlier.name, not STAGES[stages[0]].starts_from
+    if is_first_stage and not is_same and not config.values.get("auto"):
+        values = without_withdrawn(values, stored.auto.chosen, {})
+    concerned = {key: value for key, value in earlier.values.items() if is_first_stage or key in (*stages, "export")}
+    values = without_withdrawn(values, concerned, config.values)
+
+    old, new = (flattened(each.values, whole_sources=True) for each in (earlier, config))
+    edits = {key: value for key, value in new.items() if not (is_same and key in old and old[key] == value)}
+    edits |= {key: new.get(key) for key in _whole_budgets(edits.keys())}
+    return validated(overridden(values, edits), config.name).model_dump()
+
+
+def _whole_budgets(keys: Set[str]) -> set[str]:
+    """Return all three budget keys of each stage that has one among `keys`, since one budget replaces all three."""
+    budgets = [{f"{stage}.{budget}" for budget in BUDGETS} for stage in STAGES]
+    return {key for of_stage in budgets if of_stage & keys for key in of_stage}
+
+
+def _with_demo_settings(values: Values, config: Config, earlier: Config, given: set[str], started: set[str]) -> Values:
+    """Apply the config's `with_primer` if SFT trains on the primer alone, and else take those settings back."""
+    named = given | flattened(config.values).keys()
+    keys = flattened(earlier.with_primer).keys() | flattened(config.with_primer).keys()
+    keys = {key for key in keys - named - _whole_budgets(named) if key.partition(".")[0] not in started}
+    defaults = flattened(Settings().model_dump())
+    demo = flattened(config.with_primer) if trains_on_primer_alone(values) else {}
+    return overridden(values, {key: demo.get(key, defaults.get(key)) for key in keys})
+
+
+def _names_sources(flags: Flags, overrides: Values) -> bool:
+    set_sources = (key for key in flattened(overrides) if re.fullmatch(r"\w+\.(val_)?sources\.[^.]+\.(path|id)", key))
+    return any(map(flags.get, SOURCE_FLAGS)) or any(set_sources)
+
+
+def _reset_sources(values: Values, config: Config, stages: set[StageName]) -> None:
+    """Give those stages the config's sources again, so that none of the user's earlier ones is left."""
+    preset = validated(config.values).model_dump()
+    for stage in stages:
+        values[stage] |= {key: preset[stage][key] for key in SOURCE_LISTS}
+    if "sft" in stages:
+        values["sft"]["added"] = []
+
+
+def _stages_to_run(settings: Settings, asked: list[StageName], given: set[str], started: set[str]) -> list[StageName]:
+    """Return those of the stages asked for that have something to train on."""
+    stages = [each for each in asked if settings.stage(each).sources or not STAGES[each].optional] or asked
+    if settings.init:  # it can stand in for the earlier stages
+        stages = [each for each in stages if settings.stage(each).sources or each == stages[-1]]
+    if stages == ["pretrain", "sft"] and "sft" not in started and _chats_are_unasked_for(settings, given):
+        return ["pretrain"]
+    return stages
+
+
+def _chats_are_unasked_for(settings: Settings, given: set[str]) -> bool:
+    """Tell whether the user brought text of their own, and SFT would download chats that only a preset names."""
     has_own_text = any(source.path for name, source in settings.pretrain.sources.items() if name != "notes")
     downloads = any(KINDS[kind_of(name, one)].on_hub and not one.path for name, one in settings.sft.sources.items())
-    return has_own_text and downloads and not any(key.startswith("sft.") for key in named if "sources" in key)
+    return has_own_text and downloads and not any(key.startswith("sft.") for key in given if "sources" in key)
 
 
-def _adds_chats(run: Run, sft: Values, earlier: Values, restart: bool) -> bool:
-    """Further chats join those of a finished SFT stage, and a new stage goes on from its model. This edits `sft`."""
+def _is_among(source: Values, earlier: Values) -> bool:
+    """Tell whether one of the `earlier` sources has the same files."""
+    return any([*map(absolute_path, source["path"])] == other["path"] for other in earlier.values())
+
+
+def _add_chats(run: Run, sft: Values, earlier: Values, restart: bool) -> bool:
+    """Add new chats to those of a finished SFT stage in `sft`, and tell whether a new stage goes on from its model."""
     folder = run.stage("sft")
     finished = folder.summary.exists() and folder.best.exists()
     if not (finished or sft["continues"]):
         return False
-    known = [source["path"] for source in earlier.values()]
-    new = {name: one for name, one in sft["sources"].items() if [*map(absolute_path, one["path"])] not in known}
+    new = {name: one for name, one in sft["sources"].items() if not _is_among(one, earlier)}
     moved = any(name in earlier and not all(map(os.path.exists, earlier[name]["path"])) for name in new)
     if restart or ((new or sft["continues"]) and is_stale(run, "sft")):
         sft["continues"] = None
@@ -185,7 +246,7 @@ def _adds_chats(run: Run, sft: Values, earlier: Values, restart: bool) -> bool:
 
 
 def _same_columns(source: Values, earlier: Values) -> Values:
-    """Those that were named for an earlier table, if this one has them and names none."""
+    """Return the columns that were named for an earlier table, if this one has them and names none itself."""
     from niels_gpt.data.readers.prompts import has_columns  # it imports every reader
 
     if source.get("prompt_columns") or source.get("answer_column") or not all(map(os.path.exists, source["path"])):
@@ -197,53 +258,8 @@ def _same_columns(source: Values, earlier: Values) -> Values:
     return next(fitting, {})
 
 
-def _names_a_source(key: str) -> bool:
-    parts = key.split(".")
-    return len(parts) == 4 and parts[1] in SOURCE_LISTS and parts[3] in ("path", "id")
-
-
-def _stored(run: Run, stage: StageName) -> _Stored:
-    """All empty for a new run."""
-    files = [file for name in STAGES if (file := run.stage(name).resolved_settings).exists()]
-    if run.settings_file.exists():
-        try:
-            values = read_json_object(run.settings_file)
-            check_format_version(values.get("format_version"), FORMAT_VERSION, run.settings_file)
-            json_bytes(values)  # it is written again, which NaN cannot be
-            stored = _Stored.model_validate(values)
-        except ValueError as error:
-            problem = error if isinstance(error, UserError) else f"{run.settings_file} is damaged"
-            raise UserError(f"{problem}\nWithout that file, the run takes the settings of its last stage.") from None
-    else:
-        stored = _Stored(settings=read_config(str(files[-1])) if files else {})
-    if (own := run.stage(stage).resolved_settings) in files:
-        stored.settings |= {key: value for key, value in read_config(str(own)).items() if key in KEPT_BY_A_STAGE}
-    if stored.settings:
-        stored.settings = validated(stored.settings, run.path).model_dump()
-    return stored
-
-
-def _configured(stored: _Stored, name: str, stages: list[StageName]) -> tuple[Values, ConfigRecord]:
-    """The stored values with a config over them, and that config."""
-    values, earlier = stored.settings, stored.config
-    if values and (not name or (name == earlier.name and name in preset_names())):
-        return values, earlier  # the same preset again undoes no flag, even if a newer release has retuned it
-    name, from_the_start = name or DEMO, not STAGES[stages[0]].starts_from
-    config = ConfigRecord(name=name if name in preset_names() else Path(name).name, values=read_config(name))
-    if from_the_start and config.name != earlier.name and not config.values.get("auto"):
-        values = without_withdrawn(values, stored.auto.chosen, {})
-    concerned = {key: value for key, value in earlier.values.items() if from_the_start or key in (*stages, "export")}
-    values = without_withdrawn(values, concerned, config.values)
-    changes = changes_since(earlier.values, config.values) if earlier.name == config.name else config.values
-    values = merged(values, changes, whole_sources=True)
-    for stage in STAGES:  # as with the flags, a budget replaces all three
-        if isinstance(changes.get(stage), dict) and changes[stage].keys() & BUDGETS:
-            values[stage] = values[stage] | {budget: config.values[stage].get(budget) for budget in BUDGETS}
-    return validated(values, name).model_dump(), config
-
-
 def _with_absolute_paths(values: Values) -> Values:
-    """So that a later command finds the same files from any directory."""
+    """Make the paths absolute, so that a later command finds the same files from any directory."""
     for source in (source for stage in STAGES for key in SOURCE_LISTS for source in values[stage][key].values()):
         source["path"] = list(map(absolute_path, source["path"]))
     if values["data_dir"]:

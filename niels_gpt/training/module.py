@@ -10,12 +10,13 @@ from torch import Tensor
 from niels_gpt.config.settings import Settings, sequence_length
 from niels_gpt.evaluation.log_probs import token_losses
 from niels_gpt.runs.checkpoint import SavedModel
+from niels_gpt.runs.records import TrainState
 from niels_gpt.training import losses
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.batch import MicroBatch
 from niels_gpt.training.lora import add_adapters
 from niels_gpt.training.model_setup import build_model, eager_mode, prepare_for_device, starting_model
-from niels_gpt.training.module_state import StatefulModule, TrainState
+from niels_gpt.training.module_state import StatefulModule
 from niels_gpt.training.optim import Recipe, build_optimizer, clip_gradients, default_recipe
 from niels_gpt.training.trainer_options import adapt_trainer, check_accumulation
 from niels_gpt.training.validation import ValidationMeter
@@ -136,7 +137,7 @@ class StageModule(StatefulModule):
         loss, self._step_loss = self.trainer.strategy.reduce(self._step_loss, reduce_op="sum"), 0.0
         self.step_metrics = {"train_loss": loss, "lr": optimizer.param_groups[0]["lr"], "grad_norm": self._grad_norm}
         self.val_metrics = {}
-        self.state.count_step(self._step_totals, skipped=~self._grad_norm.isfinite())
+        self.state.count_step(self._step_totals.tokens, self._step_totals.padding, skipped=~self._grad_norm.isfinite())
         if self.logs_steps:
             self._log(self.step_metrics)
 

@@ -9,8 +9,6 @@ from typing import Any, ClassVar, Self
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, field_serializer
-from torch import Tensor
 
 from niels_gpt import __version__
 from niels_gpt.common.paths import PathLike, user_path
@@ -21,42 +19,16 @@ from niels_gpt.data.tokenizer_store import pin_tokenizer
 from niels_gpt.runs.checkpoint import read_checkpoint, settings_of
 from niels_gpt.runs.folder import RUNS, Run
 from niels_gpt.runs.migrations import FORMAT_VERSION, migrate
-from niels_gpt.runs.provenance import ChatTask, NoveltyModel, Provenance, Stage, checked_provenance
+from niels_gpt.runs.provenance import ChatTask, Provenance, Stage, checked_provenance
+from niels_gpt.runs.records import StageRecord, TrainState
 from niels_gpt.runtime.errors import UserError, check_format_version
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.amp import PrecisionConfig
-from niels_gpt.training.batch import StepTotals
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.lora import cast_frozen_weights, describe_parameters
 from niels_gpt.training.optim import Recipe, is_our_optimizer
 
 LIBRARIES = ("torch", "lightning", "sentencepiece", "tokenizers", "safetensors", "numpy", "datasets")
-
-
-class TrainState(BaseModel, allow_inf_nan=False):
-    """How far a stage has come. A checkpoint stores it under `tally`."""
-
-    tokens: NonNegativeInt = 0
-    padding: NonNegativeInt = 0
-    skipped_steps: NonNegativeInt = 0
-    train_seconds: NonNegativeFloat = 0.0  # in steps alone
-    progress: NonNegativeFloat = 0.0  # through the budget, from 0 to 1
-    warmup_start: NonNegativeInt = 0  # the learning rate warms up again when the budget grows after it has fallen
-    initial_val_loss: float | None = None
-    calibration: tuple[float, float] | None = None  # of a classifier, at the last validation
-    novelty: NoveltyModel | None = None  # likewise
-    replayed: list[tuple[list[int], list[int]]] | None = None  # prompts and answers; empty if it replays text
-    summary: dict[str, Any] | None = None  # once the stage has finished
-
-    def count_step(self, step: StepTotals, skipped: Tensor) -> None:
-        """`skipped_steps` becomes a tensor on the device, which is read only when the state is saved."""
-        self.tokens += step.tokens
-        self.padding += step.padding
-        self.skipped_steps = self.skipped_steps + skipped.int()  # type: ignore[assignment]
-
-    @field_serializer("skipped_steps")
-    def _as_number(self, count: Any) -> int:
-        return int(count)
 
 
 class StatefulModule(LightningModule):
@@ -200,7 +172,9 @@ class StatefulModule(LightningModule):
             "caches": datamodule.record,
             "data": datamodule.data.table,
         }
-        return self.settings.model_dump() | {RECORD_KEY: record}
+        return self.settings.model_dump() | {
+            RECORD_KEY: StageRecord.model_validate(record).model_dump(exclude_unset=True)
+        }
 
 
 def _set_loop_counters(trainer: Trainer, step: int) -> None:

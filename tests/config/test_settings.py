@@ -133,6 +133,19 @@ def test_another_config_leaves_nothing_of_the_earlier_one(tmp_path):
     )
 
 
+def test_the_demos_settings_go_with_the_primer_unless_a_file_names_them(tmp_path):
+    def sft(*flags):
+        settings = resolved("--run-dir", "r", *flags, store=True)
+        return settings.sft.steps, settings.sft.epochs, settings.sft.max_repeats, settings.export.checkpoint
+
+    assert sft() == (300, None, 20, "last")
+    assert sft("--chat", "talk") == (None, 3, 4, "best")
+    assert sft("--restart", "--text", "books") == (300, None, 20, "last")
+    (tmp_path / "my.yaml").write_text("extends: quickstart\nsft: {max_repeats: 20, epochs: 5}")
+    assert sft("--config", "my.yaml") == (None, 5, 20, "last")
+    assert sft("--chat", "talk") == (None, 5, 20, "best")
+
+
 def test_the_paths_of_a_wildcard_are_one_source():
     assert list(resolved("--text", *(f"{number}.txt" for number in range(300))).pretrain.sources) == ["files"]
 

@@ -87,7 +87,7 @@ def test_fit_warns_of_a_model_that_is_no_use(fit):
     assert "Warning: Trained too little" in said and "Warning: Its answers are not usable yet" in said
     assert "--stage sft --steps 100" in said and "eval_every" not in said
     said = " ".join(fit("run", "--stage", "pretrain").out.split())
-    assert "Warning" in said.partition("bits per byte on held-out text")[0] and "The compressor xz needs" in said
+    assert "Warning" in said.partition("bits per byte on held-out text")[0] and "worse than the xz baseline" in said
 
 
 def test_every_row_is_scored_as_the_libraries_score_it(run, tmp_path):

@@ -17,7 +17,6 @@ from playwright.sync_api import sync_playwright
 from niels_gpt.common.memory import peak_memory_bytes
 from niels_gpt.common.storage import locked
 from niels_gpt.config.stages import STAGES
-from niels_gpt.reporting import summary
 from niels_gpt.reporting.plots import progress_axis, value_axis
 
 MARKUP = "</title></p><script>console.error('ran')</script><img src=x.png>{{ 7 * 7 }} &lt; \"'"
@@ -152,7 +151,7 @@ def test_a_new_stage_needs_only_its_record(copy, monkeypatch):
     assert curves(page.split("<section")[3]) == curves(page.split("<section")[2])
 
 
-def test_each_stage_writes_the_page_and_a_failure_costs_nothing(chat_run, tmp_path, monkeypatch):
+def test_each_stage_writes_the_page_and_a_failure_costs_nothing(chat_run, tmp_path):
     run = shutil.copytree(chat_run, tmp_path / "run", ignore=shutil.ignore_patterns("*.html"))
     command("fit", "--run-dir", run)
     assert (run / "report.html").read_bytes() == (chat_run / "report.html").read_bytes()
@@ -161,9 +160,10 @@ def test_each_stage_writes_the_page_and_a_failure_costs_nothing(chat_run, tmp_pa
     assert "Stale." in texts("b", page)
     assert rows("data", page) == [line.split() for line in log.splitlines() if re.match(r"text +\d", line)]
 
-    monkeypatch.setattr(summary, "write_report", lambda *_: 1 / 0)
+    (run / "report.html").unlink()
+    (run / "report.html").mkdir()
     log = command("fit", "--run-dir", run, "--steps", 22, *sets({"sft.steps": 1})).err
-    assert log.count(f"Could not write {run / 'report.html'}: division by zero") == 2
+    assert log.count(f"Could not write {run / 'report.html'}: ") == 2
     assert read_json(run / "sft/summary.json")["steps"] == 1
 
 
@@ -268,19 +268,19 @@ def test_step_0_is_plotted_unless_the_weights_are_random(copy, changes, points):
     assert [len(curve) for curve in curves(plot("Validation: text", report(run)))] == [points]
 
 
-def test_more_time_is_not_advised_after_the_last_pass_and_short_cuts_are_named(copy):
+def test_more_time_is_not_advised_after_the_last_epoch_and_speed_ups_are_named(copy):
     log_losses(run := copy("run"), [5, 4, 3])
     edit(run / "pretrain/resolved_settings.json", {"pretrain.max_epochs": 4})
     page = report(run)
     assert "More time is likely to help" in page
-    assert "short cut" not in page
+    assert "speed-up" not in page
 
     edit(run / "pretrain/summary.json", {"epochs": 4.1, "mix.text.repeats": 4.1})
     edit(run / "pretrain/resolved_settings.json", {"pretrain.sampled_softmax": 64, "pretrain.short_context": 16})
     page = report(run)
     (finding,) = texts("li", page)
     assert "ended at pretrain.max_epochs=4, so more time alone would change nothing" in finding
-    assert all(note in page for note in ("an estimate from a sampled softmax", "pieces of 16 tokens"))
+    assert all(note in page for note in ("an estimate from a sampled softmax", "sequences of 16 tokens"))
 
 
 @pytest.mark.parametrize(("last", "verdict"), [(4.01, "Levelled off."), (4.2, "Overfitting since step 200.")])

@@ -6,6 +6,8 @@ import pytest
 import torch
 from helpers import ROOT, chats, command, documents, read_json, sets, tiny, write_chats, write_documents
 
+from niels_gpt import api
+
 
 def export(run, out, *flags, code=0):
     return command("export", *(flags or ("--run-dir", run)), "--out", out, "--format", "transformers", code=code).err
@@ -59,11 +61,14 @@ def test_an_earlier_releases_run_on_a_users_chats_exports_its_best_checkpoint(tm
     assert "best.ckpt" in export(tmp_path / "run", tmp_path / "out")
 
 
-def test_fine_tuning_that_only_did_harm_is_exported_only_by_name(chat_run, chat_file, tmp_path):
+def test_fine_tuning_that_only_did_harm_is_exported_only_by_name(chat_run, chat_file, tmp_path, capsys):
     run, out = tmp_path / "run", tmp_path / "out"
     harmful = {"sft.lr": 0.3, "sft.warmup_steps": 0, "sft.val_sources.held.path": chat_run.parent / "taught.jsonl"}
     flags = "--stage", "sft", "--init", chat_run, "--chat", chat_file, "--steps", 3
-    assert "The start was better" in command("fit", "--run-dir", run, *flags, *tiny(harmful)).err
+    said = command("fit", "--run-dir", run, *flags, *tiny(harmful))
+    assert (said.out + said.err).count("The start was better") == 1
+    api.fit(run_dir=run, stage="sft")
+    assert "The start was better" in capsys.readouterr().err
     for named in ((), ("--model", run)):
         assert f"--model {run / 'sft/best.ckpt'}" in export(run, out, *named, code=2)
     assert not out.exists()

@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from niels_gpt.common.console import log
 from niels_gpt.common.storage import atomic_write, move_aside, write_json
+from niels_gpt.runs.records import Summary
 from niels_gpt.runs.resume import mark_finished
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.callbacks.base import State, StepCallback
@@ -90,7 +91,7 @@ class RunCheckpoint(StepCallback):
     def _summary(self) -> dict[str, Any]:
         state, data, step = self.module.state, self.module.datamodule.data, self.trainer.global_step
         draws = step * self.module.options.batch_size
-        return {
+        summary = {
             "stage": self.module.stage,
             "steps": step,
             "epochs": draws / sum(map(len, data.train.values())),
@@ -106,6 +107,7 @@ class RunCheckpoint(StepCallback):
             "padding_fraction": state.padding / (state.tokens + state.padding),
             "skipped_steps": int(state.skipped_steps),
         }
+        return Summary.model_validate(summary).model_dump()
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
