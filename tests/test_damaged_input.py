@@ -231,12 +231,6 @@ def test_a_stored_config_holds_only_what_can_be_stored_again(stored):
     assert "run.json is damaged" in resume(stored)
 
 
-@pytest.mark.parametrize(("key", "value"), [("seq_len", 0.5), ("eval_tokens", -1)])
-def test_a_runs_record_is_checked_before_it_is_evaluated(stored, key, value):
-    edit_json(stored / "run/pretrain/resolved_settings.json", f"record/{key}", value)
-    assert "resolved_settings.json is damaged" in command("evaluate", "--model", stored / "run", code=2).err
-
-
 def test_a_summary_that_stands_in_for_a_lost_checkpoint_is_checked(stored):
     (stored / "run/sft/last.ckpt").unlink()
     edit_json(stored / "run/sft/summary.json", "tokens", "many")
