@@ -39,12 +39,14 @@ _FEATURES: dict[str, tuple[str, list[Any]]] = {
     "use_bidirectional_attention": ("attention in both directions", [False]),
     "quantization_config": ("quantized weights", []),
 }
-_TELLING_WORDS = {"mamba": "state-space layers", "state_size": "state-space layers", "experts": "experts"}  # in keys
+_FEATURES_BY_KEY_WORD = {"mamba": "state-space layers", "state_size": "state-space layers", "experts": "experts"}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """What a Transformers `model_type` means for an import, for an export and in GGUF."""
+
     title: str
     transformers_class: str
     defaults: dict[str, Any]  # what Transformers assumes for a missing key, where we would assume otherwise
@@ -53,7 +55,7 @@ class Architecture:
     stated: dict[str, Any] = field(default_factory=dict)  # what an export must add to its config
     tokenizer_class: str | None = None  # where a folder names none
     heads_divide_width: bool = True  # Transformers insists on it
-    gguf_name: str = "llama"  # this one rotates neighbours in RoPE, can scale it, and has no sliding window
+    gguf_name: str = "llama"  # "llama" has interleaved RoPE, can scale it, and has no sliding window
     ollama_pre_tokenizer: str | None = None  # Ollama 0.24 uses this one for the family, whatever the file holds
 
 
@@ -147,7 +149,7 @@ def gguf_context_length(config: ModelConfig) -> int:
 
 
 def write_config(config: ModelConfig) -> dict[str, Any]:
-    """RoPE is under its older keys, which Transformers 4 and 5 both read."""
+    """Return Transformers' config. RoPE is under its older keys, which Transformers 4 and 5 both read."""
     family = architecture_of(config)
     if family.heads_divide_width and config.d_model % config.n_heads:
         raise UserError(
@@ -179,11 +181,11 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
 
 
 def read_config(values: dict[str, Any], origin: object) -> ModelConfig:
-    """Whatever we would not compute exactly is refused."""
+    """Convert Transformers' config to ours, and refuse any feature that we would not compute exactly."""
     family = ARCHITECTURES.get(kind := str(values.get("model_type")))
     if family is None:
-        telling = (feature for key in values for word, feature in _TELLING_WORDS.items() if word in key and values[key])
-        raise _unsupported(origin, next(telling, "another architecture"), "model_type", values.get("model_type"))
+        found = (name for key in values for word, name in _FEATURES_BY_KEY_WORD.items() if word in key and values[key])
+        raise _unsupported(origin, next(found, "another architecture"), "model_type", values.get("model_type"))
     given = {key: value for key, value in values.items() if value is not None or key == "sliding_window"}
     values = {"tie_word_embeddings": False} | family.defaults | family.multipliers | given
     _refuse_features(values, family, origin)
@@ -196,7 +198,7 @@ def read_config(values: dict[str, Any], origin: object) -> ModelConfig:
         "qk_norm": family.qk_norm,
         "multipliers": {key: values[key] for key in family.multipliers} or None,
     }
-    shape |= _two_ropes(values, origin) if kind == "gemma3_text" else _rope(values, origin)
+    shape |= _gemma_rope(values, origin) if kind == "gemma3_text" else _rope(values, origin)
     try:
         config = ModelConfig.from_dict(shape, origin)
     except UserError as error:
@@ -227,8 +229,8 @@ def _refuse_features(values: dict[str, Any], family: Architecture, origin: objec
         raise _unsupported(origin, "another head", "architectures", values["architectures"])
 
 
-def _two_ropes(values: dict[str, Any], origin: object) -> dict[str, Any]:
-    """Gemma's sliding layers have a base of their own."""
+def _gemma_rope(values: dict[str, Any], origin: object) -> dict[str, Any]:
+    """Read Gemma's RoPE settings, in which the sliding layers have a base frequency of their own."""
     stated = values.get("rope_parameters", {})
     full = _rope(values | {"rope_parameters": stated.get(_FULL) or {}}, origin, scales=False)
     local = {"rope_theta": values["rope_local_base_freq"], "rope_parameters": stated.get(_SLIDING) or {}}

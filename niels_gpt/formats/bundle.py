@@ -54,7 +54,7 @@ json.dump({"ids": ids, "answer": answer, "logits": hashlib.sha256(logits.numpy()
 
 
 def copied_files() -> dict[str, Path]:
-    """What every bundle takes from this package, by its name in the bundle."""
+    """Return the files that every bundle copies from this package, by their names in the bundle."""
     template = {file.name: file for file in BUNDLE_TEMPLATE.glob("[!.]*") if file.is_file()}
     return template | {f"src/{file.name}": file for file in RUNTIME.glob("*.py")}
 
@@ -87,6 +87,7 @@ def _write(saved: SavedModel, folder: Path, scores: Scores | None) -> None:
 
 
 def _check_in_fresh_process(saved: SavedModel, folder: Path) -> None:
+    """Run the new bundle, and require the token ids, the logits and the answer of `saved`."""
     model, tokenizer = saved.model, saved.tokenizer
     prompt = tokenizer.chat_format.encode_prompt(PROBE_CHAT, tokenizer.encode)
     cap = max(1, min(8, checked_cap(model.config, None), model.config.max_seq_len - len(prompt)))
@@ -113,9 +114,9 @@ def import_bundle(folder: ModelFolder) -> SavedModel:
     folder.fetch([SUMS_FILE, WEIGHTS_FILE, "inference.py", "src/*.py"])  # the checksums cover the code too
     model, tokenizer = load_bundle(folder.path)
     model.config = replace(model.config, max_new_tokens=None)  # it is the bundle's, and not the model's
-    pieces, weights = folder.path / "tokenizer.json", folder.path / WEIGHTS_FILE
-    definition = pieces.read_bytes().decode("utf-8-sig", errors="replace")
-    text_tokenizer = TextTokenizer(definition, chat_format_of(tokenizer), origin=pieces)
+    tokenizer_file, weights = folder.path / "tokenizer.json", folder.path / WEIGHTS_FILE
+    definition = tokenizer_file.read_bytes().decode("utf-8-sig", errors="replace")
+    text_tokenizer = TextTokenizer(definition, chat_format_of(tokenizer), origin=tokenizer_file)
     with safe_open(weights, "pt") as file:
         stored = (file.metadata() or {}).get(PROVENANCE_KEY)
     if stored is None:
@@ -124,7 +125,7 @@ def import_bundle(folder: ModelFolder) -> SavedModel:
 
 
 def import_petitgpt(folder: ModelFolder, values: dict[str, Any]) -> SavedModel:
-    """Its format is ours, and its `special_tokens_map.json` only describes it. Checksums hold where there are any."""
+    """Open a bundle of PetitGPT's, whose chat format is ours. Its checksums are verified if it has any."""
     path = folder.path
     config = ModelConfig.from_dict(values, path / "config.json")
     folder.fetch([SUMS_FILE, WEIGHTS_FILE])

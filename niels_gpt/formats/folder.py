@@ -1,4 +1,4 @@
-"""Putting an export in its place: only a whole one, and without losing anything that was there."""
+"""Puts an export in its place: only a whole one, and without losing anything that was there."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ RECORD_FILE = "exported.sha256"  # in a run's folder: the hash of every file tha
 
 
 def check_replaceable(out: Path, kind: str, signature: set[str]) -> None:
-    """`out` must be new, empty, or an earlier export whose checksums list the files of `signature`."""
+    """Refuse an `out` that is not new, empty, or an earlier export whose checksums list the files of `signature`."""
     if Path.cwd().is_relative_to(out.resolve()):
         raise UserError(f"{out} is, or holds, the working directory, and cannot be replaced. Choose another --out.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())) and not signature <= _listed(out):
@@ -65,7 +65,7 @@ def replacing(out: Path, run: Run | None = None) -> Iterator[Path]:
 
 
 def _swap(new: Path, old: Path, out: Path) -> None:
-    """The earlier folder is never at `new`, which is deleted unseen."""
+    """Move `new` to `out`, and `out` to `old`. The earlier folder is never at `new`, which is deleted unseen."""
     if not exchange(new.rename(old), out):
         old.rename(new)
         out.rename(old)
@@ -73,7 +73,7 @@ def _swap(new: Path, old: Path, out: Path) -> None:
 
 
 def _clear_up(new: Path, old: Path, out: Path, run: Run | None) -> None:
-    """The earlier folder is judged once it is out of the user's way, so that a last-moment change counts too."""
+    """Delete `new`, and restore, keep or delete `old`. It is judged this late so that a last change counts too."""
     _delete(new)
     if not old.exists():
         return
@@ -89,7 +89,7 @@ def _clear_up(new: Path, old: Path, out: Path, run: Run | None) -> None:
 
 
 def _irreplaceable(old: Path, out: Path, recorded: set[str]) -> Iterator[Path]:
-    """What is neither in `out` too, nor an untouched file of the run."""
+    """Yield the files of `old` that are neither in `out` too, nor untouched files that the run has exported."""
     for path in sorted(old.rglob("*")):
         name = path.relative_to(old)
         linked = (out / name).exists() and os.path.samestat(path.lstat(), (out / name).lstat())
@@ -121,7 +121,7 @@ def _record(export: Path, run: Run) -> None:
 
 
 def _carry_over(out: Path, new: Path) -> None:
-    """What the user added stays in the folder, unless the new export needs its name."""
+    """Link what the user added to `out` into `new`, unless the new export needs its name."""
     exported = _listed(out)
 
     def left_behind(folder: str, names: list[str]) -> list[str]:
@@ -140,7 +140,7 @@ def _carry_over(out: Path, new: Path) -> None:
 
 
 def _link(source: str, target: str) -> None:
-    """A hard link takes no room, and keeps what a program is still writing. Not every file system has them."""
+    """Make a hard link, which keeps what a program is still writing, or a copy where the file system has none."""
     try:
         os.link(source, target)
     except OSError:

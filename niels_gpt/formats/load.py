@@ -1,28 +1,25 @@
 """Opens a model by whatever names it: a run, a checkpoint, a folder or a hub id."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from niels_gpt.common.console import log
 from niels_gpt.common.paths import user_path
 from niels_gpt.formats.bundle import import_bundle, import_petitgpt
 from niels_gpt.formats.hf.reader import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, import_transformers
-from niels_gpt.formats.model_folder import HUB_ID, ModelFolder
+from niels_gpt.formats.model_folder import MODEL_KINDS, ModelFolder, find_folder
 from niels_gpt.formats.reproduction import with_reproductions
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
-from niels_gpt.runs.folder import RUNS, Run, checkpoint_of
+from niels_gpt.runs.folder import Run, checkpoint_of
 from niels_gpt.runs.lineage import export_blocker
 from niels_gpt.runs.provenance import TASK_FILE, checked_provenance
 from niels_gpt.runtime.errors import UserError, library_reading, read_json_object
-
-_KINDS = "a run directory, a checkpoint, a bundle, a Transformers or PEFT folder or a hub id (owner/name)"
 
 
 def open_model(
     name: str, *, strict: bool = False, for_export: bool = False, enable_thinking: bool | None = None
 ) -> SavedModel:
-    """`name` is the folder of a run or a stage, a checkpoint, a bundle, a Transformers or PEFT folder or a hub id.
+    """Open the folder of a run or a stage, a checkpoint, a bundle, a Transformers or PEFT folder or a hub id.
 
     `strict` refuses a run whose result is stale, unfinished or worse than its start, which is otherwise only logged.
     `for_export` adds to the stages of a checkpoint how to train them again, for the model card.
@@ -34,8 +31,8 @@ def open_model(
         log(f"Using {path}")
     if path.is_file():
         if path.suffix in (".safetensors", ".json", ".gguf"):
-            raise UserError(f"{name} is a {path.suffix} file. Give {_KINDS}.")
-        _keeps_its_format(enable_thinking, name)
+            raise UserError(f"{name} is a {path.suffix} file. Give {MODEL_KINDS}.")
+        _note_fixed_format(enable_thinking, name)
         saved = saved_model(checkpoint := read_checkpoint(path), path)
         if chosen and (problem := export_blocker(Run(path.parent.parent), path, checkpoint)):
             if strict:
@@ -48,23 +45,7 @@ def open_model(
         return _open_folder(folder, origin, enable_thinking).checked(origin)
 
 
-def find_folder(name: str) -> ModelFolder:
-    if (path := user_path(name)).is_dir():
-        return ModelFolder(path)
-    if path.exists():
-        raise UserError(f"{path} is a pipe or a device. Give {_KINDS}.")
-    if _may_be_hub_id(name):
-        return ModelFolder.from_hub(name)
-    raise UserError(f"{name} does not exist. Give {_KINDS}.")
-
-
-def _may_be_hub_id(name: str) -> bool:
-    """What looks like a mistyped path is not sent to the hub."""
-    path = Path(name)
-    return bool(HUB_ID.fullmatch(name)) and path.suffix != ".ckpt" and path.parent != RUNS and not path.parent.exists()
-
-
-def _keeps_its_format(thinking: bool | None, name: object) -> None:
+def _note_fixed_format(thinking: bool | None, name: object) -> None:
     if thinking is not None:
         log(f"enable_thinking has no effect: {name} keeps the chat format that it was saved with.")
 
@@ -73,15 +54,16 @@ def _open_folder(folder: ModelFolder, name: object, thinking: bool | None) -> Sa
     if (folder.path / ADAPTER_CONFIG).is_file():
         return _with_task(_open_adapter(folder, name, thinking), folder)
     if not (folder.path / "config.json").is_file():
-        raise UserError(f"{name} has no config.json. Give {_KINDS}.")
+        raise UserError(f"{name} has no config.json. Give {MODEL_KINDS}.")
     values = read_json_object(folder.path / "config.json")
     if "format_version" not in values and ("model_type" in values or "d_model" not in values):
         return _with_task(import_transformers(folder, values, None, thinking), folder)
-    _keeps_its_format(thinking, name)
+    _note_fixed_format(thinking, name)
     return import_bundle(folder) if "format_version" in values else import_petitgpt(folder, values)
 
 
 def _with_task(saved: SavedModel, folder: ModelFolder) -> SavedModel:
+    """Add the columns and labels that an export of ours keeps in a file beside the Transformers model."""
     task = read_json_object(file) if (file := folder.path / TASK_FILE).exists() else {}
     if labels := task.pop("label_ids", None):
         saved.tokenizer = saved.tokenizer.with_format(labels=labels)
@@ -89,7 +71,7 @@ def _with_task(saved: SavedModel, folder: ModelFolder) -> SavedModel:
 
 
 def _open_adapter(folder: ModelFolder, name: object, thinking: bool | None) -> SavedModel:
-    """Its base is the model in the same folder, if there is one, as in Transformers."""
+    """Open a PEFT adapter. As in Transformers, its base is the model in the same folder, if there is one."""
     adapter = Adapter(folder.path)
     base_name = adapter.values.get("base_model_name_or_path") or "base"
     folder.fetch([ADAPTER_WEIGHTS, "base/*"])

@@ -10,14 +10,17 @@ from typing import Any, Self
 import yaml
 
 from niels_gpt.common.console import log
+from niels_gpt.common.paths import user_path
+from niels_gpt.runs.folder import RUNS
 from niels_gpt.runs.provenance import PRIVATE_TAG, TASK_FILE, Base
 from niels_gpt.runtime.errors import UserError
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+MODEL_KINDS = "a run directory, a checkpoint, a bundle, a Transformers or PEFT folder or a hub id (owner/name)"
 HUB_TIMEOUT_SECONDS = 10
 _UNTAGGED_PRIVATE = ": local files, with no credit given\n"  # in a card of the first release, which had no tag then
-# Enough to decide whether the weights are worth fetching. The README is not needed, and many caches lack it.
-_DESCRIPTIONS = [
+# These decide whether the weights are worth fetching. The README is not needed, and many caches lack it.
+_SMALL_FILES = [
     *("config.json", "adapter_config.json", "generation_config.json", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", TASK_FILE),
     "additional_chat_templates/tool_use.jinja",
@@ -44,13 +47,13 @@ class ModelFolder:
             ) from None
         except Exception as error:  # the HTTP client, and so its errors, differ between versions of the library
             with suppress(errors.HFValidationError):
-                if any(isinstance(try_to_load_from_cache(hub_id, name), str) for name in _DESCRIPTIONS):
-                    return cls(_snapshot(hub_id, _DESCRIPTIONS, None, offline=True), hub_id, offline=True)
+                if any(isinstance(try_to_load_from_cache(hub_id, name), str) for name in _SMALL_FILES):
+                    return cls(_snapshot(hub_id, _SMALL_FILES, None, offline=True), hub_id, offline=True)
             raise UserError(
                 f"{hub_id} does not exist here, and the Hugging Face hub cannot be asked for it ({error!r:.200}). "
                 "Check its spelling and the network."
             ) from None
-        return cls(_snapshot(hub_id, ["README.md", *_DESCRIPTIONS], None, offline=False), hub_id)
+        return cls(_snapshot(hub_id, ["README.md", *_SMALL_FILES], None, offline=False), hub_id)
 
     def fetch(self, patterns: list[str]) -> None:
         """Bring further files, from the same commit as the first. A local folder has all that it will have."""
@@ -59,7 +62,7 @@ class ModelFolder:
             _snapshot(self.hub_id, patterns, self.path.name, self.offline)
 
     def credit(self) -> Base:
-        """The `base` of a SavedModel."""
+        """Return the model's name and what its card says about its licence and private data."""
         readme = self.path / "README.md"
         card = readme.read_text("utf-8-sig", errors="replace") if readme.is_file() else ""
         stated = _front_matter(card)
@@ -74,11 +77,23 @@ class ModelFolder:
         return base
 
 
+def find_folder(name: str) -> ModelFolder:
+    """Return the local folder or the hub repository that `name` stands for. A mistyped path is not sent to the hub."""
+    if (path := user_path(name)).is_dir():
+        return ModelFolder(path)
+    if path.exists():
+        raise UserError(f"{path} is a pipe or a device. Give {MODEL_KINDS}.")
+    looks_like_a_path = path.suffix == ".ckpt" or path.parent == RUNS or path.parent.exists()
+    if HUB_ID.fullmatch(name) and not looks_like_a_path:
+        return ModelFolder.from_hub(name)
+    raise UserError(f"{name} does not exist. Give {MODEL_KINDS}.")
+
+
 def _snapshot(hub_id: str, patterns: list[str], commit: str | None, offline: bool) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
     class Bar(utils.tqdm):
-        """Shown on a terminal alone. The library's own switch would hold for the whole process."""
+        """This bar is shown on a terminal alone. The library's own switch would hold for the whole process."""
 
         __init__ = partialmethod(utils.tqdm.__init__, disable=None)
 
@@ -98,7 +113,7 @@ def _snapshot(hub_id: str, patterns: list[str], commit: str | None, offline: boo
 
 
 def _front_matter(card: str) -> dict[str, Any]:
-    """What a model card states, if anything readable."""
+    """Return the YAML front matter of a model card, or nothing if it has none that is readable."""
     front_matter = re.match(r"\s*---[^\S\n]*\n(.*?)\n---", card, re.DOTALL)
     with suppress(Exception):  # PyYAML raises more than its own errors
         return dict(yaml.load(front_matter[1], yaml.BaseLoader)) if front_matter else {}  # strings, lists and dicts

@@ -1,136 +1,106 @@
-"""The commands that train a model again, from the settings that its checkpoint stores."""
+"""The settings that train a model again: taken from its checkpoint without anything private, and shown as YAML."""
 
-import json
-import re
-import shlex
-from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
-from niels_gpt.common.console import log, printable
-from niels_gpt.config.files import DEMO, RECORD_KEY, Values, flattened, load_config
-from niels_gpt.config.settings import BUDGETS, Settings, SourceSettings, validated
+from niels_gpt import __version__
+from niels_gpt.common.console import log
+from niels_gpt.config.files import RECORD_KEY, Values, flattened, overridden, yaml_text
+from niels_gpt.config.settings import BUDGETS, Settings
 from niels_gpt.config.stages import STAGES
-from niels_gpt.data.sources import KINDS, kind_of
+from niels_gpt.data.sources import kind_of
 from niels_gpt.formats.model_folder import HUB_ID
-from niels_gpt.runs.provenance import Caveat, Stage
+from niels_gpt.runs.checkpoint import SavedModel, settings_of
+from niels_gpt.runs.provenance import Caveat, Stage, weights_sha256
 from niels_gpt.runtime.errors import UserError
 
 LOCAL = "<local>"  # stands for a path
-SOURCE_LISTS = ("sources", "val_sources")
-# They have no bearing on the weights, and some are nobody else's business. Every other setting goes in.
-LEFT_OUT = {
-    *("auto", "data_dir", "export", "loggers", "self_check", "task", "continues"),
-    *("sample_prompts", "sample_tokens", "log_every", "checkpoint_every", "checkpoint_time"),
+# These have no bearing on the weights, and some are nobody else's business. Every other setting goes in.
+LEFT_OUT = {"auto", "data_dir", "export", "loggers", "self_check"}
+LEFT_OUT_OF_A_STAGE = {
+    *("task", "continues", "sample_prompts", "sample_tokens", "log_every", "checkpoint_every", "checkpoint_time")
+}
+CAVEATS: dict[Caveat, str] = {
+    "clock": "The stage had a budget in time. These settings take about as many steps, and give a similar model.",
+    "extended": "The stage got a larger budget after it had finished. Training in one go gives another model.",
+    "unfinished": "The stage had not finished. These settings spend its whole budget.",
+    "inferred": "These are the settings that the run held when the next stage began.",
 }
 
 
 def with_reproductions(stages: list[Stage], checkpoint: dict[str, Any]) -> list[Stage]:
-    """The stages of `checkpoint`, as far as its settings tell how they were trained."""
+    """Add the checkpoint's settings to its last stage, and to the one before if that was of the same run."""
     if not (stages and {"settings", "tally"} <= checkpoint.keys()) or stages[-1].get("own_code"):
         return stages
     *earlier, last = stages
-    values, state = dict(checkpoint["settings"]), checkpoint["tally"]
-    record = values.pop(RECORD_KEY)
+    record, state = checkpoint["settings"][RECORD_KEY], checkpoint["tally"]
     try:
-        values = validated(values).model_dump() | {"precision": record["precision"]}
+        settings = settings_of(checkpoint).model_copy(update={"precision": record["precision"]})
     except UserError:
         log("This release cannot read the checkpoint's settings, so the model card will not say how to train it again.")
         return stages
-    continued = values[last["stage"]].get("continues")
-    if last["stage"] == "sft" and state.get("replayed") is None:
-        values["sft"]["replay"] = 0.0
+
+    continued = last["stage"] == "sft" and settings.sft.continues
     if record["pretraining"] and not continued and earlier and not {"reproduction", "own_code"} & earlier[-1].keys():
-        earlier[-1] = _with_settings(earlier[-1], values, "best", 1.0, ["inferred"])
-    values[last["stage"]]["micro_batch_size"] = record["micro_batch_size"]
-    if record["pretraining"] or continued:
-        values["init"] = LOCAL  # it began from the run's own earlier stage, whatever that began from
+        earlier[-1] = _with_settings(earlier[-1], settings, "best", 1.0, ["inferred"])
+    if record["pretraining"] or continued:  # it began from the run's own earlier stage, whatever that began from
+        settings = settings.model_copy(update={"init": LOCAL})
+    if last["stage"] == "sft" and state.get("replayed") is None:
+        settings = settings.with_stage("sft", replay=0.0)
+    settings = settings.with_stage(last["stage"], micro_batch_size=record["micro_batch_size"])
+
     caveats: list[Caveat] = ["extended"] if 0 < state.get("warmup_start", 0) < last["figures"]["steps"] else []
     which = "last" if "optimizer_states" in checkpoint else "best"
     if which == "last" and not state["summary"]:
         caveats.append("unfinished")
-    return [*earlier, _with_settings(last, values, which, state.get("progress") or 1.0, caveats)]
+    return [*earlier, _with_settings(last, settings, which, state.get("progress") or 1.0, caveats)]
 
 
-def _with_settings(stage: Stage, values: Values, checkpoint: Any, progress: float, caveats: list[Caveat]) -> Stage:
-    """`progress` is the share of its budget that the stage had spent."""
-    name = stage["stage"]
-    options = values[name] | _anonymous_sources(values[name], STAGES[name].content)
-    if options["time"]:  # the steps that it allowed are the same amount of training on any machine
+def _with_settings(stage: Stage, settings: Settings, which: Any, progress: float, caveats: list[Caveat]) -> Stage:
+    """Add the settings that bear on `stage`, which had spent the fraction `progress` of its budget."""
+    own = settings.stage(stage["stage"])
+    options: Values = own.model_dump(exclude=LEFT_OUT_OF_A_STAGE) | {"sources": {}, "val_sources": {}}
+    # The name of a source comes from a file, and never decides the order of data, so its kind takes its place.
+    for key in ("sources", "val_sources"):
+        for name, source in getattr(own, key).items():
+            kind, taken = kind_of(name, source), [*options["sources"], *options["val_sources"]]
+            if source.weight != 0 and (source.path or kind != "notes"):
+                anonymous = source.model_dump(exclude_defaults=True) | {"kind": kind}
+                name = f"{kind}_{len(taken) + 1}" if kind in taken else kind
+                options[key][name] = anonymous | ({"path": LOCAL} if source.path else {})
+    if own.time:  # the steps that it allowed are the same amount of training on any machine
         options |= dict.fromkeys(BUDGETS) | {"steps": round(stage["figures"]["steps"] / progress)}
         caveats = [*caveats, "clock"]
-    values = {key: value for key, value in values.items() if key not in STAGES} | {name: options}
-    if values["init"]:  # that model brings its own shape and tokenizer
-        init = values["init"] if HUB_ID.fullmatch(values["init"]) else LOCAL
-        values |= {"init": init, "model": {"dropout": values["model"]["dropout"]}, "tokenizer": {}}
-    settings = dict(_flattened(values))
-    return {**stage, "reproduction": {"settings": settings, "checkpoint": checkpoint, "caveats": caveats}}
+
+    values = settings.model_dump(exclude={*STAGES, *LEFT_OUT})
+    if settings.init:  # that model brings its own shape and tokenizer
+        init = settings.init if HUB_ID.fullmatch(settings.init) else LOCAL
+        values |= {"init": init, "model": {"dropout": settings.model.dropout}, "tokenizer": {}}
+    dotted = flattened(values) | {f"{stage['stage']}.{key}": value for key, value in options.items()}
+    return {**stage, "reproduction": {"settings": dotted, "checkpoint": which, "caveats": caveats}}
 
 
-def _anonymous_sources(options: Values, content: str) -> Values:
-    """Those that were read, without their paths or their names, which come from files and never decide the order."""
-    lists: Values = {key: {} for key in SOURCE_LISTS}
-    for key, own_name in zip(SOURCE_LISTS, (content, f"val_{content}"), strict=True):
-        for name, values in options[key].items():
-            source = SourceSettings.model_construct(**values)
-            kind, taken = kind_of(name, source), [other for listed in lists.values() for other in listed]
-            if source.weight == 0 or (kind == "notes" and not source.path):
-                continue
-            name = kind if KINDS[kind].credit or kind == "notes" else own_name.replace("chat", "chats")
-            name += f"_{len(taken) + 1}" if name in taken else ""
-            stated = None if kind == kind_of(name, source.model_copy(update={"kind": None})) else kind
-            lists[key][name] = source.model_copy(update={"kind": stated}).model_dump(exclude_defaults=True)
-            lists[key][name] |= {"path": LOCAL} if source.path else {}
-    return lists
-
-
-def _flattened(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict) and key not in (*SOURCE_LISTS, *LEFT_OUT):
-            yield from _flattened(value, f"{prefix}{key}.")
-        elif key not in LEFT_OUT:
-            yield prefix + key, value
-
-
-def commands(stages: list[Stage]) -> tuple[str, dict[str, str]]:
-    """A shell script with a `fit` for each stage and then the `export`, and what each of its variables must name."""
-    lines, checkpoint = [], None
-    variables: dict[str, str] = {}
+def reproduction_section(saved: SavedModel) -> list[str]:
+    """Return the model card's paragraphs with a config for each stage after the last whose settings are unknown."""
+    stages = list(takewhile(lambda stage: "reproduction" in stage, saved.stages[::-1]))[::-1]
+    if not stages:
+        return []
+    blocks = [
+        "### Training it again",
+        f"These configs are for niels-gpt {__version__}. Save each under the name in its first line, "
+        f"put your own path in the place of any `{LOCAL}`, and run that line.",
+    ]
+    defaults, checkpoint = flattened(Settings().model_dump()), None
     for number, stage in enumerate(stages, 1):
-        run, settings = f"runs/reproduced-{number}", dict(stage["reproduction"]["settings"])
-        fit, init = f"niels-gpt fit --stage {stage['stage']} --run-dir {run}", settings.pop("init", None)
-        if init == LOCAL and not checkpoint:
-            fit += f" --init {_variable('start', 'the model that this training began from', variables)}"
-        elif checkpoint or init:
-            fit += f" --init {shlex.quote(checkpoint or _as_yaml(init))}"
-        lines.append(" \\\n    --set ".join([fit, *_overrides(settings, variables)]))
-        checkpoint = f"{run}/{stage['stage']}/{stage['reproduction']['checkpoint']}.ckpt"
-    return "\n".join([*lines, f"niels-gpt export --model {checkpoint} --out reproduced"]), variables
-
-
-def _overrides(settings: Values, variables: dict[str, str]) -> Iterator[str]:
-    baseline = dict(_flattened(Settings.model_validate(load_config(DEMO).values).model_dump()))
-    baseline |= dict.fromkeys(flattened(load_config(DEMO).with_primer))  # other chats would not inherit these
-    for key, value in settings.items():
-        last, local = key.rpartition(".")[2], []
-        if last in SOURCE_LISTS and isinstance(value, dict):
-            local = [name for name, source in value.items() if isinstance(source, dict) and "path" in source]
-            value = value | {name: {k: v for k, v in value[name].items() if k != "path"} for name in local}
-        if value if last in BUDGETS else value != baseline.get(key):  # a budget that is given replaces all three
-            yield shlex.quote(f"{key}={_as_yaml(value)}")
-        for name in local:
-            meaning = "to validate on" if last == "val_sources" else "to train on"
-            meaning += f", {value[name]['credit']}" if "credit" in value[name] else ""
-            yield shlex.quote(f"{key}.{_as_yaml(name)}.path=") + _variable(name, meaning, variables)
-
-
-def _variable(name: str, meaning: str, variables: dict[str, str]) -> str:
-    name = re.sub(r"\W", "_", name, flags=re.ASCII).upper()
-    name = f"{name}_{len(variables) + 1}" if f"{name}_PATH" in variables else name
-    variables[f"{name}_PATH"] = meaning
-    return f'"${name}_PATH"'
-
-
-def _as_yaml(value: Any) -> str:
-    """On one line. JSON is YAML, and a plain word needs no quotes."""
-    word = isinstance(value, str) and re.fullmatch(r"(?i)(?!(null|true|false)$)[a-z][\w./-]*", value)
-    return value if word else printable(json.dumps(value, ensure_ascii=False))
+        name, reproduction = f"stage-{number}", stage["reproduction"]
+        values: Values = reproduction["settings"] | ({"init": checkpoint} if checkpoint else {})
+        config = overridden({}, {key: value for key, value in values.items() if value != defaults.get(key, {})})
+        blocks.append(f"```yaml\n# niels-gpt fit --stage {stage['stage']} --config {name}.yaml\n{yaml_text(config)}```")
+        blocks += [CAVEATS[caveat] for caveat in reproduction["caveats"]]
+        checkpoint = f"runs/{name}/{stage['stage']}/{reproduction['checkpoint']}.ckpt"
+    blocks.append(
+        f"The model is then `{checkpoint}`. On a CPU, the same data, processor, library versions and number of threads "
+        "give the same weights, unless settings were changed on a resume. `niels-gpt evaluate --json` gives their "
+        f"`weights_sha256`, which here is\n`{weights_sha256(saved.model)}`."
+    )
+    return blocks

@@ -1,4 +1,4 @@
-"""For runtimes that render a chat as text and then tokenize it: a template, and a tokenizer that reads it.
+"""The Jinja chat template and its tokenizer, for runtimes that render a chat as text and then tokenize it.
 
 No text can spell the control ids of our own tokenizers, so there they are spelled as sentinels, with a UUID.
 """
@@ -52,17 +52,17 @@ _WITH_REASONING = r"""    {%- if message['reasoning_content'] -%}
 
 
 def _is_native_format(chat: ChatFormat) -> bool:
-    """With or without a default system turn, labels and tools."""
+    """Tell whether this is our own chat format, with or without a default system turn, labels and tools."""
     return replace(chat, default_system=None, labels=None, tools=None) == NATIVE_FORMAT
 
 
 def is_native(tokenizer: TextTokenizer) -> bool:
-    """Whether niels-gpt trained the tokenizer."""
+    """Tell whether niels-gpt trained the tokenizer."""
     return _is_native_format(tokenizer.chat_format) and not tokenizer.runtime.get_added_tokens_decoder()
 
 
 def control_spellings(tokenizer: TextTokenizer) -> dict[int, str]:
-    """How a template writes each control id. Under their plain names, runtimes would find ours in a user's text."""
+    """Return how a template writes each control id. Runtimes would find our plain names in a user's text."""
     spellings = {token: str(tokenizer.runtime.id_to_token(token)) for token in tokenizer.chat_format.control_ids}
     if is_native(tokenizer):
         # A bundle has no spm.model, which is where the sentinels are kept.
@@ -76,13 +76,13 @@ def jinja_string(text: str) -> str:
 
 
 def continuation_jinja_template(tokenizer: TextTokenizer) -> str:
-    """The template of a model that was only pretrained: the last message is the beginning of a document."""
+    """Return the template of a model that was only pretrained: the last message begins a document."""
     start = control_spellings(tokenizer)[tokenizer.chat_format.document_start]
     return "{{- " + jinja_string(start) + " + messages[-1]['content'] -}}\n"
 
 
 def _with_default_system(own: OwnTemplate, default_system: str | None) -> str:
-    """Fine-tuning may have given the model another default system turn than its own template writes."""
+    """Return the model's own template, with the default system turn that fine-tuning may have given it."""
     if default_system is None or default_system == own["default_system"]:
         return own["jinja"]
     turn = "{'role': 'system', 'content': " + jinja_string(default_system) + "}"
@@ -91,7 +91,7 @@ def _with_default_system(own: OwnTemplate, default_system: str | None) -> str:
 
 
 def jinja_template(tokenizer: TextTokenizer) -> str:
-    """A template that Transformers and llama.cpp both render. It writes the opening ids itself."""
+    """Return a chat template that Transformers and llama.cpp both render. It writes the opening ids itself."""
     chat, spellings = tokenizer.chat_format, control_spellings(tokenizer)
     if chat.own_template and not chat.tools:
         return _with_default_system(chat.own_template, chat.default_system)
@@ -115,54 +115,54 @@ def jinja_template(tokenizer: TextTokenizer) -> str:
     turns = {role: turn(role, content(role, said)) for role in ROLES}
     default = "" if chat.default_system is None else system(literal([chat.default_system]))
     lines = [write(literal(chat.start))]
-    given = _choice("messages[0]['role'] == 'system'", system("messages[0]['content']"), default)
-    if way := chat.tools:
-        kept = chat.default_system if way["keeps_default_system"] else None
+    given = _if("messages[0]['role'] == 'system'", system("messages[0]['content']"), default)
+    if tools := chat.tools:
+        kept = chat.default_system if tools["keeps_default_system"] else None
         first, otherwise = (
             write(content("system", text), "'\\n\\n'") for text in ("messages[0]['content']", literal([kept or ""]))
         )
         offer = (
             write(literal(chat.before["system"]))
-            + _choice("messages[0]['role'] == 'system'", first, otherwise if kept else "")
-            + write(literal([way["before"]]))
+            + _if("messages[0]['role'] == 'system'", first, otherwise if kept else "")
+            + write(literal([tools["before"]]))
             + "{%- for tool in tools -%}{{- '\\n' + (tool | tojson) -}}{%- endfor -%}"
-            + write(literal([way["after"], *chat.after["system"]]))
+            + write(literal([tools["after"], *chat.after["system"]]))
         )
-        given = _choice("tools", offer, given)
+        given = _if("tools", offer, given)
     user_header = write(literal(chat.before["user"]))
     if chat.system_within:
         here = "loop.index <= 2" if chat.system_within == "first" else "loop.index0 == last.turn"
-        user_header += _choice(here, given)
+        user_header += _if(here, given)
         turns |= {"system": "", "user": user_header + write(content("user", said), literal(chat.after["user"]))}
-    elif way:
+    elif tools:
         lines.append(given)
-        turns["system"] = _choice("not loop.first", turns["system"])
+        turns["system"] = _if("not loop.first", turns["system"])
     elif default:
-        lines.append(_choice("messages[0]['role'] != 'system'", default))
-    if way:
+        lines.append(_if("messages[0]['role'] != 'system'", default))
+    if tools:
         opens, closes = (
             f"loop.{end} or messages[loop.index0 {step}]['role'] != 'tool'"
             for end, step in (("first", "- 1"), ("last", "+ 1"))
         )
         turns["tool"] = (
-            _choice(opens, user_header + write(literal([way["before_results"]])), write("'\\n'"))
+            _if(opens, user_header + write(literal([tools["before_results"]])), write("'\\n'"))
             + write(literal([f"{RESULT}\n"]), said, literal([f"\n{END_RESULT}"]))
-            + _choice(closes, write(literal(chat.after["user"])))
+            + _if(closes, write(literal(chat.after["user"])))
         )
     thought = f"'{END_THINK}' in {said}"
     if chat.cuts_thoughts is not None:
         cut = f"{content('assistant', said)}.split('{END_THINK}')[-1]"
         cut += f".lstrip({literal([chat.cuts_thoughts])})" if chat.cuts_thoughts else ""
-        earlier = "loop.index0 < last.request" if way else "not loop.last"
-        turns["assistant"] = _choice(f"{earlier} and {thought}", turn("assistant", cut), turns["assistant"])
+        earlier = "loop.index0 < last.request" if tools else "not loop.last"
+        turns["assistant"] = _if(f"{earlier} and {thought}", turn("assistant", cut), turns["assistant"])
     header, closing = chat.as_generated("")
     if chat.generation_prompt:  # an answer that ends a chat is one to train on, so it follows that prompt
         plain = write(literal([*header, closing]), content("assistant", said), literal(chat.after["assistant"]))
-        turns["assistant"] = _choice(f"loop.last and not {thought}", plain, turns["assistant"])
-    if chat.system_within == "last" or (way and chat.cuts_thoughts is not None):
+        turns["assistant"] = _if(f"loop.last and not {thought}", plain, turns["assistant"])
+    if chat.system_within == "last" or (tools and chat.cuts_thoughts is not None):
         lines.append(_FIND_LAST_TURNS)
     lines.append("{%- for message in messages -%}")
-    lines += [_TEXT_WITH_CALLS] * bool(way) + [_WITH_REASONING] * bool(way and chat.has_thoughts)
+    lines += [_TEXT_WITH_CALLS] * bool(tools) + [_WITH_REASONING] * bool(tools and chat.has_thoughts)
     for role, written in turns.items():
         lines += [
             f"    {{%- {'if' if role == ROLES[0] else 'elif'} message['role'] == '{role}' -%}}",
@@ -173,17 +173,17 @@ def jinja_template(tokenizer: TextTokenizer) -> str:
         "        {{- raise_exception('The roles are system, user and assistant, not ' + message['role']) -}}",
         "    {%- endif -%}",
         "{%- endfor -%}",
-        _choice("add_generation_prompt", write(literal(chat.prompt_end))),
+        _if("add_generation_prompt", write(literal(chat.prompt_end))),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _choice(condition: str, then: str, otherwise: str = "") -> str:
+def _if(condition: str, then: str, otherwise: str = "") -> str:
     return f"{{%- if {condition} -%}}{then}{otherwise and '{%- else -%}'}{otherwise}{{%- endif -%}}"
 
 
 def template_tokenizer(tokenizer: TextTokenizer) -> Tokenizer:
-    """A tokenizer that reads each control id from its spelling in a rendered template."""
+    """Return a tokenizer that reads each control id from its spelling in a rendered template."""
     spellings = control_spellings(tokenizer)
     if is_native(tokenizer):
         spellings = {token: spellings[token] for token in (PAD, *SENTINEL_IDS)}
@@ -202,11 +202,11 @@ def template_tokenizer(tokenizer: TextTokenizer) -> Tokenizer:
 
 
 def has_sentinels(tokenizer: Tokenizer, origin: object) -> bool:
-    """Whether `template_tokenizer` made this of one of our own, and no token was added since."""
-    pieces = {token: str(tokenizer.id_to_token(token)) for token in SENTINEL_IDS}
-    sentinels = {token: piece for token, piece in pieces.items() if _SENTINEL.fullmatch(piece)}
+    """Tell whether `template_tokenizer` made this from one of our own, and no token was added since."""
+    spellings = {token: str(tokenizer.id_to_token(token)) for token in SENTINEL_IDS}
+    sentinels = {token: text for token, text in spellings.items() if _SENTINEL.fullmatch(text)}
     _check_spellings(tokenizer, sentinels, origin)
-    return sentinels == pieces and tokenizer.get_added_tokens_decoder().keys() - {PAD} == pieces.keys()
+    return sentinels == spellings and tokenizer.get_added_tokens_decoder().keys() - {PAD} == spellings.keys()
 
 
 def without_sentinels(tokenizer: Tokenizer, chat: ChatFormat) -> TextTokenizer:
@@ -215,7 +215,7 @@ def without_sentinels(tokenizer: Tokenizer, chat: ChatFormat) -> TextTokenizer:
 
 
 def _check_spellings(tokenizer: Tokenizer, spellings: dict[int, str], origin: object) -> None:
-    """A control token that was read as text would silently garble every chat."""
+    """Refuse a control token that would be read as text, which would silently garble every chat."""
     for token, spelling in spellings.items():
         if encode_text(tokenizer, spelling) != [token] or token not in tokenizer.get_added_tokens_decoder():
             raise UserError(f"{origin}: {spelling} does not encode to its single id {token}. Use a bundle instead.")
@@ -225,7 +225,7 @@ def _respelled(definition: str, spellings: dict[int, str]) -> Tokenizer:
     values = json.loads(definition) | {"added_tokens": [], "post_processor": None}
     model = values["model"]
     if model["type"] == "Unigram":
-        model["vocab"] = [[spellings.get(token, piece), score] for token, (piece, score) in enumerate(model["vocab"])]
+        model["vocab"] = [[spellings.get(token, text), score] for token, (text, score) in enumerate(model["vocab"])]
     else:
-        model["vocab"] = {spellings.get(token, piece): token for piece, token in model["vocab"].items()}
+        model["vocab"] = {spellings.get(token, text): token for text, token in model["vocab"].items()}
     return Tokenizer.from_str(json.dumps(values))

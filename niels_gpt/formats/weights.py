@@ -45,26 +45,26 @@ _RENAMED = {
 _WRAPPERS = re.compile(r"\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
-class Piece(NamedTuple):
-    """Rows of a tensor of ours, which are (theirs + shift) * scale."""
+class WeightSlice(NamedTuple):
+    """Some rows of a tensor of ours, which equal (the tensor of Transformers + shift) * scale."""
 
     ours: str
     rows: slice
     scale: float
     shift: float
 
-    def undone(self, tensor: Tensor) -> Tensor:
-        part = tensor[self.rows]
-        return part if (self.scale, self.shift) == (1, 0) else part / self.scale - self.shift
+    def to_theirs(self, tensor: Tensor) -> Tensor:
+        rows = tensor[self.rows]
+        return rows if (self.scale, self.shift) == (1, 0) else rows / self.scale - self.shift
 
-    def store(self, tensor: Tensor, theirs: Tensor) -> None:
+    def copy_from_theirs(self, tensor: Tensor, theirs: Tensor) -> None:
         rows = tensor[self.rows].copy_(theirs)
         if (self.scale, self.shift) != (1, 0):
             rows.add_(self.shift).mul_(self.scale)
 
 
 class StoredWeights(UserDict[str, Any]):
-    """A tensor is mapped from its file whenever it is asked for, so what was read of it leaves memory with it."""
+    """Tensors by name, each mapped from its file when it is asked for, so that it leaves memory once it is used."""
 
     def __getitem__(self, name: str) -> Tensor:
         if isinstance(found := self.data[name], Tensor):
@@ -74,13 +74,13 @@ class StoredWeights(UserDict[str, Any]):
 
 
 def write_weights(folder: Path, weights: dict[str, Tensor], metadata: dict[str, str], name: str = WEIGHTS_FILE) -> None:
-    """Beside the folder's `tokenizer.json`, and as readable: safetensors leaves its file to us alone."""
+    """Save the weights with the permissions of `tokenizer.json`, since safetensors lets only the owner read them."""
     save_file(weights, folder / name, metadata=metadata)
     shutil.copymode(folder / "tokenizer.json", folder / name)
 
 
 def map_weights(folder: Path, files: list[str], tied: tuple[str, str] | None) -> StoredWeights:
-    """The tensors of all files, not yet read. A `tied` table may be stored under either name, and gets the first."""
+    """Return the tensors of all files, unread. A `tied` embedding may have either name, and gets the first."""
     weights = StoredWeights()
     for file in (folder / name for name in files):
         if not file.is_file():
@@ -101,44 +101,44 @@ def map_weights(folder: Path, files: list[str], tied: tuple[str, str] | None) ->
 
 
 def to_transformers(weights: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
-    """Views of `weights` where that is possible. A tied model has only the embedding, and no `lm_head.weight`."""
+    """Rename the weights for Transformers, as views where that is possible. A tied model has no `lm_head.weight`."""
     renamed = {}
-    for theirs, pieces in tensor_map(config).items():
-        parts = [piece.undone(weights[piece.ours]) for piece in pieces]
-        renamed[theirs] = torch.cat(parts) if len(parts) > 1 else parts[0]
+    for theirs, parts in tensor_map(config).items():
+        tensors = [part.to_theirs(weights[part.ours]) for part in parts]
+        renamed[theirs] = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
     return renamed
 
 
 def from_transformers(weights: MutableMapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
-    """In FP32. It empties `weights` tensor by tensor, the tables first, so memory peaks at little above the result."""
-    converted = {name: torch.empty(like.shape) for name, like in _outline(config).items()}
-    for theirs, pieces in tensor_map(config).items():
-        for piece, part in zip(pieces, weights.pop(theirs).chunk(len(pieces)), strict=True):
-            piece.store(converted[piece.ours], part)
+    """Return our weights in FP32. It empties `weights` as it goes, so memory peaks at little above the result."""
+    converted = {name: torch.empty(like.shape) for name, like in _meta_weights(config).items()}
+    for theirs, parts in tensor_map(config).items():
+        for part, chunk in zip(parts, weights.pop(theirs).chunk(len(parts)), strict=True):
+            part.copy_from_theirs(converted[part.ours], chunk)
     return converted
 
 
 def transformers_shapes(config: ModelConfig) -> dict[str, list[int]]:
-    outline, shapes = _outline(config), {}
-    for theirs, pieces in tensor_map(config).items():
-        rows, *rest = outline[pieces[0].ours][pieces[0].rows].shape
-        shapes[theirs] = [rows * len(pieces), *rest]
+    outline, shapes = _meta_weights(config), {}
+    for theirs, parts in tensor_map(config).items():
+        rows, *rest = outline[parts[0].ours][parts[0].rows].shape
+        shapes[theirs] = [rows * len(parts), *rest]
     return shapes
 
 
-def _outline(config: ModelConfig) -> dict[str, Tensor]:
+def _meta_weights(config: ModelConfig) -> dict[str, Tensor]:
     with torch.device("meta"):
         return GPT(config).state_dict()
 
 
-def tensor_map(config: ModelConfig) -> dict[str, list[Piece]]:
-    """Each tensor of Transformers, and the equal pieces of ours that it stacks."""
+def tensor_map(config: ModelConfig) -> dict[str, list[WeightSlice]]:
+    """Map each tensor name of Transformers to the slices of ours, all of one size, that the tensor stacks."""
     found, scales = defaultdict(list), _scales(config)
 
     def link(ours: str, theirs: str, rows: slice = slice(None)) -> None:
         layer = theirs.split(".")[-2]
         shift = config.family == "gemma3_text" and layer.endswith("norm")
-        found[theirs].append(Piece(ours, rows, scales.get(layer, 1), float(shift)))
+        found[theirs].append(WeightSlice(ours, rows, scales.get(layer, 1), float(shift)))
 
     link("lm_head.weight" if config.tie_embeddings else "tok_emb.weight", EMBEDDING)
     if not config.tie_embeddings:
@@ -157,7 +157,7 @@ def tensor_map(config: ModelConfig) -> dict[str, list[Piece]]:
 
 
 def _scales(config: ModelConfig) -> dict[str, float]:
-    """The multipliers of Granite and Gemma, by the layer that takes each in."""
+    """Return the multipliers of Granite and Gemma, by the layer whose weights each is folded into."""
     given, width = config.multipliers or {}, config.head_dim
     embedding = given.get("embedding_multiplier", 1)
     return {

@@ -9,8 +9,7 @@ from gguf_models import CHATS, own_tokenizer, random_model, same_but_for_ties
 from llama_cpp import F32_ATTENTION, serving
 from tiny_transformers import LLAMA3_ROPE
 
-from niels_gpt import export
-from niels_gpt.formats.bundle import export_bundle
+from niels_gpt import api
 from niels_gpt.formats.gguf.writer import export_gguf, round_weights
 from niels_gpt.formats.load import open_model
 from niels_gpt.runtime.bundle import load_bundle, read_sums, verify
@@ -87,11 +86,11 @@ def test_llama_cpp_computes_the_model_with_rounded_weights(dtype, tolerance, tmp
 
 @pytest.mark.llama_cpp
 def test_a_chat_request_gets_the_bundles_answer_and_stops(chat_run, tmp_path):
-    export_bundle(open_model(str(chat_run)), tmp_path / "bundle")
+    api.export(run_dir=chat_run, out=tmp_path / "bundle")
     expected = generate(*load_bundle(tmp_path / "bundle"), WHO)
     assert expected["stop_reason"] == "eos" and not expected["empty_output"]
     for source in (chat_run, tmp_path / "bundle"):
-        assert export.main(["--model", str(source), "--format", "gguf", "--out", str(tmp_path / "gguf")]) == 0
+        api.export(model=source, format="gguf", out=tmp_path / "gguf")
         with serving(tmp_path / "gguf") as server:
             answer = server.post("/v1/chat/completions", messages=WHO)
         assert answer["choices"][0]["message"]["content"] == expected["output_text_for_scoring"]

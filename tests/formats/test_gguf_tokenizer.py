@@ -23,7 +23,6 @@ from llama_cpp import serving
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from niels_gpt.data.tokenizer import RESERVED_PIECES, SPACE_MARK, TextTokenizer
-from niels_gpt.formats.gguf.tokenizer import convert_tokenizer
 from niels_gpt.formats.gguf.writer import export_gguf
 from niels_gpt.runtime.chat_format import NATIVE_FORMAT
 from niels_gpt.runtime.errors import UserError
@@ -156,7 +155,7 @@ def changed(tokenizer, **attributes):
         (lambda: Tokenizer(models.WordPiece({"[UNK]": 0})), "WordPiece model"),
     ],
 )
-def test_a_tokenizer_that_would_be_wrong_is_refused_by_name(make, reason):
+def test_a_tokenizer_that_would_be_wrong_is_refused_by_name(make, reason, tmp_path):
     tokenizer = with_chatml(make())
     with pytest.raises(UserError, match=reason):
-        convert_tokenizer(tokenizer, tokenizer.vocab_size)
+        export_gguf(random_model(tokenizer), tmp_path / "gguf", "f32")

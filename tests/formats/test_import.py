@@ -72,13 +72,13 @@ def test_the_names_that_a_wrapper_leaves_behind_are_read(folder, original, wrapp
     assert logit_gap(open_model(str(folder)).model, load_model(original), IDS) < 1e-4
 
 
-def test_a_tied_table_may_be_stored_twice_unless_the_copies_differ(folder):
+def test_a_tied_embedding_may_be_stored_twice_unless_the_copies_differ(folder):
     edit_json(folder / "config.json", tie_word_embeddings=True)
     with pytest.raises(UserError, match="but they differ"):
         open_model(str(folder))
-    table = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].clone()
-    edit_weights(folder, {"lm_head.weight": table})
-    assert torch.equal(open_model(str(folder)).model.lm_head.weight, table)
+    embedding = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].clone()
+    edit_weights(folder, {"lm_head.weight": embedding})
+    assert torch.equal(open_model(str(folder)).model.lm_head.weight, embedding)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_an_export_states_the_licence_as_the_hub_asks(folder, tmp_path, stated):
 @pytest.mark.parametrize("name", ["typo", "./models/typo", "runs/typo", "here/typo", "a/best.ckpt", "a/b/c", "~/typo!"])
 def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr("niels_gpt.formats.model_folder.ModelFolder.from_hub")
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *args, **options: pytest.fail("The hub was asked."))
     (tmp_path / "here").mkdir()
     with pytest.raises(UserError, match=r"does not exist\. Give a run directory"):
         open_model(name)

@@ -161,8 +161,9 @@ def test_an_answer_is_trained_as_it_will_follow_a_prompt(tmp_path, template, swi
 def test_prompts_and_labels_are_shown_and_graded_without_the_templates_thought(tmp_path, template, switch):
     file = write_chats(tmp_path / "chats.jsonl", [chat(f"Q{number}", "Yes") for number in range(60)])
     flags = "--config", "finetune", "--run-dir", tmp_path / "run", "--init", thinking(tmp_path / "in", template)
-    settings = {"device": "cpu", "enable_thinking": switch, "sft.sample_tokens": 1}
-    command("fit", *flags, "--chat", file, "--steps", 1, *sets(settings))
+    settings = {"device": "cpu", "enable_thinking": switch, "sft.sample_tokens": 1, "sft.eval_every": 40}
+    settings |= {"sft.lr": 0.01, "sft.replay": 0, "sft.lora_rank": "null", "sft.max_repeats": 20}  # to learn the answer
+    command("fit", *flags, "--chat", file, "--steps", 40, *sets(settings))
     assert all(re.fullmatch(r"Q\d+", line["prompt"]) for line in read_lines(tmp_path / "run/sft/samples.jsonl"))
     assert api.evaluate(model=tmp_path / "run", chat=file, limit=4)["chat"]["exact_match"] == 1
 

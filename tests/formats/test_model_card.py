@@ -1,13 +1,13 @@
-"""The model card of every export: scores, credits, and commands that really train the model again."""
+"""The model card of every export: scores, credits, and settings that really train the model again."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from helpers import ROOT, chats, command, documents, read_json, sets, tiny, write_chats, write_documents
 from safetensors.torch import load_file
 from tiny_transformers import save_model
@@ -25,22 +25,19 @@ def card(out, *args):
     return (out / "README.md").read_text("utf-8").partition("## Model card")[2]
 
 
-def commands_of(text, **variables):
-    """The card's commands, as a real shell cuts them into arguments."""
-    assert set(re.findall(r"^- `(\w+)`", text, re.MULTILINE)) == variables.keys()
-    script = re.search(r"^```sh\n(.*?)^```$", text, re.DOTALL | re.MULTILINE)[1]
-    recorder = "niels-gpt() { printf '%s\\0' \"$@\"; printf '\\1'; }\n"
-    environment = os.environ | {name: str(value) for name, value in variables.items()}
-    done = subprocess.run(["bash", "-euc", recorder + script], env=environment, capture_output=True, check=True)
-    return [line.split("\0")[:-1] for line in done.stdout.decode().split("\1")[:-1]]
+def configs_of(text):
+    return re.findall(r"^```yaml\n(.*?)^```$", text, re.DOTALL | re.MULTILINE)
 
 
-def retrained(text, **variables):
-    *fits, export = commands_of(text, **variables)
-    for args in fits:
+def retrained(text, *paths):
+    """Do what the card says, with `paths` in the place of each `<local>`, and return the weights."""
+    paths = list(paths)
+    for config in configs_of(text):
+        args = config.splitlines()[0].removeprefix("# niels-gpt ").split()
+        Path(args[-1]).write_text(re.sub("<local>", lambda _: json.dumps(str(paths.pop(0))), config), "utf-8")
         command(*args)
-    assert export[:2] == ["export", "--model"]
-    return open_model(export[2]).model.state_dict()
+    assert not paths
+    return open_model(re.search("The model is then `(.*?)`", text)[1]).model.state_dict()
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +57,7 @@ def scores(chat_run, tmp_path_factory):
     return folder / "scores.json"
 
 
-def test_the_commands_give_the_same_weights_and_name_nothing_local(tmp_path, text_folder):
+def test_the_settings_give_the_same_weights_and_name_nothing_local(tmp_path, text_folder):
     secret = tmp_path / "secret it's"
     second, held_out = (write_documents(secret / name, documents(8, len(name))) for name in ("secret", "secret-val"))
     notes, asked = secret / "vault", write_chats(secret / "dolly.jsonl", chats(30))
@@ -77,21 +74,20 @@ def test_the_commands_give_the_same_weights_and_name_nothing_local(tmp_path, tex
     text = files["README.md"].decode()
     assert all("Private files were in the training data" in place for place in (said, text))
     assert r"- Pretraining: Ann's " in text
-    paths = {"TEXT_PATH": text_folder, "TEXT_2_PATH": second, "NOTES_PATH": notes, "VAL_TEXT_PATH": held_out}
-    found = retrained(text.partition("## Model card")[2], **paths, CHATS_PATH=asked)
+    found = retrained(text.partition("## Model card")[2], text_folder, second, notes, held_out, asked)
     torch.testing.assert_close(dict(found), load_file("bundle/model.safetensors"), atol=0, rtol=0)
-    assert read_json("runs/reproduced-1/run.json")["settings"]["pretrain"]["sources"]["text_2"]["credit"] == CREDIT
+    assert read_json("runs/stage-1/run.json")["settings"]["pretrain"]["sources"]["files_2"]["credit"] == CREDIT
 
     card(tmp_path / "converted", "--model", secret / "run", "--format", "transformers")
     assert "Private files were in" in card(tmp_path / "converted-again", "--model", "converted", "--format", "gguf")
 
 
-def test_the_commands_give_the_weights_of_an_auto_run_that_ended_at_its_last_pass(tmp_path, monkeypatch):
+def test_the_settings_give_the_weights_of_an_auto_run_that_ended_at_its_last_epoch(tmp_path, monkeypatch):
     monkeypatch.setattr(pretrain, "measure_step", lambda settings: 4e4)
     text = write_documents(tmp_path / "text", documents(4))
     changes = {"device": "cpu", "pretrain.sampled_softmax": 64, "pretrain.max_epochs": 2, "pretrain.sample_tokens": 1}
     command("fit", "--config", "auto", "--stage", "pretrain", "--text", text, "--time", "8h", *sets(changes))
-    found = retrained(card(tmp_path / "out", "--format", "gguf"), TEXT_PATH=text)
+    found = retrained(card(tmp_path / "out", "--format", "gguf"), text)
     torch.testing.assert_close(found, open_model("runs/auto").model.state_dict(), atol=0, rtol=0)
 
 
@@ -106,7 +102,7 @@ def test_fine_tuning_a_local_model_is_reproduced_from_it(tmp_path, chat_file):
     text = card(tmp_path / "tuned", "--format", "transformers")
     assert "has not learned to answer" not in text
     assert open_model("tuned").untrained_ids == []
-    found = retrained(text, START_PATH=tmp_path / "untuned", CHATS_PATH=chat_file)
+    found = retrained(text, tmp_path / "untuned", chat_file)
     torch.testing.assert_close(found, open_model("tuned").model.state_dict(), atol=0, rtol=0)
 
 
@@ -116,17 +112,16 @@ def test_a_budget_in_time_becomes_steps_and_caveats_are_given(chat_run, tmp_path
     checkpoint["tally"] |= {"progress": 0.5, "summary": None, "warmup_start": 3}
     torch.save(checkpoint, "edited.ckpt")
     text = card(tmp_path / "out", "--model", "edited.ckpt", "--format", "gguf")
-    paths = dict.fromkeys(["TEXT_PATH", "CHATS_PATH", "VAL_CHATS_PATH"], "given")
-    _, fine_tuning, _ = commands_of(text, **paths)
-    assert "sft.steps=160" in fine_tuning
-    assert "sft.time" not in text
+    _, fine_tuning = map(yaml.safe_load, configs_of(text))
+    assert fine_tuning["sft"]["steps"] == 160
+    assert "time" not in fine_tuning["sft"]
     assert all(caveat in text for caveat in ("a budget in time", "had not finished", "a larger budget"))
 
     checkpoint["tally"]["warmup_start"] = checkpoint["global_step"]  # the larger budget allowed no further step
     torch.save(checkpoint, "edited.ckpt")
     assert "a larger budget" not in card(tmp_path / "out", "--model", "edited.ckpt", "--format", "gguf")
 
-    checkpoint["settings"]["sft"]["unknown"] = 1  # a command without it would train another model
+    checkpoint["settings"]["sft"]["unknown"] = 1  # a config without it would train another model
     torch.save(checkpoint, "edited.ckpt")
     assert "niels-gpt fit" not in card(tmp_path / "out", "--model", "edited.ckpt", "--format", "gguf")
 
@@ -188,7 +183,7 @@ def test_own_files_that_the_first_release_did_not_mark_are_private(tmp_path, mod
     assert "Private files were" in card(tmp_path / "out", "--model", model, "--format", "gguf")
 
 
-def test_a_checkpoint_of_the_first_release_gets_its_commands(tmp_path):
+def test_a_checkpoint_of_the_first_release_gets_its_settings(tmp_path):
     shutil.unpack_archive(ROOT / "tests/stored/format-1.zip", tmp_path)
     assert card(tmp_path / "new", "--model", "run", "--format", "gguf").count("niels-gpt fit") == 2
     assert "niels-gpt fit" not in card(tmp_path / "old", "--model", "bundle", "--format", "gguf")

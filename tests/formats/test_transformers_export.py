@@ -22,6 +22,7 @@ from tiny_transformers import (
 )
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling, GenerationConfig, pipeline
 
+from niels_gpt import api
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.formats.hf.writer import export_transformers
 from niels_gpt.formats.load import open_model
@@ -90,7 +91,7 @@ def test_importing_an_export_gives_back_the_model(exports):
 
 
 def test_the_usual_collator_takes_a_loss_on_stopping(chat_run, tmp_path):
-    export_transformers(open_model(str(chat_run)), tmp_path)
+    api.export(run_dir=chat_run, format="transformers", out=tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     rows = [tokenizer.apply_chat_template(chat[:-1]) for chat in CHATS[-2:]]
     batch = DataCollatorForLanguageModeling(tokenizer, mlm=False)(rows)
@@ -101,7 +102,7 @@ def test_the_usual_collator_takes_a_loss_on_stopping(chat_run, tmp_path):
 def test_an_imported_pad_token_stays_unless_it_is_the_stop_token(tmp_path, own, exported):
     tokens = {"eos_token": "<|im_end|>", "pad_token": own}
     base = save_model(tmp_path / "in", tokenizer=byte_level([*CHATML_TOKENS, "<|mine|>"]), tokens=tokens)
-    export_transformers(open_model(str(base)), tmp_path / "out")
+    api.export(model=base, format="transformers", out=tmp_path / "out")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
     assert tokenizer.pad_token == exported
     assert GenerationConfig.from_pretrained(tmp_path / "out").pad_token_id == tokenizer.pad_token_id

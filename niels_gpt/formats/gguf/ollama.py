@@ -1,4 +1,8 @@
-"""The Modelfile from which Ollama makes a model, with its prompt template in Go's text/template."""
+"""The Modelfile from which Ollama makes a model, with its prompt template in Go's text/template.
+
+Every action of the template trims the whitespace around it, so the layout of the code here does not reach the prompt.
+Text that is to reach it goes into string constants.
+"""
 
 import re
 
@@ -112,13 +116,13 @@ def modelfile(saved: SavedModel, vocabulary: Vocabulary, model_file: str, temper
     context = min(gguf_context_length(config), MAX_CONTEXT)
     parameters: dict[str, object] = {"num_ctx": context, "temperature": f"{temperature:g}"}
     if has_learned_to_answer(saved):
-        template = chat_template(chat, vocabulary)
+        template = _ChatTemplate(chat, vocabulary).whole()
         parameters["repeat_penalty"] = 1
     else:
         template = continuation_template(chat, vocabulary)
         parameters["num_predict"] = checked_cap(config, None)  # a document may never end
     # A parameter has no escapes. Without this one, Ollama still stops at the id that the GGUF file names.
-    if not re.search(r'[^ -~]|["\\]', stop := vocabulary.pieces[vocabulary.stop_id]):
+    if not re.search(r'[^ -~]|["\\]', stop := vocabulary.tokens[vocabulary.stop_id]):
         parameters["stop"] = f'"{stop}"'
     lines = [f"FROM ./{model_file}"]
     if _needs_llama_cpp(saved, vocabulary):
@@ -146,23 +150,18 @@ def version_remarks(saved: SavedModel, vocabulary: Vocabulary) -> list[str]:
 
 
 def _needs_llama_cpp(saved: SavedModel, vocabulary: Vocabulary) -> bool:
-    """Whether Ollama's former engine would take another tokenizer than the one in the file."""
+    """Tell whether Ollama's former engine would take another tokenizer than the one in the file."""
     return architecture_of(saved.model.config).ollama_pre_tokenizer not in (None, vocabulary.pre_tokenizer)
 
 
 def continuation_template(chat: ChatFormat, vocabulary: Vocabulary) -> str:
-    """The template of a model that was only pretrained: the last message is the beginning of a document."""
-    start = _text([] if vocabulary.adds_bos else [vocabulary.pieces[chat.document_start]])
+    """Return the template of a model that was only pretrained: the last message begins a document."""
+    start = _text([] if vocabulary.adds_bos else [vocabulary.tokens[chat.document_start]])
     return _finished(start, "{{ range $i, $_ := .Messages }}", _if(_IS_LAST_MESSAGE, "{{ .Content }}"), "{{ end }}")
 
 
-def chat_template(chat: ChatFormat, vocabulary: Vocabulary) -> str:
-    """The template that gives the prompts of `ChatFormat.encode_prompt`."""
-    return _ChatTemplate(chat, vocabulary).whole()
-
-
 class _ChatTemplate:
-    """Each method gives the Go code for one part of a prompt."""
+    """Builds the template that gives the prompts of `ChatFormat.encode_prompt`. Each method returns Go code."""
 
     def __init__(self, chat: ChatFormat, vocabulary: Vocabulary) -> None:
         self.chat, self.vocabulary = chat, vocabulary
@@ -188,7 +187,7 @@ class _ChatTemplate:
         )
 
     def write(self, parts: list[Part]) -> str:
-        return _text([part if isinstance(part, str) else self.vocabulary.pieces[part] for part in parts])
+        return _text([part if isinstance(part, str) else self.vocabulary.tokens[part] for part in parts])
 
     def turn(self, role: str, content: str) -> str:
         return self.write(self.chat.before[role]) + content + self.write(self.chat.after[role])
@@ -197,7 +196,7 @@ class _ChatTemplate:
         return _action(f'template "trim" {field}' if self.chat.strips(role) else field)
 
     def system_turn(self) -> str:
-        """The chat's own or the default one, with the schemas of any tools."""
+        """Write the chat's own system turn or the default one, with the schemas of any tools."""
         chat, given = self.chat, self.content("system", "$.System")
         default = chat.default_system
         if default and chat.strips("system"):
@@ -228,14 +227,14 @@ class _ChatTemplate:
         return (_THOUGHT if chat.cuts_thoughts is None else _if("gt $i $asked", _THOUGHT)) + text
 
     def result(self, tools: ToolFormat) -> str:
-        """The results that follow one another share a user turn."""
+        """Write a tool's result. Results that follow one another share a user turn."""
         opening = _if('eq $previous "tool"', _text(["\n"]), self.open_user_turn() + _text([tools["before_results"]]))
         is_last_result = f'or ({_IS_LAST_MESSAGE}) (ne (index (slice $.Messages $i) 1).Role "tool")'
         closing = _if(is_last_result, self.write(self.chat.after["user"]))
         return opening + _text([RESULT, "\n"]) + "{{ .Content }}" + _text(["\n", END_RESULT]) + closing
 
     def prompt_end(self) -> str:
-        """With `think` off, Ollama would take a thought for the answer, so the prompt holds an empty one."""
+        """Open the answer. With `think` off it gets an empty thought, or Ollama would take one for the answer."""
         usual = self.write(self.chat.prompt_end)
         if not self.chat.has_thoughts:
             return usual

@@ -14,7 +14,7 @@ from niels_gpt.formats.string_templates import continuation_jinja_template, cont
 from niels_gpt.runtime.chat_format import PAD, UNK
 from niels_gpt.runtime.errors import UserError
 
-BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 IDLE_MERGE = f"{SPACE_MARK} {SPACE_MARK}"  # llama.cpp insists on a merge, and no byte is spelled like this
 
 # llama.cpp has its pre-tokenizers built in, and a file names one. The keys are its steps, and `ignore_merges`.
@@ -34,16 +34,18 @@ PRE_TOKENIZERS = {
 # Any change of case or Unicode form, and any cut at spaces, digits or punctuation, shows on this text.
 _PROBE = "It's  12,345 É e\u0301 \ufb01 你好!\r\n\t(x) "
 
-UNIT = 1e-4  # llama.cpp rounds scores to this
+SCORE_UNIT = 1e-4  # llama.cpp rounds scores to this
 UNITS_PER_STEP = 256
-ROUNDS = 4  # a nudge can upset a tie that was settled before
+NUDGE_ROUNDS = 4  # a nudge can upset a tie that was settled before
 
-Cut = tuple[str, str]
+TokenPair = tuple[str, str]
 
 
 @dataclass
 class Vocabulary:
-    pieces: list[str]
+    """A tokenizer as a GGUF file states it."""
+
+    tokens: list[str]
     types: list[TokenType]
     model: str = ""  # llama.cpp's name for the algorithm
     pre_tokenizer: str = "default"
@@ -55,19 +57,21 @@ class Vocabulary:
     template: str = ""  # in Jinja
     differences: list[str] = field(default_factory=list)
 
-    def text_pieces(self) -> dict[str, int]:
-        """The pieces that the algorithm chooses from, and their ids."""
-        return {piece: token for token, piece in enumerate(self.pieces) if self.types[token] == TokenType.NORMAL}
+    def normal_tokens(self) -> dict[str, int]:
+        """Return the ids of the tokens that the algorithm chooses from, by their text."""
+        return {
+            token: token_id for token_id, token in enumerate(self.tokens) if self.types[token_id] == TokenType.NORMAL
+        }
 
 
 def convert_tokenizer(tokenizer: TextTokenizer, size: int, for_chats: bool = True) -> Vocabulary:
-    """`size` is the number of embedding rows, which may exceed the tokenizer's.
+    """Convert the tokenizer, padded to the `size` rows of the embedding.
 
     Unless it is `for_chats`, a prompt begins a document, and generation stops where that ends.
     """
     definition = json.loads(tokenizer.runtime.to_str())  # today's layout, however old the file is
     model = definition["model"]
-    vocabulary = _list_pieces(tokenizer, size, model.get("byte_fallback", False))
+    vocabulary = _list_tokens(tokenizer, size, model.get("byte_fallback", False))
     if model["type"] not in ("BPE", "Unigram"):
         _refuse(f"it is a {model['type']} model")
     if option := next(filter(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")), None):
@@ -78,8 +82,8 @@ def convert_tokenizer(tokenizer: TextTokenizer, size: int, for_chats: bool = Tru
         _as_sentencepiece_bpe(vocabulary, model, tokenizer)
     else:
         _as_byte_level_bpe(vocabulary, definition)
-    if len(set(vocabulary.pieces)) < size:
-        _refuse("two of its pieces have the same spelling")
+    if len(set(vocabulary.tokens)) < size:
+        _refuse("two of its tokens have the same spelling")
 
     chat = tokenizer.chat_format
     vocabulary.stop_id = chat.stop_id if for_chats else chat.document_end
@@ -88,7 +92,7 @@ def convert_tokenizer(tokenizer: TextTokenizer, size: int, for_chats: bool = Tru
     opens_with_bos = not for_chats or chat.start[:1] == [chat.document_start]
     vocabulary.adds_bos = opens_with_bos and vocabulary.model != "plamo2"
     if not is_native(tokenizer):
-        stop = vocabulary.pieces[vocabulary.stop_id]
+        stop = vocabulary.tokens[vocabulary.stop_id]
         vocabulary.differences.append(f"llama.cpp obeys a control token that is typed in a message, such as `{stop}`.")
     added_text = [added for added in definition["added_tokens"] if not added["special"]]
     if any(added[rule] for added in added_text for rule in ("lstrip", "rstrip", "single_word")):
@@ -99,7 +103,7 @@ def convert_tokenizer(tokenizer: TextTokenizer, size: int, for_chats: bool = Tru
 def add_tokenizer(writer: GGUFWriter, vocabulary: Vocabulary, tokenizer: TextTokenizer) -> None:
     writer.add_tokenizer_model(vocabulary.model)
     writer.add_tokenizer_pre(vocabulary.pre_tokenizer)
-    writer.add_token_list(vocabulary.pieces)
+    writer.add_token_list(vocabulary.tokens)
     writer.add_token_types(vocabulary.types)
     writer.add_token_scores(vocabulary.scores)
     writer.add_token_merges(vocabulary.merges)
@@ -114,37 +118,37 @@ def add_tokenizer(writer: GGUFWriter, vocabulary: Vocabulary, tokenizer: TextTok
     writer.add_chat_template(vocabulary.template)
 
 
-def _list_pieces(tokenizer: TextTokenizer, size: int, byte_fallback: bool) -> Vocabulary:
+def _list_tokens(tokenizer: TextTokenizer, size: int, byte_fallback: bool) -> Vocabulary:
     controls = control_spellings(tokenizer)
     added = tokenizer.runtime.get_added_tokens_decoder()
 
-    def entry(token: int) -> tuple[str, TokenType]:
-        if token in controls:
-            return controls[token], TokenType.CONTROL
-        if (piece := tokenizer.runtime.id_to_token(token)) is None:
-            return f"[PAD{token}]", TokenType.UNUSED
-        if byte_fallback and piece in BYTE_PIECES:
-            return piece, TokenType.BYTE
+    def entry(token_id: int) -> tuple[str, TokenType]:
+        if token_id in controls:
+            return controls[token_id], TokenType.CONTROL
+        if (token := tokenizer.runtime.id_to_token(token_id)) is None:
+            return f"[PAD{token_id}]", TokenType.UNUSED
+        if byte_fallback and token in BYTE_TOKENS:
+            return token, TokenType.BYTE
         # Gemma lists its runs of spaces as added tokens. llama.cpp would print those as marks.
-        if token in added and (added[token].special or not (byte_fallback and SPACE_MARK in piece)):
-            return added[token].content, TokenType.CONTROL if added[token].special else TokenType.USER_DEFINED
-        return piece, TokenType.NORMAL
+        if token_id in added and (added[token_id].special or not (byte_fallback and SPACE_MARK in token)):
+            return added[token_id].content, TokenType.CONTROL if added[token_id].special else TokenType.USER_DEFINED
+        return token, TokenType.NORMAL
 
-    pieces, types = zip(*map(entry, range(size)), strict=True)
-    return Vocabulary(list(pieces), list(types))
+    tokens, types = zip(*map(entry, range(size)), strict=True)
+    return Vocabulary(list(tokens), list(types))
 
 
 def _as_unigram(vocabulary: Vocabulary, model: dict[str, Any], tokenizer: TextTokenizer) -> None:
-    """`plamo2` is llama.cpp's only unigram tokenizer with byte fallback."""
+    """Convert to `plamo2`, which is llama.cpp's only unigram tokenizer with byte fallback."""
     vocabulary.model = "plamo2"
     _respell_spaces(vocabulary, tokenizer, " ")
     if vocabulary.adds_space:
         _refuse("it is a unigram model that puts a space before each text")
     scores = plamo2_scores(
-        {piece: model["vocab"][token][1] for piece, token in vocabulary.text_pieces().items()},
-        lambda text: [vocabulary.pieces[token] for token in tokenizer.encode(text)],
+        {token: model["vocab"][token_id][1] for token, token_id in vocabulary.normal_tokens().items()},
+        lambda text: [vocabulary.tokens[token_id] for token_id in tokenizer.encode(text)],
     )
-    vocabulary.scores = [scores.get(piece, -1e4) for piece in vocabulary.pieces]  # so low that it is never chosen
+    vocabulary.scores = [scores.get(token, -1e4) for token in vocabulary.tokens]  # so low that it is never chosen
     vocabulary.differences += [
         "Where two cuts of a text score the same, llama.cpp may take the other: often in a run of one character, "
         "such as an indent, and rarely inside a word.",
@@ -153,22 +157,22 @@ def _as_unigram(vocabulary: Vocabulary, model: dict[str, Any], tokenizer: TextTo
 
 
 def _as_sentencepiece_bpe(vocabulary: Vocabulary, model: dict[str, Any], tokenizer: TextTokenizer) -> None:
-    """llama.cpp has no list of merges here: it joins whichever two neighbours spell the best-scored piece."""
+    """Turn the merges into scores, since llama.cpp joins whichever two neighbours spell the best-scored token."""
     vocabulary.model = "llama"
-    pieces = vocabulary.text_pieces()
-    possible = sum(piece[:cut] in pieces and piece[cut:] in pieces for piece in pieces for cut in range(1, len(piece)))
+    tokens = vocabulary.normal_tokens()
+    possible = sum(token[:cut] in tokens and token[cut:] in tokens for token in tokens for cut in range(1, len(token)))
     if model["ignore_merges"] or len(model["merges"]) < possible:
-        vocabulary.differences.append("llama.cpp joins any two pieces that spell a third, and so cuts some words anew.")
+        vocabulary.differences.append("llama.cpp joins any two tokens that spell a third, and so cuts some words anew.")
     ranks: dict[int, int] = {}
     for left, right in model["merges"]:
         ranks.setdefault(model["vocab"][left + right], len(ranks))
-    vocabulary.scores = [-float(ranks.get(token, len(ranks))) for token in range(len(vocabulary.pieces))]
+    vocabulary.scores = [-float(ranks.get(token_id, len(ranks))) for token_id in range(len(vocabulary.tokens))]
     _respell_spaces(vocabulary, tokenizer, SPACE_MARK)
 
 
 def _respell_spaces(vocabulary: Vocabulary, tokenizer: TextTokenizer, wanted: str) -> None:
     """Find how a SentencePiece-style tokenizer writes a space, and whether it adds one; then write it as `wanted`."""
-    if vocabulary.types.count(TokenType.BYTE) < len(BYTE_PIECES):
+    if vocabulary.types.count(TokenType.BYTE) < len(BYTE_TOKENS):
         _refuse("it has no byte fallback")
     prepared = _prepare(tokenizer.runtime, _PROBE)
     space = SPACE_MARK if SPACE_MARK in "".join(prepared) else " "
@@ -182,14 +186,14 @@ def _respell_spaces(vocabulary: Vocabulary, tokenizer: TextTokenizer, wanted: st
     if vocabulary.adds_space and _prepare(tokenizer.runtime, " x") == _prepare(tokenizer.runtime, "x"):
         vocabulary.differences.append("llama.cpp adds a space after a control token even where one follows already.")
     if space != wanted:
-        for piece, token in vocabulary.text_pieces().items():
-            vocabulary.pieces[token] = piece.replace(space, wanted)
+        for token, token_id in vocabulary.normal_tokens().items():
+            vocabulary.tokens[token_id] = token.replace(space, wanted)
         reading = "a space" if wanted == SPACE_MARK else "its three bytes"
         vocabulary.differences.append(f"llama.cpp reads the character U+2581 as {reading}.")
 
 
 def _prepare(tokenizer: Tokenizer, text: str) -> list[str]:
-    """The strings that the tokenizer's model is given for `text`."""
+    """Return the strings that the normalizer and the pre-tokenizer make of `text`."""
     if tokenizer.normalizer is not None:
         text = tokenizer.normalizer.normalize_str(text)
     if tokenizer.pre_tokenizer is None:
@@ -231,28 +235,33 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def plamo2_scores(scores: dict[str, float], cut: Callable[[str], list[str]]) -> dict[str, float]:
-    """`cut` gives the pieces that our tokenizer makes of a text."""
-    units = {piece: round(score / SCORE_STEP * UNITS_PER_STEP) for piece, score in scores.items()}
+    """Return unigram scores with which llama.cpp breaks ties as `cut`, which is our tokenizer, does.
+
+    Where `b|ier` and `bi|er` score the same, we take the longer last token and llama.cpp the longer first one. Our
+    scores lie on a grid, so there is room between its lines for nudges that decide such ties and change nothing else.
+    No nudge can help where both ways have the same tokens, as in a run of one character.
+    """
+    units = {token: round(score / SCORE_STEP * UNITS_PER_STEP) for token, score in scores.items()}
     ties = [(ours, theirs) for ours, theirs in _ties(units) if cut("".join(ours)) == list(ours)]
 
-    def total(pieces: Cut) -> int:
-        return sum(units[piece] for piece in pieces)
+    def total(tokens: TokenPair) -> int:
+        return sum(units[token] for token in tokens)
 
     # Two ties can pull against each other, as those of `ere` and `rer` do. The likelier text has the last word.
     ties.sort(key=lambda tie: total(tie[0]))
-    for ours, theirs in ties * ROUNDS:
+    for ours, theirs in ties * NUDGE_ROUNDS:
         if (lead := total(ours) - total(theirs)) <= 0:
-            rarest = min({*ours} ^ {*theirs}, key=lambda piece: (scores[piece], piece))  # it is in the fewest texts
+            rarest = min({*ours} ^ {*theirs}, key=lambda token: (scores[token], token))  # it is in the fewest texts
             units[rarest] += 1 - lead if rarest in ours else lead - 1
-    return {piece: score * UNIT for piece, score in units.items()}
+    return {token: score * SCORE_UNIT for token, score in units.items()}
 
 
-def _ties(scores: dict[str, int]) -> Iterator[tuple[Cut, Cut]]:
-    """Every `head|middle+tail` that scores the same as `head+middle|tail`, and has other pieces."""
+def _ties(scores: dict[str, int]) -> Iterator[tuple[TokenPair, TokenPair]]:
+    """Yield every `head|middle+tail` that scores the same as `head+middle|tail`, and has other tokens."""
     heads, tails = defaultdict(list), defaultdict(list)  # by the middle, and by what it adds to the score
-    for piece, score in scores.items():
-        for position in range(1, len(piece)):
-            left, right = piece[:position], piece[position:]
+    for token, score in scores.items():
+        for position in range(1, len(token)):
+            left, right = token[:position], token[position:]
             if left in scores:
                 heads[right, score - scores[left]].append(left)
             if right in scores:

@@ -88,7 +88,7 @@ def export_gguf(saved: SavedModel, out: Path, dtype: str, scores: Scores | None 
 
 
 def with_a_full_layer(model: GPT) -> GPT:
-    """llama.cpp aborts on a Gemma whose layers all slide, so that gets one more, which adds nothing."""
+    """Give a Gemma whose layers all slide one full layer that adds nothing, since llama.cpp aborts without it."""
     config, weights = model.config, model.state_dict()
     if config.family != "gemma3_text" or len(config.sliding_layers or ()) < config.n_layers:
         return model
@@ -123,7 +123,7 @@ def add_shape(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
 
 
 def add_weights(writer: gguf.GGUFWriter, model: GPT, dtype: str) -> list[str]:
-    """Returns a remark for each reason that kept matrices in a wider type than `dtype`."""
+    """Add the tensors, and return a remark for each reason that kept matrices in a wider type than `dtype`."""
     writer.add_file_type(FILE_TYPES[dtype])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     widened, head = Counter[str](), "token_embd.weight" if model.config.tie_embeddings else "output.weight"
@@ -142,7 +142,7 @@ def round_weights(model: GPT, dtype: str) -> None:
 
 
 def _storage(tensor: Tensor, dtype: str, is_head: bool) -> tuple[Storage, str]:
-    """With the reason, if the tensor does not fit the type that it would have."""
+    """Return the type that the tensor is stored in, and the reason if it does not fit the usual one."""
     storage = Storage[dtype.upper()] if tensor.ndim > 1 else Storage.F32
     if is_head and storage == Storage.Q4_0:
         storage = Storage.Q8_0  # its errors go straight into the logits. llama-quantize spares it too
@@ -159,8 +159,8 @@ def _tensors(model: GPT) -> dict[str, Tensor]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.gguf_name.upper()], config.n_layers)
     # Multipliers stay folded in, which makes a Granite a Llama. llama.cpp wants Gemma's norms as we hold them, too.
     tensors, weights, as_llama = {}, model.state_dict(), family.gguf_name == "llama"
-    for name, (piece,) in tensor_map(replace(config, family=None) if as_llama else config).items():
-        tensor, (layer, _, kind) = weights[piece.ours][piece.rows], name.rpartition(".")
+    for name, (part,) in tensor_map(replace(config, family=None) if as_llama else config).items():
+        tensor, (layer, _, kind) = weights[part.ours][part.rows], name.rpartition(".")
         if as_llama and layer.endswith(("q_proj", "k_proj")):  # there RoPE rotates neighbours, and here a head's halves
             tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         tensors[f"{names[layer]}.{kind}"] = tensor

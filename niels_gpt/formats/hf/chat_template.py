@@ -28,8 +28,8 @@ _PROBE_TEXTS = (
     "A long turn. " * 200,
     f"{THINK}\nLet me see.\n{END_THINK}\n\nYes",
 )
-# The fields of a ChatFormat that show in none of its affixes, and the values to try.
-_HABITS: dict[str, list[Any]] = {
+# These fields of a ChatFormat do not show in the text around the turns, so each of their values is tried.
+_OPTIONS: dict[str, list[Any]] = {
     "lead_in": ["", "\n"],
     "cuts_thoughts": [None, "\n", ""],
     "strip_content": [False, True, *(list(roles) for count in (1, 2) for roles in combinations(ROLES, count))],
@@ -53,11 +53,11 @@ _CHATS: list[list[Message]] = [
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 # llama-server sets these variables by itself. Under other names, they stay as they were in training.
-_RENAMED = {"date_string": "fixed_date", "enable_thinking": "fixed_thinking"}
+_SERVER_VARIABLES = {"date_string": "fixed_date", "enable_thinking": "fixed_thinking"}
 
 
 def read_template(template: str, tokenizer: Tokenizer, variables: dict[str, Any]) -> ChatFormat:
-    """The format that gives the template's prompt ids, or a TemplateError.
+    """Return the format that gives the template's prompt ids, or raise a TemplateError.
 
     `tokenizer` must read control tokens as such. Documents get the stop id on both sides.
     """
@@ -83,9 +83,9 @@ def read_template(template: str, tokenizer: Tokenizer, variables: dict[str, Any]
 
     encode = partial(encode_text, tokenizer)
     expected = [(chat, encode(text)) for chat, text in zip(probes, texts[len(samples) :], strict=True) if text]
-    habits: dict[str, Any] = _HABITS | {"system_within": ["first", "last"] if guess.system_within else [None]}
-    for values in product(*habits.values()):
-        candidate = replace(guess, **dict(zip(habits, values, strict=True)))
+    options: dict[str, Any] = _OPTIONS | {"system_within": ["first", "last"] if guess.system_within else [None]}
+    for values in product(*options.values()):
+        candidate = replace(guess, **dict(zip(options, values, strict=True)))
         if all(candidate.encode_prompt(chat, encode) == ids for chat, ids in expected):
             return replace(candidate, tools=read_tools(template, candidate, encode, variables))
     raise TemplateError("does not put the same text around every turn of a role, or alters what the turns say")
@@ -97,7 +97,7 @@ def _chat(system: str | None, turns: Sequence[str]) -> list[Message]:
 
 
 def _probe_chats() -> list[list[Message]]:
-    """Every probe text in every role, in short and long chats, with and without a system turn."""
+    """Return short and long chats, with and without a system turn, that put every probe text in every role."""
     rotations = [_PROBE_TEXTS[shift:] + _PROBE_TEXTS[:shift] for shift in range(len(_PROBE_TEXTS))]
     return [
         _chat(system, (texts * 3)[:length]) for texts in rotations for system in (None, texts[-1]) for length in (1, 15)
@@ -105,7 +105,7 @@ def _probe_chats() -> list[list[Message]]:
 
 
 def _gaps(text: str, messages: list[Message]) -> list[str]:
-    """What the template wrote before, between and after the turns."""
+    """Return the text that the template wrote before, between and after the turns."""
     gaps = []
     for message in messages:
         gap, found, text = text.partition(message["content"])
@@ -123,7 +123,7 @@ def _atoms(text: str, controls: dict[str, int]) -> Atoms:
 def _guess(
     gaps: list[Atoms], after_question: Atoms, after_answer: Atoms, around_system: list[Atoms], ordinary: dict[int, str]
 ) -> ChatFormat:
-    """`gaps` surround the user, assistant and user turn of a prompt.
+    """Guess the format from the `gaps` around the user, assistant and user turn of a prompt.
 
     A gap is one role's end and the next one's beginning. How chats end tells where to divide it.
     `ordinary` are added tokens that text may hold, such as `<tool_call>`.
@@ -186,7 +186,7 @@ def _joined(atoms: Atoms) -> list[Part]:
 
 
 def read_tools(template: str, chat: ChatFormat, encode: Encode, variables: dict[str, Any]) -> ToolFormat | None:
-    """None unless the template follows the Hermes convention, and this gives its ids."""
+    """Return how the template writes tools, or None unless the Hermes convention gives exactly its ids."""
     if CALL not in template:
         return None
     contexts = [
@@ -202,19 +202,19 @@ def read_tools(template: str, chat: ChatFormat, encode: Encode, variables: dict[
         before, _, after = longer.removesuffix(usual).partition("".join(f"\n{as_json(tool)}" for tool in _TOOLS))
         expected = [(messages, encode(text)) for messages, text in zip(_CHATS, texts, strict=True)]
         for lead, keeps in product(("", "\n"), (True, False)):
-            way = ToolFormat(before=before[2:], after=after, before_results=lead, keeps_default_system=keeps)
-            encode_prompt = replace(chat, tools=way).encode_prompt
+            tool_format = ToolFormat(before=before[2:], after=after, before_results=lead, keeps_default_system=keeps)
+            encode_prompt = replace(chat, tools=tool_format).encode_prompt
             if all(
                 encode_prompt([*turns[:-1], turns[-1] | {"tools": _TOOLS}], encode) == ids for turns, ids in expected
             ):
-                return way
+                return tool_format
     return None
 
 
 def own_template(template: str, variables: dict[str, Any], chat: ChatFormat, end_ids: list[int]) -> OwnTemplate | None:
-    """None unless `template` takes tools and `chat`, which was read from it with `variables`, does not.
+    """Return `template` for later exports, if it takes tools and `chat`, which was read from it, does not.
 
-    The variables and the date are written into it, so that plain chats get the prompts of `chat` wherever it runs.
+    `variables` and the date are written into it, so that plain chats get the prompts of `chat` wherever it runs.
     """
     if chat.tools or not re.search(r"\btools\b", template):
         return None
@@ -225,6 +225,6 @@ def own_template(template: str, variables: dict[str, Any], chat: ChatFormat, end
         assignment = f"{{% set {name} = {literal} %}}\n"
         if name.isidentifier() and name in jinja and assignment not in jinja:
             jinja = assignment + jinja
-    for name, other in _RENAMED.items():
+    for name, other in _SERVER_VARIABLES.items():
         jinja = re.sub(rf"\b{name}\b", other, jinja)
     return OwnTemplate(jinja=jinja, default_system=chat.default_system, end_ids=sorted({chat.stop_id, *end_ids}))

@@ -29,7 +29,8 @@ from niels_gpt.runtime.errors import UserError, read_json_object
 from niels_gpt.runtime.model import GPT
 
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
-FULL_RATE_SIZE = 0.0025  # from this RMS over sqrt(width) on, weights bear the default rates. SmolLM2 has 0.008
+# Weights with at least this RMS over sqrt(width) bear the default learning rate. SmolLM2 has 0.008.
+FULL_LR_SIZE = 0.0025
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX, TOKEN_ROWS = "base_model.model.", "token_adapter.trainable_tokens_delta"
@@ -47,6 +48,8 @@ _PLAIN: dict[str, list[object]] = {
 
 
 class Adapter:
+    """The folder of a PEFT adapter. Anything but a plain LoRA is refused."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.values = folder, read_json_object(folder / ADAPTER_CONFIG)
         for key, harmless in _PLAIN.items():
@@ -54,7 +57,7 @@ class Adapter:
                 raise self._unsupported(f"{key} is {self.values[key]!r:.100}")
 
     def merge_into(self, weights: StoredWeights, tied: bool) -> None:
-        """`weights` have the names of Transformers. If `tied`, they gain a head only where it comes to differ."""
+        """Merge the adapter into weights of Transformers. `tied` ones gain a head only if it comes to differ."""
         found = map_weights(self.folder, [ADAPTER_WEIGHTS], None)
         stored = {_PEFT_WRAPPERS.sub("", name.removeprefix(PREFIX)): found[name] for name in found}
         stored = {name: stored[name] for name in stored if ".original_module." not in name}  # before it was trained
@@ -71,17 +74,17 @@ class Adapter:
             del weights[HEAD]
 
     def _merged(self, layer: str, weight: Tensor, stored: dict[str, Tensor]) -> Tensor:
-        """It takes the layer's tensors out of `stored`."""
+        """Return the layer's weight with its adapter merged in, whose tensors are taken out of `stored`."""
         if (rows := stored.pop(f"{layer}.{TOKEN_ROWS}", None)) is not None:
             ids = self.values["trainable_token_indices"]
             if isinstance(ids, dict):  # by layer; a tied head may follow the embedding
                 ids = next((ids[key] for key in ids if layer.endswith(key)), next(iter(ids.values())))
             return weight.float().index_copy(0, torch.tensor(ids), rows.float())
-        lookup = f"{layer}.lora_embedding_A" in stored  # its matrices are those of the transposed table
-        names = [f"{layer}.lora_embedding_{part}" if lookup else f"{layer}.lora_{part}.weight" for part in "AB"]
+        is_embedding = f"{layer}.lora_embedding_A" in stored  # its matrices are those of the transposed embedding
+        names = [f"{layer}.lora_embedding_{part}" if is_embedding else f"{layer}.lora_{part}.weight" for part in "AB"]
         if names[0] not in stored:
             return weight
-        (down, up), weight = (stored.pop(name).float() for name in names), weight.T if lookup else weight
+        (down, up), weight = (stored.pop(name).float() for name in names), weight.T if is_embedding else weight
         if weight.shape != (len(up), down.size(1)):
             raise UserError(f"{self.folder} does not fit the {layer} of its base. Check base_model_name_or_path.")
         usual, patterns = self.values["lora_alpha"], (self.values.get("alpha_pattern") or {}).items()
@@ -90,7 +93,7 @@ class Adapter:
         weight = weight.float().addmm(up, down, alpha=alpha / divisor)
         if (lengths := stored.pop(f"{layer}.lora_magnitude_vector", None)) is not None:  # DoRA
             weight *= (lengths / weight.norm(dim=1))[:, None]
-        return weight.T.contiguous() if lookup else weight
+        return weight.T.contiguous() if is_embedding else weight
 
     def _unsupported(self, what: str) -> UserError:
         return UserError(
@@ -102,21 +105,21 @@ class Adapter:
 def import_transformers(
     folder: ModelFolder, values: dict[str, Any], adapter: Adapter | None, thinking: bool | None
 ) -> SavedModel:
-    """`values` are those of `config.json`. All else is checked before the weights are fetched."""
+    """Open the model whose `config.json` holds `values`. All else is checked before the weights are fetched."""
     config = read_config(values, folder.path / "config.json")
     wanted = transformers_shapes(config)
     _check_memory(wanted, folder)
 
-    def holding(name: str) -> Path:
-        """An adapter's own file wins over its base's."""
+    def folder_with(name: str) -> Path:
+        """Return the folder to read a file from. An adapter's own file wins over its base's."""
         return adapter.folder if adapter and (adapter.folder / name).exists() else folder.path
 
-    end_ids = _end_ids(holding("generation_config.json"), values)
+    end_ids = _end_ids(folder_with("generation_config.json"), values)
     rows, kind = None if adapter else config.vocab_size, architecture_of(config).tokenizer_class
-    tokenizer, untrained_ids = import_tokenizer(holding("tokenizer_config.json"), end_ids, rows, kind, thinking)
+    tokenizer, untrained_ids = import_tokenizer(folder_with("tokenizer_config.json"), end_ids, rows, kind, thinking)
     if not adapter and not set(range(config.vocab_size, tokenizer.vocab_size)) <= set(untrained_ids):
         raise UserError(
-            f"{folder.path}: the tokenizer has {tokenizer.vocab_size} pieces and the model only {config.vocab_size}. "
+            f"{folder.path}: the tokenizer has {tokenizer.vocab_size} tokens and the model only {config.vocab_size}. "
             "Use the tokenizer that the model was trained with."
         )
 
@@ -129,7 +132,7 @@ def import_transformers(
     config = replace(config, vocab_size=len(weights[EMBEDDING]), tie_embeddings=HEAD not in weights)
     model = GPT.from_weights(config, from_transformers(weights, config), folder.path, own=True)
     base = folder.credit()
-    if padding := TokenizerConfig.read(holding("tokenizer_config.json")).pad_token:
+    if padding := TokenizerConfig.read(folder_with("tokenizer_config.json")).pad_token:
         base["pad_token"] = padding
     if 0 < (factor := _lr_factor(model)) < 1:
         base["lr_factor"] = factor
@@ -137,10 +140,10 @@ def import_transformers(
 
 
 def _lr_factor(model: GPT) -> float:
-    """An Adam step changes a layer by lr * sqrt(width) / RMS of its size, and families differ tenfold in that RMS."""
+    """Return the learning rate's factor for these weights. An Adam step changes a layer by lr * sqrt(width) / RMS."""
     matrices = [weight.detach() for weight in model.blocks.parameters() if weight.dim() == 2]
     size = median(weight.norm().item() / weight.numel() ** 0.5 for weight in matrices)
-    return float(f"{size / model.config.d_model**0.5 / FULL_RATE_SIZE:.2g}")
+    return float(f"{size / model.config.d_model**0.5 / FULL_LR_SIZE:.2g}")
 
 
 def stored_tensors(folder: ModelFolder, config: ModelConfig) -> StoredWeights:
@@ -187,8 +190,8 @@ def _check_shapes(weights: StoredWeights, wanted: dict[str, list[int]], folder: 
 
 
 def _add_rows(weights: StoredWeights, vocab_size: int) -> None:
-    """A new row is the mean of the others, so its logit is their mean and plain text hardly notices it."""
+    """Grow the embedding and the head by rows that are the mean of the others, which plain text hardly notices."""
     for name in weights.keys() & {EMBEDDING, HEAD}:
         if len(weights[name]) < vocab_size:
-            table = weights[name].float()
-            weights[name] = torch.cat([table, table.mean(dim=0).expand(vocab_size - len(table), -1)])
+            rows = weights[name].float()
+            weights[name] = torch.cat([rows, rows.mean(dim=0).expand(vocab_size - len(rows), -1)])

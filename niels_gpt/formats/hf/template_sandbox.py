@@ -1,4 +1,4 @@
-"""Rendering a stranger's chat template: in Jinja's sandbox, and in a process of its own with little time and memory.
+"""Renders a stranger's chat template: in Jinja's sandbox, and in a process of its own with little time and memory.
 
 That process runs this file as a script, which is why it imports nothing of the package.
 """
@@ -18,11 +18,11 @@ TODAY = datetime(2024, 7, 26)  # the date that Llama 3's templates fall back on
 
 
 class TemplateError(Exception):
-    """Its message completes the words "The template"."""
+    """A template that cannot be used. The message completes the words "The template"."""
 
 
 def render(template: str, contexts: list[dict[str, Any]]) -> list[str]:
-    """The template's text for each set of variables. It is empty where the template rejects a system turn."""
+    """Render the template with each set of variables. The text is empty where it rejects a system turn."""
     command, request = [sys.executable, "-P", __file__], json.dumps([template, contexts]).encode()
     with suppress(subprocess.TimeoutExpired):
         done = subprocess.run(command, input=request, capture_output=True, timeout=MAX_WALL_SECONDS)
@@ -34,7 +34,7 @@ def render(template: str, contexts: list[dict[str, Any]]) -> list[str]:
 
 
 def _render_here(template: str, contexts: list[dict[str, Any]]) -> list[str]:
-    """As Transformers does, but with a clock that stands: a template must give the same prompt every day."""
+    """Render as Transformers does, but with a fixed date: a template must give the same prompt every day."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     # `{% generation %}` marks the assistant's text and adds nothing to it, like an empty `{% with %}`.

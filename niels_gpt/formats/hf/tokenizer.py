@@ -48,6 +48,8 @@ _LOOKS_SPECIAL = re.compile(r"<[|｜].+[|｜]>")  # as DeepSeek's tool markers d
 
 
 class TokenizerConfig(BaseModel):
+    """What a Transformers folder says about its tokenizer outside `tokenizer.json`."""
+
     tokenizer_class: str | None = None
     auto_map: Any = None
     legacy: bool | None = None
@@ -77,7 +79,7 @@ class TokenizerConfig(BaseModel):
             raise UserError(f"{files[1]}: {first['loc'][0]} is not valid ({first['msg']}). Mend it.") from None
 
     def named_tokens(self) -> dict[str, str]:
-        """The tokens that a template knows by name."""
+        """Return the tokens that a template knows by name, such as `bos_token`."""
         named = self.model_dump(include=set(_NAMES), exclude_none=True)
         return named | self.extra_special_tokens if isinstance(self.extra_special_tokens, dict) else named
 
@@ -87,7 +89,7 @@ class TokenizerConfig(BaseModel):
 
 
 def _chat_template(folder: Path, stated: Any) -> Any:
-    """The default template. Where there is another for chats with tools, one that chooses as Transformers does."""
+    """Return the default template. If there is another for tools, return one that chooses as Transformers does."""
     if (folder / TEMPLATE_FILE).is_file():
         files = {"default": folder / TEMPLATE_FILE, "tool_use": folder / TOOL_TEMPLATE_FILE}
         named = {name: file.read_text("utf-8") for name, file in files.items() if file.is_file()}
@@ -105,7 +107,7 @@ def _chat_template(folder: Path, stated: Any) -> Any:
 def import_tokenizer(
     folder: Path, end_ids: list[int], rows: int | None, default_class: str | None, enable_thinking: bool | None
 ) -> tuple[TextTokenizer, list[int]]:
-    """The tokenizer, and the control ids whose role is new to the model.
+    """Return the tokenizer, and the control ids whose role is new to the model.
 
     `end_ids` are where the model stops, and `rows` how many ids it has, if that is settled.
     """
@@ -120,7 +122,7 @@ def import_tokenizer(
         log(f"The model has no row for {', '.join(beyond.values()):.100}, so that is read as plain text.")
         tokenizer = _demoted(tokenizer, dropped=beyond)  # Gemma 3's small models list a token for images
     ours = has_sentinels(tokenizer, folder / "tokenizer.json")
-    # A config that was left at Transformers' default stops at id 2, even where that is a piece of text.
+    # A config that was left at Transformers' default stops at id 2, even where that is an ordinary token.
     added = tokenizer.get_added_tokens_decoder()
     eos = [token for token in _ids(tokenizer, [config.eos_token]) if token in added]
     end_ids = [token for token in end_ids if token in added] or eos
@@ -137,7 +139,7 @@ def import_tokenizer(
     special = _special_ids(tokenizer)
     end = next((token for token in _ids(tokenizer, DOCUMENT_ENDS) if token in special), [*end_ids, chat.stop_id][0])
     start = next((token for token in _ids(tokenizer, [config.bos_token]) if token not in markers), end)
-    # The format's own tokens stay text in a message. Any other, such as one that a user added, is an ordinary piece.
+    # The format's own tokens stay text in a message. Any other, such as one that a user added, is an ordinary token.
     named = [*config.named_tokens().values(), *DOCUMENT_ENDS]
     spellings = {token: str(tokenizer.id_to_token(token)) for token in special}
     own = [token for token, text in spellings.items() if text in named or text in (config.chat_template or "")]
@@ -162,9 +164,9 @@ def read_tokenizer_file(path: Path) -> Tokenizer:
 
 
 def keeping_text_as_text(tokenizer: Tokenizer, chat: ChatFormat, origin: object) -> TextTokenizer:
-    """The tokenizer for caches and bundles, in which no text spells a control id."""
+    """Return the tokenizer for caches and bundles, in which no text encodes to a control id."""
     spellings = {token: str(tokenizer.id_to_token(token)) for token in chat.control_ids}
-    if not isinstance(tokenizer.model, models.BPE):  # BPE reaches a piece by merges, and the others by its spelling
+    if not isinstance(tokenizer.model, models.BPE):  # BPE reaches a token by merges, and the others by its spelling
         _cut_inside(tokenizer, spellings.values())
     imported = TextTokenizer(tokenizer.to_str(), chat, origin=origin)
     unknown = imported.encode(_UNKNOWN_CHARACTER)
@@ -185,7 +187,7 @@ def _cut_inside(tokenizer: Tokenizer, spellings: Iterable[str]) -> None:
 
 
 def _apply_llama_settings(tokenizer: Tokenizer, config: TokenizerConfig) -> None:
-    """Where a LlamaTokenizer prepends a space is settled by its config. Its `tokenizer.json` is often out of date."""
+    """Let a LlamaTokenizer's config decide where a space is prepended. Its `tokenizer.json` is often out of date."""
     sentencepiece = isinstance(tokenizer.model, models.BPE) and tokenizer.model.byte_fallback
     if config.tokenizer_class not in ("LlamaTokenizer", "LlamaTokenizerFast") or not sentencepiece:
         return
@@ -244,7 +246,7 @@ def _special_ids(tokenizer: Tokenizer) -> list[int]:
 
 
 def _demoted(tokenizer: Tokenizer, ordinary: Collection[int] = (), dropped: Collection[int] = ()) -> Tokenizer:
-    """The library has no call that takes an added token away, or its special flag."""
+    """Rebuild the tokenizer without the `dropped` added tokens, and with the `ordinary` ones no longer special."""
     if not (ordinary or dropped):
         return tokenizer
     values = json.loads(tokenizer.to_str())
@@ -254,7 +256,7 @@ def _demoted(tokenizer: Tokenizer, ordinary: Collection[int] = (), dropped: Coll
 
 
 def _make_special(tokenizer: Tokenizer, spellings: Iterable[str]) -> None:
-    """Only special tokens stay text when a user types them. One that the tokenizer lacks gets the next id."""
+    """Flag these tokens as special, so that they stay text when a user types them. A new one gets the next id."""
     added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
     tokens = [added.get(spelling) or AddedToken(spelling, normalized=False) for spelling in spellings]
     for token in tokens:

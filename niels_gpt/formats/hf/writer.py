@@ -15,9 +15,8 @@ from niels_gpt.formats.architectures import write_config
 from niels_gpt.formats.folder import check_replaceable, replacing, write_sums
 from niels_gpt.formats.hf.reader import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, TOKEN_ROWS, stored_tensors
 from niels_gpt.formats.hf.tokenizer import TEMPLATE_FILE
-from niels_gpt.formats.load import find_folder
 from niels_gpt.formats.model_card import has_learned_to_answer, model_card
-from niels_gpt.formats.model_folder import HUB_ID
+from niels_gpt.formats.model_folder import HUB_ID, find_folder
 from niels_gpt.formats.string_templates import jinja_template, template_tokenizer
 from niels_gpt.formats.weights import EMBEDDING, HEAD, tensor_map, to_transformers, write_weights
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, settings_of
@@ -29,7 +28,7 @@ from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
 
 TORCH_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-# What the tests load exports with. Without a version of 5 or more, 4.57 urges a "fix" of the tokenizer's regex.
+# The tests load exports with this. Without a version of 5 or more, 4.57 urges a "fix" of the tokenizer's regex.
 TRANSFORMERS_VERSION = "5.27.1"
 
 _USAGE = """\
@@ -101,13 +100,13 @@ def write_model(saved: SavedModel, folder: Path, dtype: str = "f32") -> None:
 def round_weights(model: GPT, dtype: str) -> None:
     """Round the weights in place as a file of `dtype` does, which holds Granite's and Gemma's without multipliers."""
     weights = model.state_dict()
-    for pieces in tensor_map(model.config).values():
-        for piece in pieces:
-            piece.store(weights[piece.ours], piece.undone(weights[piece.ours]).to(TORCH_DTYPES[dtype]))
+    for parts in tensor_map(model.config).values():
+        for part in parts:
+            part.copy_from_theirs(weights[part.ours], part.to_theirs(weights[part.ours]).to(TORCH_DTYPES[dtype]))
 
 
 def write_tokenizer(saved: SavedModel, folder: Path) -> None:
-    """With the chat template, and where generation stops."""
+    """Write the tokenizer, the chat template and the generation config."""
     tokenizer = template_tokenizer(saved.tokenizer)
     files = {
         "generation_config.json": json_bytes(_generation_config(saved)),
@@ -141,19 +140,19 @@ def _generation_config(saved: SavedModel) -> dict[str, Any]:
 
 
 def _pad_id(saved: SavedModel) -> int:
-    """The model's own, but never the stop id: the usual collators take no loss on whatever pads."""
-    chat, pieces = saved.tokenizer.chat_format, saved.tokenizer.runtime
-    own = pieces.token_to_id(saved.base["pad_token"]) if saved.base and "pad_token" in saved.base else None
+    """Return the model's own padding id or a free one. If the stop id padded, collators would take no loss on it."""
+    chat, tokenizer = saved.tokenizer.chat_format, saved.tokenizer.runtime
+    own = tokenizer.token_to_id(saved.base["pad_token"]) if saved.base and "pad_token" in saved.base else None
     if own not in (None, chat.stop_id):
         return own
     written = [*chat.start, *(part for side in (chat.before, chat.after) for parts in side.values() for part in parts)]
     free = [token for token in chat.control_ids if token not in (*written, _end_id(saved))]
-    named = [token for token in free if "pad" in str(pieces.id_to_token(token)).lower()]
+    named = [token for token in free if "pad" in str(tokenizer.id_to_token(token)).lower()]
     return [*named, *free, chat.document_end][0]
 
 
 def _end_id(saved: SavedModel) -> int:
-    """A base model stops where a document ends. From that, an import sees that it has yet to learn its template."""
+    """Return where generation stops. A base model stops at a document's end, which tells an import what it is."""
     chat = saved.tokenizer.chat_format
     return chat.stop_id if has_learned_to_answer(saved) else chat.document_end
 
@@ -187,7 +186,7 @@ def _front_matter(saved: SavedModel) -> dict[str, Any]:
 
 
 def export_adapter(saved: SavedModel, path: Path, out: Path, scores: Scores | None, run: Run | None) -> None:
-    """`saved` is the model of the checkpoint at `path`, with the adapters merged in."""
+    """Export the LoRA adapters of the checkpoint at `path`. `saved` is its model, with the adapters merged in."""
     check_replaceable(out, "a PEFT export", {ADAPTER_CONFIG, ADAPTER_WEIGHTS})
     checkpoint = read_checkpoint(path) if path.is_file() else {"state_dict": {}}
     state = {name.removeprefix("model."): tensor for name, tensor in checkpoint["state_dict"].items()}
@@ -198,15 +197,15 @@ def export_adapter(saved: SavedModel, path: Path, out: Path, scores: Scores | No
 
     # Q, K and V share their A, and each gets its rows of B. Two layers that Transformers stacks need twice the rank.
     tensors, ranks, names = {}, {}, tensor_map(config)
-    for theirs, pieces in names.items():
-        if (ours := [piece.ours.removesuffix(".weight") for piece in pieces])[0] in layers:
-            ups = [piece.undone(state[f"{layer}.lora_b"]) for layer, piece in zip(ours, pieces, strict=True)]
+    for theirs, parts in names.items():
+        if (ours := [part.ours.removesuffix(".weight") for part in parts])[0] in layers:
+            ups = [part.to_theirs(state[f"{layer}.lora_b"]) for layer, part in zip(ours, parts, strict=True)]
             down = tensors[theirs.replace("weight", "lora_A.weight")] = torch.cat([state[f"{n}.lora_a"] for n in ours])
             tensors[theirs.replace("weight", "lora_B.weight")] = torch.block_diag(*ups)
             ranks[theirs.split(".")[-2]] = len(down)
-    tables = {name: names[name][0] for name in (EMBEDDING, HEAD) if ids and name in names}
+    embeddings = {name: names[name][0] for name in (EMBEDDING, HEAD) if ids and name in names}
     tensors |= {
-        name.replace("weight", TOKEN_ROWS): piece.undone(merged[piece.ours][ids]) for name, piece in tables.items()
+        name.replace("weight", TOKEN_ROWS): part.to_theirs(merged[part.ours][ids]) for name, part in embeddings.items()
     }
 
     frozen = merged | {f"{layer}.weight": state[f"{layer}.weight"] for layer in layers}
@@ -221,7 +220,7 @@ def export_adapter(saved: SavedModel, path: Path, out: Path, scores: Scores | No
         "lora_alpha": rank,
         "target_modules": sorted(ranks),
         **({"rank_pattern": larger, "alpha_pattern": larger} if larger else {}),
-        **({"trainable_token_indices": {name.split(".")[-2]: ids for name in tables}} if tables else {}),
+        **({"trainable_token_indices": {name.split(".")[-2]: ids for name in embeddings}} if embeddings else {}),
     }
     with replacing(out, run) as folder:
         (folder / ADAPTER_CONFIG).write_bytes(json_bytes(values))
@@ -236,7 +235,7 @@ def export_adapter(saved: SavedModel, path: Path, out: Path, scores: Scores | No
 
 
 def _named_base(saved: SavedModel, init: str | None, frozen: dict[str, Tensor]) -> str | None:
-    """`init`, if it is a Transformers model that holds the `frozen` weights, apart from the rows that were trained."""
+    """Return `init` if it is a Transformers model that holds the `frozen` weights, apart from the trained rows."""
     if not init or not saved.base or len(saved.stages) > 1:
         return None
     try:
@@ -248,7 +247,7 @@ def _named_base(saved: SavedModel, init: str | None, frozen: dict[str, Tensor]) 
     def is_same(name: str) -> bool:
         ours, theirs = frozen[name], stored[name]
         if name in (EMBEDDING, HEAD):
-            ours, theirs = (table[~torch.isin(torch.arange(len(table)), trained)] for table in (ours, theirs))
+            ours, theirs = (weight[~torch.isin(torch.arange(len(weight)), trained)] for weight in (ours, theirs))
         return torch.allclose(ours.float(), theirs.float(), rtol=1e-6, atol=1e-6)  # folding in and out rounds
 
     trained = torch.tensor(saved.untrained_ids)
