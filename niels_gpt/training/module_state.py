@@ -172,9 +172,8 @@ class StatefulModule(LightningModule):
             "caches": datamodule.record,
             "data": datamodule.data.table,
         }
-        return self.settings.model_dump() | {
-            RECORD_KEY: StageRecord.model_validate(record).model_dump(exclude_unset=True)
-        }
+        checked = StageRecord.model_validate(record).model_dump(exclude_unset=True)
+        return self.settings.model_dump() | {RECORD_KEY: checked}
 
 
 def _set_loop_counters(trainer: Trainer, step: int) -> None:

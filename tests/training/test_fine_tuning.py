@@ -95,8 +95,8 @@ def test_lora_trains_adapters_and_new_control_rows_and_is_merged_exactly(tmp_pat
 def test_a_model_that_got_worse_is_not_exported_in_silence_and_another_can_take_its_place(tmp_path, chat_file):
     log = fine_tune(
         tmp_path, save_model(tmp_path / "base"), chat_file, "--steps", 3, *sets({"sft.lr": 0.8, "sft.replay": 0})
-    ).err
-    assert "never fell" in log
+    ).out
+    assert "The start was better" in log
     flags = "--run-dir", tmp_path / "run", "--out", tmp_path / "out", "--format", "transformers"
     assert "The start was better" in command("export", *flags, code=2).err
     other = save_model(tmp_path / "other", tokenizer=byte_level([*CHATML_TOKENS, "<|extra|>"]))
