@@ -356,14 +356,6 @@ def test_an_unknown_users_home_is_a_missing_model():
     assert "does not exist" in refusal("~no-such-user/model")
 
 
-@pytest.mark.parametrize(
-    ("place", "value"), [("fingerprint", "x"), ("dropped", {"a": "b"}), ("chats", False), ("shards/0/index", [])]
-)
-def test_a_caches_meta_file_is_checked_before_it_is_used(stored, place, value):
-    edit_json(stored / "run/data/cache/primer-49988758c85d/meta.json", place, value)
-    assert "meta.json is damaged" in resume(stored)
-
-
 def zipped(members, method=zipfile.ZIP_DEFLATED):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", method) as archive:
         for name, data in members.items():

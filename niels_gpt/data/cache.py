@@ -1,8 +1,23 @@
-"""Writes and reads token caches."""
+"""Turns a source into shards of token ids on disk, and reads them back.
+
+The way from text to a batch, with the file that takes each step:
+
+    sources/read.py   reads files or a download as records, each a document or a chat
+    corpus.py         removes duplicates and sorts the records by hash, so that file names and formats do not matter
+    encoder.py        tokenizes each record
+    cache.py          writes the ids as shards (`ensure_cache`), and memory-maps them for training (`Cache`)
+    stage_data.py     holds out validation data, mixes the sources, and draws each step's sequences from the caches
+
+A cache is a folder. Its shards are numbered from 00000, and no document spans two of them.
+
+    00000.bin    the token ids of its documents, one after another
+    00000.idx    an `INDEX` entry for each document, whose lengths tell where each one starts
+    00000.mask   only for chats: a byte for each token, which is 1 if the loss counts that token
+    meta.json    the size and hash of each file. It is written last, so a half-built cache is never used
+"""
 
 import hashlib
 import json
-import re
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -21,36 +36,27 @@ from niels_gpt.runtime.bundle import sha256_file
 from niels_gpt.runtime.errors import UserError, check_format_version, read_json_object
 
 FORMAT_VERSION = 1
-META_FILE = "meta.json"
-_HASH = re.compile("[0-9a-f]{64}")
+META_FILE, PROGRESS_FILE = "meta.json", "progress.json"
 
-# One row for each document or chat. `text_tokens` and `bytes` count what is scored, without control ids.
 INDEX = np.dtype(
-    [(name, "<u8") for name in ("hash", "whole", "group")]
-    + [(name, "<u4") for name in ("tokens", "text_tokens", "bytes")]
+    [
+        ("hash", "<u8"),  # of the document's text
+        ("whole", "<u8"),  # the hash of the longer document that it was cut from, or else its own
+        ("group", "<u8"),  # documents of one group all train or all validate
+        ("tokens", "<u4"),  # its length in the shard
+        ("text_tokens", "<u4"),  # the tokens that are scored: no control tokens, and of a chat only the answers
+        ("bytes", "<u4"),  # the UTF-8 length of those tokens, for bits per byte
+    ]
 )
-
-PROGRESS_FILE = "progress.json"
-
-
-def shard_file(folder: Path, shard: int, suffix: str) -> Path:
-    """`.bin` holds the ids, `.idx` the index and, for chats, `.mask` one byte for each id: 1 if supervised."""
-    return folder / f"{shard:05}{suffix}"
-
-
-def file_problem(path: Path, expected: dict[str, object]) -> str | None:
-    if not path.is_file():
-        return "is missing"
-    if path.stat().st_size != expected["bytes"]:
-        return f"is truncated or altered: it has {path.stat().st_size} bytes instead of {expected['bytes']!r:.40}"
-    return "was altered: its hash differs" if sha256_file(path) != expected["sha256"] else None
 
 
 class Cache:
+    """The token ids of one source, by document. Opening it checks each file's hash; reading it uses memory maps."""
+
     def __init__(self, folder: Path, tokenizer: TextTokenizer) -> None:
         self.folder = folder
         self._dtype = token_dtype(tokenizer.vocab_size)
-        self._mapped = lru_cache(maxsize=64)(self._map)  # each map keeps a file open
+        self._mapped = lru_cache(maxsize=64)(self._map)  # Each map keeps a file open.
         if not (folder / META_FILE).exists():
             raise UserError(f"The cache {folder} is missing. Put it back, or start anew with --restart.")
         try:
@@ -64,33 +70,23 @@ class Cache:
         check_format_version(meta.get("format_version"), FORMAT_VERSION, self.folder / META_FILE)
         if meta["tokenizer_sha256"] != tokenizer.sha256:
             raise UserError(f"The cache {self.folder} was made by another tokenizer")
-        self.fingerprint: str = meta["fingerprint"]
+        _verify_shards(self.folder, meta["shards"])
+        self.fingerprint: str = meta["fingerprint"]  # It identifies the text.
+        self.sha256 = sha256_file(self.folder / META_FILE)  # It identifies the cache, since meta.json hashes the rest.
         self.dropped: dict[str, int] = meta["dropped"]
-        if not _HASH.fullmatch(self.fingerprint) or not all(type(count) is int for count in self.dropped.values()):
-            raise ValueError("not what a build writes")
-        self.sha256 = sha256_file(self.folder / META_FILE)
-        indexes = [np.empty(0, INDEX)]
-        for number, shard in enumerate(meta["shards"]):
-            files = {".bin": shard, ".idx": shard["index"]} | ({".mask": shard["mask"]} if meta["chats"] else {})
-            for suffix, expected in files.items():
-                if problem := file_problem(shard_file(self.folder, number, suffix), expected):
-                    raise UserError(f"The shard {shard_file(self.folder, number, suffix)} {problem}")
-            indexes.append(np.fromfile(shard_file(self.folder, number, ".idx"), INDEX))
-            tokens = int(indexes[-1]["tokens"].sum())
-            sizes = {".bin": tokens * self._dtype.itemsize, ".idx": indexes[-1].nbytes, ".mask": tokens}
-            has_mask = shard_file(self.folder, number, ".mask").exists()
-            if has_mask != meta["chats"] or any(files[suffix]["bytes"] != sizes[suffix] for suffix in files):
-                raise ValueError("the files of a shard do not belong together")
-        self.index = np.concatenate(indexes)
+        indexes = [np.fromfile(_shard_file(self.folder, shard, ".idx"), INDEX) for shard in range(len(meta["shards"]))]
+        self.index = np.concatenate([np.empty(0, INDEX), *indexes])
         if len(self.index) != meta["documents"]:
             raise ValueError("shards are missing from the list")
-        self._first_documents = np.cumsum([len(index) for index in indexes])
-        self._starts = np.concatenate([[0], np.cumsum(self.index["tokens"], dtype=np.int64)])
+        self._first_documents = np.cumsum([0, *map(len, indexes)])  # of each shard
+        self._offsets = np.concatenate([[0], np.cumsum(self.index["tokens"], dtype=np.int64)])  # of each document
 
     def ids(self, document: int) -> np.ndarray:
+        """Return the token ids of the document at this position in `index`."""
         return self._slice(document, ".bin")
 
     def mask(self, document: int) -> np.ndarray:
+        """Return which of a chat's tokens are supervised."""
         return self._slice(document, ".mask")
 
     def close(self) -> None:
@@ -99,74 +95,38 @@ class Cache:
 
     def _slice(self, document: int, suffix: str) -> np.ndarray:
         shard = int(np.searchsorted(self._first_documents, document, side="right")) - 1
-        start, stop = self._starts[document : document + 2] - self._starts[self._first_documents[shard]]
+        shard_offset = self._offsets[self._first_documents[shard]]
+        start, stop = self._offsets[document : document + 2] - shard_offset
         return self._mapped(shard, suffix)[start:stop]
 
     def _map(self, shard: int, suffix: str) -> np.ndarray:
-        return np.memmap(shard_file(self.folder, shard, suffix), self._dtype if suffix == ".bin" else bool, mode="r")
-
-
-@dataclass
-class _Shard:
-    ids: bytearray = field(default_factory=bytearray)
-    mask: bytearray = field(default_factory=bytearray)
-    index: list[tuple[int, ...]] = field(default_factory=list)
-
-    def write(self, folder: Path, number: int) -> dict[str, Any]:
-        def described(suffix: str, data: bytes | bytearray) -> dict[str, Any]:
-            path = shard_file(folder, number, suffix)
-            write_bytes(path, data)
-            return {"file": path.name, "bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-
-        entry = described(".bin", self.ids) | {"index": described(".idx", np.array(self.index, INDEX).tobytes())}
-        return entry | ({"mask": described(".mask", self.mask)} if self.mask else {})
+        return np.memmap(_shard_file(self.folder, shard, suffix), self._dtype if suffix == ".bin" else bool, mode="r")
 
 
 def ensure_cache(
     caches: Path, name: str, corpus: Corpus, encoder: Encoder, shard_tokens: int, began_with: str = ""
 ) -> Cache:
-    """The cache of this content, built unless it exists. Its name holds a hash of all that decides its bytes.
+    """Return the cache of a corpus, in a folder under `caches`. It is built unless it exists.
 
     `began_with` is the name of the cache that a resumed stage had.
     """
-    tokenizer = encoder.tokenizer
-    made_from = [FORMAT_VERSION, corpus.fingerprint, tokenizer.sha256, tokenizer.sentinels]
-    made_from += [tokenizer.chat_format.to_dict(), encoder.skip_sentinels, encoder.chat_limit, shard_tokens]
-    made_from += ["last turn only"] * encoder.last_turn_only
-    # A stage that began under an earlier release keeps the cache that it had then.
-    begun, groups = began_with.rpartition("-")[2], corpus.entries["group"]
-    if begun == _digest(made_from)[:12]:
-        encoder = replace(encoder, continues_chats=False)
-    elif encoder.chat_limit and _has_long_chats(corpus, encoder):
-        made_from.append("long chats go on")
-    if corpus.holds_chats and begun == _digest(made_from)[:12]:
-        groups = corpus.exact_groups()
-    elif corpus.holds_chats:
-        made_from.append("near duplicates are grouped")
-    folder = caches / f"{name}-{_digest(made_from)[:12]}"
+    key, encoder, groups = _cache_key(corpus, encoder, shard_tokens, began_with.rpartition("-")[2])
+    folder = caches / f"{name}-{key}"
     if not (folder / META_FILE).exists():
         _build(folder, name, corpus, groups, encoder, shard_tokens)
     (folder / PROGRESS_FILE).unlink(missing_ok=True)
-    cache = Cache(folder, tokenizer)
+    cache = Cache(folder, encoder.tokenizer)
     if cache.fingerprint != corpus.fingerprint:
         raise UserError(f"The cache {folder} was made from other content. Delete it to build it again.")
     write_drop_report(folder, corpus, cache.index, cache.dropped)
-    # The preview saw only a source's first file.
+    # The preview before training saw only the source's first file.
     if len(lines := corpus.dropped.understood_lines()) > 1 or any(line.startswith("encoding") for line in lines):
         log("\n  ".join([f"Source {name} was read with:", *lines]))
     return cache
 
 
-def _has_long_chats(corpus: Corpus, encoder: Encoder) -> bool:
-    longest_first = corpus.contents(corpus.entries[np.argsort(corpus.entries["bytes"])[::-1]])
-    return any(isinstance(chat, list) and encoder.needs_more_rows(chat) for chat, _ in longest_first)
-
-
-def _digest(values: Any) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
-
-
 def _build(folder: Path, name: str, corpus: Corpus, groups: np.ndarray, encoder: Encoder, shard_tokens: int) -> None:
+    """Tokenize the corpus in order, and write a shard whenever `shard_tokens` tokens have come together."""
     folder.mkdir(parents=True, exist_ok=True)
     done, shards, dropped = _earlier_progress(folder)
     log(f"Tokenizing {name}" + (f", resuming after shard {len(shards)}" if shards else ""))
@@ -174,17 +134,16 @@ def _build(folder: Path, name: str, corpus: Corpus, groups: np.ndarray, encoder:
     hashes, wholes, sizes = (corpus.entries[key] for key in ("hash", "whole", "bytes"))
     with progress(f"tokenizing {name}") as update:
         for at, encoded in enumerate(encoder.encode(name, corpus.contents(corpus.entries[done:])), done):
-            if encoded.notes:
-                dropped.update(encoded.notes)
-            for row in encoded.rows:
-                shard.ids += row.ids
-                shard.mask += row.mask
-                counts = len(row.ids) // dtype.itemsize, row.text_tokens, row.answer_bytes or sizes[at]
-                shard.index.append((row.new_hash or hashes[at], wholes[at], groups[at], *counts))
+            if encoded.dropped:
+                dropped.update(encoded.dropped)
+            for document in encoded.documents:  # There is one, unless a chat is longer than the context.
+                shard.ids += document.ids
+                shard.mask += document.mask
+                lengths = len(document.ids) // dtype.itemsize, document.text_tokens, document.answer_bytes or sizes[at]
+                shard.index.append((document.new_hash or hashes[at], wholes[at], groups[at], *lengths))
             if len(shard.ids) >= shard_tokens * dtype.itemsize:
                 shards.append(shard.write(folder, len(shards)))
-                state = {"done": at + 1, "shards": shards, "dropped": dropped}
-                write_json(folder / PROGRESS_FILE, state | {"sha256": _digest(state)})
+                write_json(folder / PROGRESS_FILE, {"done": at + 1, "shards": shards, "dropped": dropped})
                 shard = _Shard()
             if at % (total // 200 + 1) == 0:
                 update(at / total, f"{at:,} of {total:,}")
@@ -204,15 +163,74 @@ def _build(folder: Path, name: str, corpus: Corpus, groups: np.ndarray, encoder:
     write_json(folder / META_FILE, meta)
 
 
+@dataclass
+class _Shard:
+    """The shard that is being filled, in memory."""
+
+    ids: bytearray = field(default_factory=bytearray)
+    mask: bytearray = field(default_factory=bytearray)
+    index: list[tuple[int, ...]] = field(default_factory=list)
+
+    def write(self, folder: Path, number: int) -> dict[str, Any]:
+        """Write the shard's files, and return its entry for `meta.json`."""
+
+        def write_file(suffix: str, data: bytes | bytearray) -> dict[str, Any]:
+            path = _shard_file(folder, number, suffix)
+            write_bytes(path, data)
+            return {"file": path.name, "bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+        entry = write_file(".bin", self.ids) | {"index": write_file(".idx", np.array(self.index, INDEX).tobytes())}
+        return entry | ({"mask": write_file(".mask", self.mask)} if self.mask else {})
+
+
+def _shard_file(folder: Path, shard: int, suffix: str) -> Path:
+    return folder / f"{shard:05}{suffix}"
+
+
+def _verify_shards(folder: Path, shards: list[dict[str, Any]]) -> None:
+    """Refuse a file that is missing, or differs from its shard's entry in `meta.json`."""
+    for number, shard in enumerate(shards):
+        files = {".bin": shard, ".idx": shard["index"]} | ({".mask": shard["mask"]} if "mask" in shard else {})
+        for suffix, expected in files.items():
+            if not (path := _shard_file(folder, number, suffix)).is_file():
+                raise UserError(f"The shard {path} is missing")
+            if (size := path.stat().st_size) != expected["bytes"]:
+                raise UserError(f"The shard {path} is truncated or altered: it has {size} of {expected['bytes']} bytes")
+            if sha256_file(path) != expected["sha256"]:
+                raise UserError(f"The shard {path} was altered: its hash differs")
+
+
 def _earlier_progress(folder: Path) -> tuple[int, list[dict[str, Any]], Dropped]:
-    """Where an interrupted build got to. If what it left cannot be trusted, the build starts over."""
+    """Return how many records an interrupted build has done, its shards, and what it dropped."""
     try:
         state = read_json_object(folder / PROGRESS_FILE)
-        if state.pop("sha256") != _digest(state):
-            raise ValueError("altered")
-        files = [file for shard in state["shards"] for file in (shard, shard["index"], shard.get("mask")) if file]
-        if not any(file_problem(folder / Path(file["file"]).name, file) for file in files):
-            return int(state["done"]), state["shards"], Dropped(state["dropped"])
-    except (ValueError, KeyError, TypeError):
-        pass
-    return 0, [], Dropped()
+        _verify_shards(folder, state["shards"])
+        return int(state["done"]), state["shards"], Dropped(state["dropped"])
+    except (ValueError, KeyError, TypeError):  # There was no such build, or what it left is damaged.
+        return 0, [], Dropped()
+
+
+def _cache_key(corpus: Corpus, encoder: Encoder, shard_tokens: int, old_key: str) -> tuple[str, Encoder, np.ndarray]:
+    """Return a hash of all that decides a cache's bytes, and the encoder and the split groups to build it with.
+
+    A stage that an earlier release began, with `old_key`, gets the same cache again. So two later rules for chats
+    apply only if the key without them is not that one.
+    """
+
+    def key() -> str:
+        return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:12]
+
+    tokenizer, groups = encoder.tokenizer, corpus.entries["group"]
+    inputs = [FORMAT_VERSION, corpus.fingerprint, tokenizer.sha256, tokenizer.sentinels]
+    inputs += [tokenizer.chat_format.to_dict(), encoder.skip_sentinels, encoder.chat_limit, shard_tokens]
+    if encoder.last_turn_only:
+        inputs.append("last turn only")
+    if key() == old_key:
+        encoder = replace(encoder, continues_chats=False)
+    elif encoder.chat_limit and encoder.has_long_chats(corpus):
+        inputs.append("long chats go on")
+    if corpus.holds_chats and key() == old_key:
+        groups = corpus.exact_groups()
+    elif corpus.holds_chats:
+        inputs.append("near duplicates are grouped")
+    return key(), encoder, groups

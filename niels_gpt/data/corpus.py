@@ -1,6 +1,6 @@
-"""A source, read once into a temporary file and ordered by content.
+"""Holds a source's records in a temporary file, without duplicates and sorted by hash.
 
-Ordering by hash makes all that follows independent of file names and formats, and brings duplicates together.
+That order makes everything that follows independent of the names and formats of the files.
 """
 
 import hashlib
@@ -31,7 +31,7 @@ def content_hash(data: bytes) -> int:
 
 
 def plain_prompt(text: str) -> str:
-    """What near duplicates share: the text without its case, spacing and punctuation."""
+    """Return what near duplicates share: the text without its case, spacing and punctuation."""
     return re.sub(r"[\W_]+", "", text.casefold()) or text
 
 
@@ -40,6 +40,7 @@ def _opening(chat: list[Message]) -> str:
 
 
 def chat_bytes(chat: list[Message]) -> bytes:
+    """Return the form in which a chat is stored and hashed. Changing it would change every fingerprint."""
     turns = []
     for turn in chat:
         more = {key: turn[key] for key in sorted(turn.keys() - {"role", "content", *MASKED})}
@@ -55,6 +56,8 @@ def _turn(role: str, content: str, *rest: Any) -> Message:
 
 
 class Corpus:
+    """A source that has been read. `entries` has an `ENTRY` for each record, which locates it in the file."""
+
     def __init__(self, records: Iterable[Record], dropped: Dropped, scratch: Path) -> None:
         self.dropped = dropped
         self._file = tempfile.TemporaryFile(buffering=0, dir=scratch)  # noqa: SIM115 - `close` does it
@@ -68,7 +71,7 @@ class Corpus:
         return hashlib.sha256(self.entries["hash"].astype("<u8").tobytes()).hexdigest()
 
     def trained_bytes(self) -> int:
-        """Of the documents, or of the answers that are not masked."""
+        """Return the size of the documents, or of the chats' answers that are not masked."""
         if not self.holds_chats:
             return int(self.entries["bytes"].sum())
         turns = (turn for chat, _ in self.contents(self.entries) for turn in NATIVE_FORMAT.as_text(chat))  # type: ignore[arg-type]
@@ -77,7 +80,7 @@ class Corpus:
         )
 
     def exact_groups(self) -> np.ndarray:
-        """The chats' groups as splits before version 3 had them: by the exact text of the first user turn."""
+        """Return the chats' groups as splits before version 3 made them: by the exact first user turn."""
         chats = (chat for chat, _ in self.contents(self.entries) if isinstance(chat, list))
         return np.array([content_hash(_opening(chat).encode()) for chat in chats], "u8")
 
@@ -92,7 +95,7 @@ class Corpus:
                 yield data, origin
 
     def texts(self, entries: np.ndarray) -> Iterator[tuple[str, str]]:
-        """Documents, each with its origin."""
+        """Yield the text and the origin of each document."""
         return ((data.decode(), origin) for data, origin in self._read(entries))
 
     def _read(self, entries: np.ndarray) -> Iterator[tuple[bytes, str]]:
@@ -103,6 +106,7 @@ class Corpus:
                 yield data[:size], data[size:].decode()
 
     def append(self, records: Iterable[Record]) -> np.ndarray:
+        """Write records to the file, and return their entries."""
         fields = array("Q")
         offset = self._file.seek(0, 2)
         writer = io.BufferedWriter(self._file, WRITE_BYTES)  # reads jump about, and would refill a buffer each time

@@ -1,8 +1,7 @@
-"""Showing the data: a table of the sources, and examples as the model will see them."""
+"""Prints how sources were understood, a table of them, and sequences as the model will see them."""
 
 from contextlib import closing
 from itertools import groupby
-from pathlib import Path
 from typing import Any, TextIO
 
 from rich import box
@@ -17,11 +16,10 @@ from niels_gpt.data.drop_report import DROP_REPORT_FILE, read_drop_report
 from niels_gpt.data.examples import Example
 from niels_gpt.data.records import MASKED, NAMES_SHOWN, Dropped, describe
 from niels_gpt.data.sources import active_sources
-from niels_gpt.data.sources.read import read_source
+from niels_gpt.data.sources.read import read_stage_source
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runtime.chat_format import NATIVE_FORMAT
-from niels_gpt.runtime.errors import UserError
 
 SUPERVISED_MARKS = "⟦⟧"
 _EXAMPLE_TURNS, _EXAMPLE_CHARS = 5, 160
@@ -32,15 +30,8 @@ def preview_sources(settings: Settings, stage: StageName) -> None:
     for name, source in active_sources(settings, stage).items():
         if not source.path:
             continue
-        dropped = Dropped()
-        with closing(read_source(name, source, STAGES[stage].content, Path(), dropped)) as records:
-            try:
-                record = next(records, None)
-            except UserError as error:
-                section = "val_sources" if name in settings.stage(stage).val_sources else "sources"
-                raise UserError(str(error).replace(f".sources.{name}.", f".{section}.{name}.")) from None
-        if record is None:
-            raise UserError(f"Nothing in source {name} can be used ({describe(dropped)}). Check its path and format.")
+        with closing(read_stage_source(settings, stage, name, source, dropped := Dropped())) as records:
+            record = next(records)
         log(f"Source {name}, as understood from {record.origin}:")
         for line in dropped.understood_lines():
             log(f"  {line}")
@@ -102,7 +93,7 @@ def warn_of_limits(data: StageData) -> None:
 
 
 def print_examples(data: StageData, tokenizer: TextTokenizer, number: int, stream: TextIO) -> None:
-    """The first `number` sequences that training draws from each source."""
+    """Print the first `number` sequences that training draws from each source."""
     for name, examples in data.train.items():
         for place in range(min(number, len(examples))):
             example = examples.draw(place)

@@ -1,4 +1,7 @@
-"""What a source lost on its way into a cache. It is kept beside `meta.json`, whose bytes no file's name may change."""
+"""Reports the rows and files that were dropped on a source's way into its cache.
+
+The report is a file of its own beside `meta.json`, whose bytes must not depend on the names of files.
+"""
 
 from collections import Counter
 from pathlib import Path
@@ -12,10 +15,10 @@ from niels_gpt.data.records import TableColumns
 from niels_gpt.runtime.errors import read_json_object
 
 DROP_REPORT_FILE = "left_out.json"
-MAX_LOSS = 1 / 5
+MAX_DROPPED_SHARE = 1 / 5
 
 _LONGER_CONTEXT = "Raise sft.seq_len and model.max_seq_len, or shorten them."
-# The reasons for which a row is lost, by how they begin. Duplicates, and what the user marked as bad, are no loss.
+# The cure for each reason, by how it begins. Duplicates, and what the user marked as bad, do not count.
 _CURES = {
     "chats too long": _LONGER_CONTEXT,
     "exchanges too long": _LONGER_CONTEXT,
@@ -42,8 +45,8 @@ _CURES = {
 
 class DropReport(BaseModel):
     files: dict[str, list[str]] = {}  # by reason
-    columns: TableColumns | None = None  # those that were not left out, for the model to remember
-    extra_columns: list[str] | None = None  # likewise
+    columns: TableColumns | None = None  # the columns that were read, for the model to remember
+    extra_columns: list[str] | None = None  # the kinds of column that joined the prompts
     warning: str | None = None  # a sentence that follows the source's name, and names no file
 
 
@@ -68,6 +71,7 @@ def read_drop_report(folder: Path) -> DropReport:
 
 
 def _warning(corpus: Corpus, index: np.ndarray, unencoded: dict[str, int]) -> str | None:
+    """Return a warning with its cures if more than `MAX_DROPPED_SHARE` of the rows or tokens were dropped."""
     counts = Counter(corpus.dropped) + Counter(unencoded)
     lost = Counter({reason: count for reason, count in counts.items() if _cure(reason)})
     if not lost or not corpus.read_bytes:
@@ -77,7 +81,7 @@ def _warning(corpus: Corpus, index: np.ndarray, unencoded: dict[str, int]) -> st
     kept = corpus.read_bytes / (corpus.read_bytes + corpus.dropped.lost_bytes)
     if unencoded:
         kept *= int(index["bytes"].sum()) / corpus.trained_bytes()
-    if max(rows, 1 - kept) <= MAX_LOSS:
+    if max(rows, 1 - kept) <= MAX_DROPPED_SHARE:
         return None
     share = f"{rows:.0%} of its rows" if rows >= 1 - kept else f"about {1 - kept:.0%} of its tokens"
     causes = (f"{count:,} {reason}. {_cure(reason)}" for reason, count in lost.most_common(3))

@@ -1,4 +1,4 @@
-"""The sequences that a source offers for training and for validation."""
+"""Cuts a cache into the sequences that training and validation draw."""
 
 from abc import ABC, abstractmethod
 from functools import lru_cache
@@ -11,14 +11,14 @@ from niels_gpt.data.cache import Cache
 
 
 class Example(NamedTuple):
-    """All ids but the last are inputs, and all but the first are targets."""
+    """One sequence. All its ids but the last are inputs, and all but the first are targets."""
 
     ids: np.ndarray
     supervised: np.ndarray | None = None  # one flag for each id; None is all
 
 
 class Examples(ABC):
-    """Some of a cache's documents, to be drawn from without end, in a new order in each epoch."""
+    """The sequences in some of a cache's documents. They are drawn without end, in a new order each epoch."""
 
     def __init__(self, cache: Cache, documents: np.ndarray, seq_len: int, seed: int) -> None:
         self.cache, self.documents, self.seq_len = cache, documents, seq_len
@@ -39,7 +39,7 @@ class Examples(ABC):
         return self._example(int(order[place]), shift)
 
     def first_ids(self, limit: int) -> list[np.ndarray]:
-        """Documents, up to `limit` tokens in all. Their order, by hash, is as good as random."""
+        """Return the first documents, up to `limit` tokens in all. Their order, by hash, is as good as random."""
         room = limit - self._starts
         return [self.cache.ids(document)[:left] for document, left in zip(self.documents, room[room > 0], strict=False)]
 
@@ -49,18 +49,18 @@ class Examples(ABC):
 
     @abstractmethod
     def __len__(self) -> int:
-        """The draws in one epoch."""
+        """Return the number of sequences in one epoch."""
 
     @abstractmethod
     def _example(self, number: int, shift: int) -> Example: ...
 
     @abstractmethod
     def for_scoring(self, max_tokens: int | None) -> list[Example]:
-        """Every scored token once, or an even sample of about `max_tokens`."""
+        """Return sequences that hold every scored token once, or an even sample of about `max_tokens`."""
 
 
 class TextExamples(Examples):
-    """Windows on the documents joined in a ring. Each epoch shifts them, so that no two epochs cut alike."""
+    """Sequences cut from the documents joined in a ring. Each epoch shifts the cuts by a random offset."""
 
     def __len__(self) -> int:
         return -(-self.tokens // self.seq_len)
@@ -75,13 +75,13 @@ class TextExamples(Examples):
         return Example(np.concatenate(parts))
 
     def for_scoring(self, max_tokens: int | None) -> list[Example]:
-        """Windows that do not overlap or leave their document. Its opening id is context; its closing id is cut."""
+        """Return sequences that neither overlap nor leave their document. Its closing token is not scored."""
         lengths = self.index["text_tokens"].astype(np.int64)
         ends = np.cumsum(-(-lengths // self.seq_len))
         examples = []
-        for window in _even_sample(int(ends[-1]), int(lengths.sum()), max_tokens):
-            at = int(np.searchsorted(ends, window, side="right"))
-            start = (window - (int(ends[at - 1]) if at else 0)) * self.seq_len
+        for number in _even_sample(int(ends[-1]), int(lengths.sum()), max_tokens):
+            at = int(np.searchsorted(ends, number, side="right"))
+            start = (number - (int(ends[at - 1]) if at else 0)) * self.seq_len
             ids = self.cache.ids(self.documents[at])[:-1]
             examples.append(Example(np.array(ids[start : start + self.seq_len + 1])))
         return examples
@@ -103,7 +103,7 @@ EXAMPLES: dict[Content, type[Examples]] = {"text": TextExamples, "chat": ChatExa
 
 
 def halves(pair: Example) -> tuple[Example, Example]:
-    """A preference pair is stored as its chosen chat and then its rejected one, each with one supervised answer."""
+    """Return the chosen and the rejected chat of a preference pair, which are stored end to end."""
     ids, supervised = pair
     assert supervised is not None
     end = np.flatnonzero(np.diff(supervised))[1] + 1
@@ -111,7 +111,7 @@ def halves(pair: Example) -> tuple[Example, Example]:
 
 
 class ExtendedExamples:
-    """A source that was read in several parts. Each begins at its own draw, and only after the last do they repeat."""
+    """The sequences of a stream that was read in parts. They repeat only after the last part has been drawn."""
 
     def __init__(self, parts: list[tuple[int, Examples]]) -> None:
         self._parts, self.parts, self.first_ids = parts, [part for _, part in parts], parts[0][1].first_ids
@@ -139,6 +139,6 @@ def _even_sample(count: int, tokens: int, max_tokens: int | None) -> list[int]:
 
 
 def even_picks(count: int, limit: int | None) -> list[int]:
-    """Up to `limit` of the numbers below `count`, evenly spread."""
+    """Return up to `limit` of the numbers below `count`, evenly spread."""
     wanted = min(count, limit or count)
     return [(2 * pick + 1) * count // (2 * wanted) for pick in range(wanted)]

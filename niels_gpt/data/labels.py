@@ -31,40 +31,37 @@ MAX_SENTENCE_SHARE = 1 / 3  # of the distinct answers, since a few labels may ha
 MAX_LABEL_WORDS = 5
 NEARLY_ALL = 0.9
 SAMPLED_PROMPTS = 50
+SURVEYED_CHATS = 200_000  # of each source
+NEVER_CHOSEN = -1e4  # a unigram score
 
 Chat = list[Message]
 
-SURVEYED_CHATS = 200_000  # of each source
-
-NEVER_CHOSEN = -1e4  # a unigram score
-
 
 def stage_chats(settings: Settings, stage: StageName, limit: int | None = None) -> list[Chat]:
-    """The chats of the stage's sources, before any is split or encoded. `limit` holds for each streamed source."""
+    """Return the chats of a stage's sources, before any split. `limit` applies to each streamed source."""
     chats = []
     for name, source in active_sources(settings, stage).items():
-        chats += source_chats(settings, stage, name, source, limit if is_streamed(name, source) else None)
+        chats += _source_chats(settings, stage, name, source, limit if is_streamed(name, source) else None)
     if not chats:
         raise UserError(f"Nothing in the sources of {STAGES[stage].title} can be used. Check their paths and format.")
     return chats
 
 
-def source_chats(settings: Settings, stage: StageName, name: str, source: SourceSettings, limit: int | None) -> Any:
-    """The first `limit` chats of one source, as a list."""
+def _source_chats(settings: Settings, stage: StageName, name: str, source: SourceSettings, limit: int | None) -> Any:
     records = read_source(name, source, STAGES[stage].content, settings.data_folder / "downloads", Dropped())
     with closing(records):
         return [record.content for record in islice(records, limit)]
 
 
 def are_labels(chats: list[Chat]) -> bool:
-    """Whether each chat is one exchange, whose answer comes from a closed list."""
+    """Tell whether each chat is one exchange, whose answer comes from a closed list."""
     if any(len(chat) > 3 or "tool_calls" in chat[-1] for chat in chats):
         return False
     return rows_have_labels([(chat[-2]["content"], chat[-1]["content"]) for chat in chats])
 
 
 def rows_have_labels(rows: Sequence[tuple[str, str]]) -> bool:
-    """Whether the answers of these (prompt, answer) rows repeat, are short names, and are not taken from the prompt."""
+    """Tell whether the answers of (prompt, answer) rows repeat, are short names, and do not come from the prompt."""
     prompts_of: dict[str, dict[str, str]] = defaultdict(dict)
     for prompt, answer in rows:
         prompts_of[label_key(answer)][plain_prompt(prompt)] = prompt  # copies of a row are no repetition
@@ -95,29 +92,29 @@ def _is_structured(answer: str) -> bool:
 
 
 def _stands_in(answer: str, prompts: Iterable[str]) -> bool:
-    """Whether nearly all of the prompts hold the answer, or each member of its set, as whole words."""
+    """Tell whether nearly all of the prompts hold the answer, or each member of its set, as whole words."""
     patterns = [re.compile(rf"(?<![a-z0-9]){re.escape(member)}(?![a-z0-9])") for member in _members(answer.casefold())]
     return fmean(all(pattern.search(prompt.casefold()) for pattern in patterns) for prompt in prompts) >= NEARLY_ALL
 
 
 def _members(label: str) -> list[str]:
-    """The members of a set such as "billing, repair". A comma between digits belongs to a number."""
+    """Return the members of a set such as "billing, repair". A comma between digits belongs to a number."""
     return [" ".join(member.split()) for member in re.split(r"[;|]|(?<!\d),|,(?!\d)", label)]
 
 
 def label_key(label: str) -> str:
-    """What all spellings of a label share. Case, spacing, the ".0" of a whole number and a set's order mean nothing."""
+    """Return what all spellings of a label share, whatever their case, spacing, order of members or final ".0"."""
     return "|".join(sorted(re.sub(r"^(-?\d+)\.0+$", r"\1", member) for member in _members(label.casefold())))
 
 
 def spellings(answers: Iterable[str]) -> dict[str, str]:
-    """The commonest spelling of each label, by its key. A tie does not depend on the order of the rows."""
+    """Map each label's key to its commonest spelling. A tie does not depend on the order of the rows."""
     counts = Counter(answers)
     return {label_key(answer): answer for answer in sorted(counts, key=lambda answer: (counts[answer], answer))}
 
 
 def new_labels(chats: list[Chat], known: Iterable[str]) -> Counter[str]:
-    """How often the chats give each label that is not yet known, under its commonest spelling."""
+    """Count how often the chats give each label that is not yet known, under its commonest spelling."""
     answers = [turn["content"] for chat in chats for turn in chat if turn["role"] == "assistant"]
     spelling, known_keys = spellings(answers), set(map(label_key, known))
     return Counter(spelling[key] for key in map(label_key, answers) if key not in known_keys)
@@ -131,7 +128,7 @@ def refuse_another_job(settings: Settings, added: Collection[str]) -> None:
         for name, source in settings.sft.sources.items()
         if source.path and all(map(os.path.exists, source.path))
     }
-    chats = {name: source_chats(settings, "sft", name, source, SURVEYED_CHATS) for name, source in sources.items()}
+    chats = {name: _source_chats(settings, "sft", name, source, SURVEYED_CHATS) for name, source in sources.items()}
     earlier = [chat for name in sources if name not in added for chat in chats[name]]
     if not (earlier and (settings.sft.label_layers or are_labels(earlier))):
         return
@@ -146,22 +143,25 @@ def refuse_another_job(settings: Settings, added: Collection[str]) -> None:
             )
 
 
-def with_label_pieces(tokenizer: TextTokenizer, labels: Iterable[str]) -> TextTokenizer:
-    """No merge leads to a new piece, so a prompt that spells a label keeps its ids. An added token would cut it up."""
+def with_label_tokens(tokenizer: TextTokenizer, labels: Iterable[str]) -> TextTokenizer:
+    """Return a tokenizer in which each label is one token.
+
+    No merge leads to a new token, so a prompt that spells a label keeps its ids. An added token would cut it up.
+    """
     values, chat = json.loads(tokenizer.definition), tokenizer.chat_format
-    model, pieces = values["model"], tokenizer.runtime.get_vocab()
+    model, vocab = values["model"], tokenizer.runtime.get_vocab()
     byte_level, marks_spaces = (sign in json.dumps(values["decoder"]) for sign in ("ByteLevel", "\\u2581"))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
     ids = dict(chat.labels or {})
     for label in sorted({*labels} - ids.keys()):
-        piece = as_bytes(label)[0][0] if byte_level else label.replace(" ", SPACE_MARK if marks_spaces else " ")
-        ids[label] = pieces.setdefault(piece, len(pieces))
+        spelling = as_bytes(label)[0][0] if byte_level else label.replace(" ", SPACE_MARK if marks_spaces else " ")
+        ids[label] = vocab.setdefault(spelling, len(vocab))
     # Added tokens join the vocabulary, since they are otherwise numbered from its end.
-    further = sorted(pieces, key=pieces.__getitem__)[len(model["vocab"]) :]
+    further = sorted(vocab, key=vocab.__getitem__)[len(model["vocab"]) :]
     if model["type"] == "Unigram":
-        model["vocab"] += [[piece, NEVER_CHOSEN] for piece in further]
+        model["vocab"] += [[spelling, NEVER_CHOSEN] for spelling in further]
     else:
-        model["vocab"] |= {piece: pieces[piece] for piece in further}
+        model["vocab"] |= {spelling: vocab[spelling] for spelling in further}
     extended = TextTokenizer(Tokenizer.from_str(json.dumps(values)).to_str(), replace(_minimal(chat), labels=ids))
     for label, token in ids.items():
         if token in chat.control_ids or extended.decode([token]) != label:
@@ -170,7 +170,7 @@ def with_label_pieces(tokenizer: TextTokenizer, labels: Iterable[str]) -> TextTo
 
 
 def _minimal(chat: ChatFormat) -> ChatFormat:
-    """A specialist needs no word for its roles, and every token of a short row costs time."""
+    """Return a chat format without the names of roles, which a classifier does not need and which cost time."""
     if chat.labels or chat.before == NATIVE_FORMAT.before:
         return replace(chat, default_system=chat.default_system if chat.labels else None, tools=None)
     return ChatFormat(

@@ -1,4 +1,4 @@
-"""Weighted mixing, as a pure function of the position in training."""
+"""Mixes sources by weight, as a pure function of the position in training."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from functools import lru_cache
 
 
 def resolve_weights(weights: Mapping[str, float | None], sizes: Mapping[str, float]) -> dict[str, float]:
-    """Shares that sum to 1. Sources without a weight divide a weight of 1 by their sizes."""
+    """Return shares that sum to 1. Sources without a weight divide a weight of 1 by their sizes."""
     unweighted = sum(sizes[name] for name, weight in weights.items() if weight is None) or 1
     given = {name: sizes[name] / unweighted if weight is None else weight for name, weight in weights.items()}
     total = math.fsum(given.values()) or 1
@@ -28,12 +28,12 @@ class Mixer:
     """Interleaves sources evenly by their shares, each up to its limit. Once all are spent, they go on by size."""
 
     def __init__(self, shares: list[float], limits: list[int], drawn: list[int]) -> None:
-        """It goes on from the counts in `drawn`."""
+        """`drawn` is how many sequences each source had given when the shares were last changed."""
         self._shares, self._limits, self._drawn = shares, limits, drawn
         self.counts = lru_cache(maxsize=4)(self._counts)
 
     def _counts(self, position: int) -> list[int]:
-        """How many of the first `position` draws fall to each source."""
+        """Return how many of the first `position` draws fall to each source."""
         room = [max(0, limit - drawn) for limit, drawn in zip(self._limits, self._drawn, strict=True)]
         position = max(0, position - sum(self._drawn))
         beyond = max(0, position - sum(room))
@@ -42,7 +42,7 @@ class Mixer:
         return list(map(sum, zip(self._drawn, within, extra, strict=True)))
 
     def draws(self, start: int, stop: int) -> list[range]:
-        """For each source, which of its draws fall between two positions."""
+        """Return, for each source, which of its draws fall between two positions."""
         return [range(a, b) for a, b in zip(self.counts(start), self.counts(stop), strict=True)]
 
 

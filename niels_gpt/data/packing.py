@@ -1,4 +1,4 @@
-"""Laying sequences of unequal length into rows with little padding."""
+"""Packs sequences of unequal length into rows with little padding."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ BUCKET_WIDTH_STEP = 128
 
 
 def bucket(size: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12 and so on. cuDNN plans each shape anew, and MPS keeps a graph for each."""
+    """Round up to 1, 2, 3, 4, 6, 8, 12 and so on. cuDNN plans each shape anew, and MPS keeps a graph for each."""
     power = 1 << (size - 1).bit_length()
     return power * 3 // 4 if size <= power * 3 // 4 else power
 
@@ -42,7 +42,7 @@ class Batch:
 
 
 def pack(examples: Sequence[Example], max_width: int, bucketed: bool = False) -> Batch:
-    """`bucketed` pays with more padding for having few shapes."""
+    """Pack the examples into rows of at most `max_width` tokens. `bucketed` pads more, to have fewer shapes."""
     lengths = [len(example.ids) - 1 for example in examples]
     width, rows = _tightest_layout(lengths, max_width, bucketed)
     inputs, positions = np.zeros((2, len(rows), width), np.int64)
@@ -60,7 +60,7 @@ def pack(examples: Sequence[Example], max_width: int, bucketed: bool = False) ->
 
 
 def _tightest_layout(lengths: list[int], max_width: int, bucketed: bool) -> tuple[int, list[list[int]]]:
-    """The width of the rows, and the members of each."""
+    """Return the width of the rows, and which sequences go into each."""
     if not lengths or (len(set(lengths)) == 1 and not bucketed):  # a rank may have none
         return max(lengths, default=1), [[member] for member in range(len(lengths))]
     spread = np.linspace(max(lengths), min(max_width, sum(lengths)), WIDTHS_TRIED)

@@ -1,4 +1,4 @@
-"""What every source yields."""
+"""Defines what every source yields: its records, and a count of what it left out."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,12 +14,14 @@ NAMES_SHOWN = 5
 
 
 class TableColumns(TypedDict):
+    """The columns that a model's prompts and answers came from, which it remembers for later tables."""
+
     prompt_columns: list[str]
     answer_column: str | list[str]  # several make one JSON object
 
 
 class Dropped(Counter[str]):
-    """How many things were left out, by a short reason such as "binary files" or "chats with tool calls".
+    """Counts what was left out, by a short reason such as "binary files", and notes how the rest was understood.
 
     Only the counts go into a run's records. File names are for the terminal and for the cache's folder.
     """
@@ -35,15 +37,12 @@ class Dropped(Counter[str]):
     def __add__(self, other: Counter[str]) -> "Dropped":  # type: ignore[override]
         return Dropped(super().__add__(other))
 
-    def __pos__(self) -> "Dropped":
-        return self + Dropped()
-
     def leave_out(self, name: str, reason: str) -> None:
         self[reason] += 1
         self.files[reason].append(name)
 
     def note_columns(self, file_name: str, names: list[str], uses: dict[str, list[str]]) -> None:
-        """What each of a table's columns is taken for."""
+        """Note what each of a table's columns is used for."""
         found = {use: list(dict.fromkeys(name for name in group if name in names)) for use, group in uses.items()}
         found["unused"] = [name for name in names if not any(name in group for group in found.values())]
         columns = "; ".join(f"{use}: {listed(group)}" for use, group in found.items() if group)
@@ -72,7 +71,7 @@ class Record(NamedTuple):
 
 
 def cut_into_blocks(chunks: Iterable[str], size: int = MAX_DOCUMENT_CHARS) -> Iterator[str]:
-    """Blocks of at most `size` characters that join to the whole text, however it was chunked.
+    """Cut a text into blocks of at most `size` characters, which do not depend on how it was chunked.
 
     A cut falls after a paragraph if one ends in the block's second half, else after a line, else after a word.
     """
@@ -94,7 +93,7 @@ def cut_into_blocks(chunks: Iterable[str], size: int = MAX_DOCUMENT_CHARS) -> It
 
 
 def describe(dropped: Dropped) -> str:
-    """The counts, with the first few of the files that they stand for."""
+    """Return the counts as a line of text, with the first few of the files that they stand for."""
     parts = (
         f"{reason}: {count:,}" + (f" [{_first_few(dropped.files[reason])}]" if reason in dropped.files else "")
         for reason, count in dropped.most_common()
@@ -103,7 +102,7 @@ def describe(dropped: Dropped) -> str:
 
 
 def listed(names: Iterable[str]) -> str:
-    """Column names for a message, cut short: in a table without a header they are whole texts."""
+    """Quote column names for a message. They are cut short, since without a header they are whole texts."""
     shown = [repr(name if len(name) <= 40 else name[:40] + "...") for name in names]
     return ", ".join(shown[:20] + ["..."] * (len(shown) > 20)) or "none"
 
@@ -114,5 +113,7 @@ def _first_few(names: list[str]) -> str:
 
 
 class Credit(TypedDict):
+    """A source's line in the model card, and whether its text is the user's own."""
+
     credit: str | None
     private: bool

@@ -1,6 +1,7 @@
 """Splits each source into training and validation data, by its content and the seed alone."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,8 +15,8 @@ from niels_gpt.data.records import Dropped, Record, cut_into_blocks
 from niels_gpt.data.sources import kind_of
 
 # A split comes before the tokenizer, which must not learn from what is held out. So bytes stand in for tokens.
-MIN_HELD_OUT_BYTES, MIN_HELD_OUT_CHATS = 5000, 32  # enough to measure on,
-MAX_RAISED_FRACTION = 0.1  # as far as the data can spare it
+MIN_HELD_OUT_BYTES, MIN_HELD_OUT_CHATS = 5000, 32  # This is enough to measure on.
+MAX_RAISED_FRACTION = 0.1  # No more is held out to reach that.
 MAX_HELD_OUT_BYTES = 8_000_000  # of each source; more would not make the metrics any better
 MIN_BLOCK_CHARS = 200
 REPLACED = "answers that a later source changes"
@@ -23,7 +24,7 @@ REPLACED = "answers that a later source changes"
 
 @dataclass
 class Split:
-    """Positions in a source's index."""
+    """The positions in a source's index that train, and those that validate."""
 
     train: np.ndarray
     val: np.ndarray
@@ -37,12 +38,14 @@ class Split:
 
 
 def occurs_in(index: np.ndarray, *others: np.ndarray) -> np.ndarray:
-    """Which documents are also in one of the other indexes, whole or as blocks."""
+    """Tell for each document whether it is also in one of the other indexes, whole or as blocks."""
     hashes = np.concatenate([np.empty(0, "u8"), *(other[key] for other in others for key in ("hash", "whole"))])
     return np.isin(index["hash"], hashes) | np.isin(index["whole"], hashes)
 
 
 class Splitter:
+    """Holds out the validation data of a stage's sources, by the current version of the split."""
+
     def __init__(self, settings: Settings, stage: StageName) -> None:
         self.options, self.seed, self.chats = settings.stage(stage), settings.seed, STAGES[stage].content != "text"
 
@@ -56,7 +59,9 @@ class Splitter:
             first = np.sort(np.unique(index["hash"], return_index=True)[1])
             kept = first[~occurs_in(index[first], *(indexes[other] for other in splits))]
             leaks = 0 if name in given else int(occurs_in(index[first], *(indexes[other] for other in given)).sum())
-            dropped = +Dropped({"copies of validation data": leaks, "duplicates": len(index) - len(kept) - leaks})
+            dropped = Dropped(
+                +Counter({"copies of validation data": leaks, "duplicates": len(index) - len(kept) - leaks})
+            )
             held = np.full(len(kept), name in given)
             if not given and len(kept) > 1:
                 by_heart = kind_of(name, self.options.sources[name]) == "primer"  # it has no dialogues to spare
@@ -67,7 +72,7 @@ class Splitter:
         return splits
 
     def _keep_groups_together(self, indexes: dict[str, np.ndarray], splits: dict[str, Split]) -> None:
-        """A held-out chat trains after all if another source trains on its group, unless none would be left."""
+        """Move a held-out chat to training if another source trains on its group, unless none would be left."""
         trained = {name: indexes[name]["group"][split.train] for name, split in splits.items()}
         leaks = {}
         for name, split in splits.items():
@@ -78,7 +83,7 @@ class Splitter:
                 split.train, split.val = np.union1d(split.train, split.val[leaks[name]]), split.val[~leaks[name]]
 
     def cut_long_documents(self, corpus: Corpus) -> np.ndarray:
-        """The corpus's entries, with blocks cut off the end of each document that is too long to hold out whole."""
+        """Return the corpus's entries, with blocks cut off the end of each document too long to hold out whole."""
         if self.chats or self.options.val_sources or not (long := self._too_long(corpus.entries)).any():
             return corpus.entries
         parts, fraction = [corpus.entries[~long]], self._fraction(corpus.entries)
@@ -93,7 +98,7 @@ class Splitter:
         return corpus.unique(np.concatenate(parts))
 
     def _fraction(self, *indexes: np.ndarray) -> float:
-        """`val_fraction`, raised where that would be too little to measure on."""
+        """Return `val_fraction`, raised where that would be too little to measure on."""
         size, count = sum(int(index["bytes"].sum()) for index in indexes), sum(map(len, indexes))
         enough = max(MIN_HELD_OUT_BYTES / max(1, size), self.chats * MIN_HELD_OUT_CHATS / max(1, count))
         return max(self.options.val_fraction, min(enough, MAX_RAISED_FRACTION))
@@ -102,12 +107,12 @@ class Splitter:
         return index["bytes"] > max(index["bytes"].sum() * self._fraction(index), 2 * MIN_BLOCK_CHARS)
 
     def _block_lengths(self, length: int, fraction: float) -> list[int]:
-        """Several for a raised fraction, since less of this source is held out if it has company."""
+        """Return the lengths to cut off. Several let the split hold out less, if other sources give enough."""
         count = math.ceil(length * fraction / max(length * self.options.val_fraction, MIN_BLOCK_CHARS))
         return [max(1, int(length * fraction / count))] * count
 
     def _hold_out(self, index: np.ndarray, fraction: float) -> np.ndarray:
-        """Whole groups, drawn until they make up `fraction`: at least one, but never all."""
+        """Mark whole groups as held out until they make up `fraction`: at least one, but never all."""
         amounts = np.ones(len(index)) if self.chats else index["bytes"]
         wanted = amounts.sum() * min(fraction, MAX_HELD_OUT_BYTES / max(1, index["bytes"].sum()))
         # Chats are parted if nearly all of them open alike.
@@ -126,20 +131,20 @@ class Splitter:
         return np.isin(member_of, order[: min(np.searchsorted(np.cumsum(sizes[order]), wanted) + 1, len(groups) - 1)])
 
     def _shuffled(self, hashes: np.ndarray) -> np.ndarray:
-        """A seeded order that does not depend on the other documents, so that adding some moves few across."""
+        """Return a seeded order of the hashes, in which adding documents moves few others across the split."""
         key, multiplier = np.random.SeedSequence(self.seed).generate_state(2, np.uint64)
         return np.argsort((hashes ^ key) * (multiplier | np.uint64(1)))
 
 
 class SplitterV2(Splitter):
-    """For stages that began with it. Each source holds out its groups regardless of the others."""
+    """Version 2, for stages that began with it. Each source holds out its groups regardless of the others."""
 
     def _keep_groups_together(self, indexes: dict[str, np.ndarray], splits: dict[str, Split]) -> None:
         pass
 
 
 class SplitterV1(SplitterV2):
-    """For stages that began with it. It may hold out next to nothing, but another split would mix up their data."""
+    """Version 1, for stages that began with it. It may hold out next to nothing."""
 
     def _too_long(self, index: np.ndarray) -> np.ndarray:
         sizes = index["bytes"]
@@ -166,9 +171,9 @@ def _size_and_content(index: np.ndarray) -> tuple[int, int]:
 
 
 def drop_replaced_answers(options: StageSettings, caches: dict[str, Cache], splits: dict[str, Split]) -> None:
-    """Where sources hold the same prompt, take out of `splits` the answers that the last does not give.
+    """Where several of the user's files hold a prompt, drop the answers that the last of them does not give.
 
-    That holds for further chats, and for a specialist. Other chats may well give one prompt several answers.
+    That applies to chats added to a finished stage, and to a classifier. Otherwise a prompt may have several answers.
     """
     if not (isinstance(options, SFTSettings) and (options.added or options.label_layers)):
         return
@@ -189,7 +194,7 @@ def drop_replaced_answers(options: StageSettings, caches: dict[str, Cache], spli
 
 
 def _last_exchanges(cache: Cache, groups: np.ndarray) -> Iterator[tuple[int, bytes, bytes]]:
-    """Each row of those groups, with its token ids before its last answer and from there on."""
+    """Yield the position of each chat in these groups, its ids before the last answer, and the ids after."""
     for row in np.flatnonzero(np.isin(cache.index["group"], groups)).tolist():
         ids, is_answer = cache.ids(row), cache.mask(row)
         start = np.flatnonzero(is_answer[1:] & ~is_answer[:-1])[-1] + 1

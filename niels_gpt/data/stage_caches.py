@@ -12,9 +12,9 @@ from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.cache import Cache, ensure_cache
 from niels_gpt.data.corpus import Corpus
 from niels_gpt.data.encoder import Encoder
-from niels_gpt.data.records import Dropped, Record, describe
+from niels_gpt.data.records import Dropped, Record
 from niels_gpt.data.sources import BYTES_PER_TOKEN, check_source, is_streamed
-from niels_gpt.data.sources.read import read_source
+from niels_gpt.data.sources.read import read_stage_source
 from niels_gpt.data.split import SPLITTERS, occurs_in
 from niels_gpt.data.stage_data import CacheRecord, StageData, parsed_record
 from niels_gpt.data.tokenizer import TextTokenizer
@@ -31,19 +31,12 @@ class Reader:
 
     def read(self, name: str, source: SourceSettings, fingerprint: str = "", cut: bool = True) -> Corpus:
         """Read a source. With a `fingerprint`, long documents are cut by the version of the split that gave it."""
-        options, dropped = self.settings.stage(self.stage), Dropped()
-        records = read_source(name, source, STAGES[self.stage].content, self.folder / "downloads", dropped)
+        records = read_stage_source(self.settings, self.stage, name, source, dropped := Dropped())
         try:
             corpus = Corpus(_with_progress(name, records), dropped, self.folder)
-        except UserError as error:
-            section = "val_sources" if name in options.val_sources else "sources"
-            raise UserError(str(error).replace(f".sources.{name}.", f".{section}.{name}.")) from None
         except OSError as error:
             error.filename = error.filename or str(self.folder)  # the file that a source is read into has no name
             raise
-        if not len(corpus.entries):
-            corpus.close()
-            raise UserError(f"Nothing in source {name} can be used ({describe(dropped)}). Check its path and format.")
         uncut = corpus.entries
         for splitter in SPLITTERS.values() if cut else ():
             corpus.entries = uncut

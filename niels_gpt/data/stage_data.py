@@ -1,4 +1,4 @@
-"""A stage's data, ready to draw from: its caches, their splits and their shares of the mix."""
+"""Holds a stage's data, ready to draw from: its caches, their splits and their shares of the mix."""
 
 import math
 from collections.abc import Mapping
@@ -51,7 +51,7 @@ class SourceRecord(CacheRecord):
     planned_tokens: PositiveInt | None = None  # The limit that a stream's parts are to reach.
 
     def planned_growth(self, part: CacheRecord) -> float:
-        """How many times as large the source will be as it was after reading `part`."""
+        """Return how many times as large the source will be as it was after reading `part`."""
         return max(1, (self.planned_tokens or 0) / (part.max_tokens or math.inf))
 
     @property
@@ -68,6 +68,8 @@ def parsed_record(record: dict[str, Any]) -> dict[str, SourceRecord]:
 
 
 class StageData:
+    """Gives the sequences of any step. `train` and `val` hold each source's examples, and `mixer` interleaves them."""
+
     def __init__(
         self,
         stage: StageName,
@@ -132,7 +134,7 @@ class StageData:
         return resolve_weights({name: self.listed[name].weight for name in sizes}, sizes)
 
     def _val_weights(self, min_tokens: int) -> dict[str, float]:
-        """How much each source counts in the overall validation metrics."""
+        """Return how much each source counts in the overall validation metrics."""
         sizes = {name: int(part.index["text_tokens"].sum()) for name, part in self.val.items()}
         mixed = self.val.keys() <= self.weights.keys()
         weights = resolve_weights({name: self.weights[name] for name in sizes}, {}) if mixed else self._weights(sizes)
@@ -140,7 +142,7 @@ class StageData:
         return allot(1, weights, {name: size / enough for name, size in sizes.items()}) if enough else weights
 
     def _extended(self, train: dict[str, Examples], known: list[np.ndarray]) -> dict[str, Examples | ExtendedExamples]:
-        """With what was read later, except copies of earlier data and chats that open as a held-out one does."""
+        """Add the later parts of streams, without copies of earlier data or of a held-out chat's opening."""
         parts = {name: [(0, part)] for name, part in train.items()}
         later = [(name, extension) for name in train for extension in self.sources[name].extensions]
         for name, extension in sorted(later, key=lambda item: item[1].step):
@@ -159,7 +161,7 @@ class StageData:
         return dict(zip(self.train, self.mixer.counts(step * self.settings.batch_size), strict=True))
 
     def examples_of_step(self, step: int) -> list[Example]:
-        """A pure function of the seed and the step, counted from 0."""
+        """Return the sequences of a step, counted from 0. They are a pure function of the seed and the step."""
         return self.examples_between(step * self.settings.batch_size, (step + 1) * self.settings.batch_size)
 
     def examples_between(self, start: int, stop: int) -> list[Example]:
@@ -167,12 +169,12 @@ class StageData:
         return [part.draw(number) for part, numbers in parts for number in numbers]
 
     def sample_ids(self, limit: int) -> np.ndarray:
-        """Up to `limit` tokens of training text, from each source by its share."""
+        """Return up to `limit` tokens of training text, from each source by its share."""
         parts = (part.first_ids(math.ceil(limit * self.shares[name])) for name, part in self.train.items())
         return np.concatenate([ids for documents in parts for ids in documents])
 
     def usage(self, draws: int) -> dict[str, dict[str, float]]:
-        """Each source's share of the first `draws` sequences, and how often they go through it."""
+        """Return each source's share of the first `draws` sequences, and how many epochs of it they make."""
         counts = zip(self.sizes.items(), self.mixer.counts(draws), strict=True)
         return {name: {"share": count / draws, "repeats": count / size} for (name, size), count in counts}
 

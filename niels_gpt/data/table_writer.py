@@ -1,4 +1,4 @@
-"""Writing rows as CSV, Excel, JSON Lines or Parquet, by the name of the file."""
+"""Writes rows as CSV, Excel, JSON Lines or Parquet, by the name of the file."""
 
 import csv
 import io
@@ -44,7 +44,7 @@ def check_rows_fit(path: Path, rows: Rows) -> None:
 
 
 def write_table(path: Path, names: list[str], rows: Rows) -> None:
-    """The file appears when it is whole."""
+    """Write the columns `names` of the rows. The file appears only when it is whole."""
     with write_output(path) as file:
         _WRITERS[path.suffix.lower()](file, names, rows)
 
@@ -60,7 +60,7 @@ def write_extended_parquet(path: Path, table: "pa.Table", names: list[str], rows
 
 
 def _write_csv(file: BinaryIO, names: list[str], rows: Rows) -> None:
-    """Excel takes it for UTF-8 by its byte order mark, and a cell for text by its apostrophe."""
+    """Write a byte order mark, by which Excel knows UTF-8, and an apostrophe before what looks like a formula."""
     stream = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
     writer, guarded = csv.writer(stream), 0
     for cells in _header_and_cells(names, rows):
@@ -88,7 +88,7 @@ def _write_excel(file: BinaryIO, names: list[str], rows: Rows) -> None:
 
 
 def _excel_cell(sheet: Any, value: Any) -> Any:
-    """A number or a date keeps its type if Excel can hold it exactly. All else is written as text."""
+    """Keep the type of a number or a date that Excel can hold exactly, and make text of all else."""
     from openpyxl.cell import WriteOnlyCell
 
     if not (text := _excel_text(value)):
@@ -129,13 +129,13 @@ def _write_parquet(file: BinaryIO, names: list[str], rows: Rows) -> None:
 
 
 def _arrow_columns(names: list[str], rows: Rows) -> dict[str, "pa.Array"]:
-    """All rows are held in memory, since only all of them tell a column's type."""
+    """Return the columns by name. All rows are held in memory, since only all of them tell a column's type."""
     held = list(rows)
     return {name: _arrow_column([row.get(name) for row in held]) for name in names}
 
 
 def _arrow_column(cells: list[Any]) -> "pa.Array":
-    """A column that is empty, or of mixed types, becomes text."""
+    """Return the cells as an array. A column that is empty, or of mixed types, becomes text."""
     import pyarrow as pa
     from pyarrow import parquet
 

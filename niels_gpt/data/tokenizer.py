@@ -1,4 +1,4 @@
-"""The tokenizer: how it encodes, how it is stored, and how one is trained with SentencePiece."""
+"""Defines the tokenizer that training uses, and trains a new one with SentencePiece."""
 
 import base64
 import hashlib
@@ -37,19 +37,21 @@ from niels_gpt.runtime.tokenizer import decode_ids, encode_text, load_tokenizer
 SPACE_MARK = "\u2581"  # how SentencePiece spells a space
 SENTINEL_IDS = range(BOS, ASSISTANT + 1)
 
-RESERVED_PIECES = len(CONTROL_NAMES) + 256
+RESERVED_TOKENS = len(CONTROL_NAMES) + 256
 SENTENCE_CHARS = 1000  # SentencePiece skips what is longer than 4,192 bytes
 
 # SentencePiece sums scores in FP32 and `tokenizers` in FP64, so they would break near-ties differently.
 # With scores on this grid both sums are exact.
 SCORE_STEP = 1 / 128
 
-# `tokenizers` would match the text `[EOS]` or `<0x41>` to the piece of that name. Cutting inside those spellings
-# prevents it, and changes nothing else: no trained piece joins punctuation to a letter or a digit.
+# `tokenizers` would match the text `[EOS]` or `<0x41>` to the token of that name. Cutting inside those spellings
+# prevents it, and changes nothing else: no trained token joins punctuation to a letter or a digit.
 _INSIDE_RESERVED_NAMES = r"(?<=\[)(?:PAD|UNK|BOS|EOS)(?=\])|(?<=<\|)(?:system|user|assistant)(?=\|>)|(?<=<)0(?=x)"
 
 
 class TextTokenizer:
+    """A `tokenizer.json` with its chat format. One that was trained here encodes with SentencePiece, for speed."""
+
     def __init__(
         self, definition: str, chat_format: ChatFormat, spm_model: bytes | None = None, origin: object = "The tokenizer"
     ) -> None:
@@ -87,11 +89,11 @@ class TextTokenizer:
         return spm
 
     def find_sentinel(self, utf8: bytes) -> re.Match[str] | None:
-        """Looking for the UUID that they share is many times faster than the pattern."""
+        """Find the spelling of a control token. Their shared UUID is sought first, which is many times faster."""
         return self._sentinel_pattern.search(utf8.decode()) if self.sentinels and self._uuid in utf8 else None
 
     def encode(self, text: str) -> list[int]:
-        """Ids of text, never control ids."""
+        """Return the ids of a text, which are never control ids."""
         check_unicode(text, "The text")
         if self._spm is None or self.find_sentinel(text.encode()):
             with library_reading(self._cannot_encode):
@@ -104,7 +106,7 @@ class TextTokenizer:
         return ids
 
     def encode_batch(self, texts: list[bytes]) -> Sequence[Sequence[int]]:
-        """The same on all cores, for UTF-8 texts that are known to be free of sentinels."""
+        """Encode on all cores. The texts are UTF-8, and must be free of sentinels."""
         if self._spm is None:
             decoded = [text.decode() for text in texts]
             with library_reading(self._cannot_encode):
@@ -119,7 +121,7 @@ class TextTokenizer:
         return type(self)(self.definition, replace(self.chat_format, **changes), self.spm_model)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For other ranks. A plain copy of `runtime` would lose its chat format."""
+        """Rebuild it in another process, since a pickled `runtime` would lose its chat format."""
         return type(self), (self.definition, self.chat_format, self.spm_model)
 
     def __eq__(self, other: object) -> bool:
@@ -136,7 +138,7 @@ class TextTokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
-        """None if there is no tokenizer yet."""
+        """Return the folder's tokenizer, or None if it has none yet."""
         if not (folder / "tokenizer.json").exists():
             return None
         spm, chat = folder / "spm.model", folder / "chat_format.json"
@@ -179,16 +181,16 @@ class TooLittleTextError(UserError):
 
 
 def make_sentinels(content_digest: bytes) -> dict[int, str]:
-    """Spellings of the control ids that no text is likely to hold."""
+    """Return a spelling for each control id that no text is likely to hold."""
     suffix = uuid.UUID(bytes=content_digest[:16], version=4)
     return {token: f"<|{CONTROL_NAMES[token].strip('[]<|>').lower()}_{suffix}|>" for token in SENTINEL_IDS}
 
 
 def train_tokenizer(sample: list[str], settings: TokenizerSettings, seed: int) -> TextTokenizer:
-    text = "\t".join(sample)  # no piece crosses a tab
+    text = "\t".join(sample)  # no token crosses a tab
     digest = hashlib.sha256(f"{seed} {settings.type} {settings.vocab_size} {text}".encode()).digest()
     sentinels, size = list(make_sentinels(digest).values()), settings.vocab_size
-    # Asking for fewer pieces can yield fewer again, so the size that is suggested has been tried.
+    # Asking for fewer tokens can yield fewer again, so the size that is suggested has been tried.
     while len((model := _train(text, settings.type, size, sentinels)).pieces) < size:
         size = len(model.pieces)
     if size < settings.vocab_size:
@@ -199,11 +201,11 @@ def train_tokenizer(sample: list[str], settings: TokenizerSettings, seed: int) -
 
 
 def _train(text: str, kind: str, size: int, sentinels: list[str]) -> ModelProto:
-    """A model of `size` pieces, or fewer if the text does not hold so many."""
-    text = _without_rare_characters(text, room=size - RESERVED_PIECES - 2)
+    """Train a model of `size` tokens, or of fewer if the text does not hold so many."""
+    text = _without_rare_characters(text, room=size - RESERVED_TOKENS - 2)
     written = io.BytesIO()
     SentencePieceTrainer.train(
-        # The added sentence makes sure of a piece for the space, whose mark must never fall back to bytes.
+        # The added sentence makes sure of a token for the space, whose mark must never fall back to bytes.
         sentence_iterator=iter([*cut_into_blocks([text], SENTENCE_CHARS), " \t "]),
         model_writer=written,
         model_type=kind,
@@ -216,7 +218,7 @@ def _train(text: str, kind: str, size: int, sentinels: list[str]) -> ModelProto:
         add_dummy_prefix=False,
         allow_whitespace_only_pieces=True,
         split_digits=True,
-        max_sentencepiece_length=64,  # a deep indent is then one piece; llama.cpp would put two in another order
+        max_sentencepiece_length=64,  # a deep indent is then one token; llama.cpp would put two in another order
         pad_id=PAD,
         pad_piece=CONTROL_NAMES[PAD],
         unk_id=UNK,
@@ -244,7 +246,7 @@ def _without_rare_characters(text: str, room: int) -> str:
 
 
 def _tokenizer_json(model: ModelProto, kind: str) -> str:
-    """Pieces hold real spaces, so no normalizer is needed, and a literal U+2581 falls back to its bytes."""
+    """Return a `tokenizer.json` that gives the model's ids. Its tokens hold real spaces, so it needs no normalizer."""
     learned = model.pieces[len(CONTROL_NAMES) :]
     names = [*CONTROL_NAMES, *(piece.piece.replace(SPACE_MARK, " ") for piece in learned)]
     if kind == "unigram":
@@ -252,8 +254,8 @@ def _tokenizer_json(model: ModelProto, kind: str) -> str:
         tokenizer = Tokenizer(models.Unigram(list(zip(names, scores, strict=True)), UNK, byte_fallback=True))
         tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_INSIDE_RESERVED_NAMES), "isolated")
     else:
-        # SentencePiece joins any two pieces that spell a third, and lists the pieces in their order of priority.
-        pieces = dict.fromkeys(names[RESERVED_PIECES:])
+        # SentencePiece joins any two tokens that spell a third, and lists the tokens in their order of priority.
+        pieces = dict.fromkeys(names[RESERVED_TOKENS:])
         halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
         merges = [(left, right) for left, right in halves if left in pieces and right in pieces]
         vocabulary = {name: token for token, name in enumerate(names)}

@@ -1,4 +1,4 @@
-"""The tokenizer of a data folder. It follows the sources until a checkpoint uses it, and stays from then on."""
+"""Keeps a data folder's tokenizer, which is trained anew as the sources change until a checkpoint uses it."""
 
 import hashlib
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def pin_tokenizer(data_folder: Path) -> None:
 
 
 def kept_tokenizer(data_folder: Path, settings: Settings) -> TextTokenizer | None:
-    """The folder's tokenizer, if it stays. One from before pins existed stays wherever a checkpoint may use it."""
+    """Return the folder's tokenizer if it is pinned, or is older than pins and a checkpoint may use it."""
     folder = data_folder / "tokenizer"
     may_be_used = not (folder / ORIGIN_FILE).exists() and (
         settings.data_dir or any(data_folder.parent.glob("*/*.ckpt"))
@@ -38,7 +38,7 @@ def kept_tokenizer(data_folder: Path, settings: Settings) -> TextTokenizer | Non
 
 
 def store_tokenizer(data_folder: Path, settings: Settings, tokenizer: TextTokenizer) -> None:
-    """Make a model's tokenizer the folder's, unless that stays. Checkpoints carry their own, and caches name theirs."""
+    """Save a model's tokenizer as the folder's, unless that is kept. Checkpoints carry their own anyway."""
     stored = TextTokenizer.load(data_folder / "tokenizer")
     if not stored or (stored.sha256 != tokenizer.sha256 and not kept_tokenizer(data_folder, settings)):
         _save(data_folder / "tokenizer", tokenizer, {})
@@ -47,7 +47,10 @@ def store_tokenizer(data_folder: Path, settings: Settings, tokenizer: TextTokeni
 def tokenizer_for_corpora(
     data_folder: Path, settings: Settings, stage: StageName, corpora: dict[str, Corpus]
 ) -> TextTokenizer:
-    """A kept tokenizer is shared if it is of the wanted kind and knows no private text but that of these sources."""
+    """Return the tokenizer for a new model, which is trained unless a stored one fits.
+
+    A kept tokenizer fits if it is of the wanted type and size, and knows no private text but that of these sources.
+    """
     options, folder = settings.stage(stage), data_folder / "tokenizer"
     training = {name: source for name, source in options.sources.items() if name in corpora}
     contents = {name: _digest(np.unique(corpus.entries["whole"]).tobytes()) for name, corpus in corpora.items()}
@@ -67,7 +70,7 @@ def tokenizer_for_corpora(
         log(f"Using the tokenizer that is already in {folder}")
         return stored
     sample = _sample(settings, stage, corpora)
-    log(f"Training a tokenizer of {settings.tokenizer.vocab_size:,} pieces on {sum(map(len, sample)):,} characters")
+    log(f"Training a tokenizer of {settings.tokenizer.vocab_size:,} tokens on {sum(map(len, sample)):,} characters")
     tokenizer = train_tokenizer(sample, settings.tokenizer, settings.seed)
     _save(folder, tokenizer, origin)
     return tokenizer
@@ -89,7 +92,7 @@ def _save(folder: Path, tokenizer: TextTokenizer, origin: dict[str, Any]) -> Non
 
 
 def _sample(settings: Settings, stage: StageName, corpora: dict[str, Corpus]) -> list[str]:
-    """Training text from every source, by its weight in the mix."""
+    """Return training text from every source, by its weight in the mix."""
     splits = Splitter(settings, stage).split({name: corpus.entries for name, corpus in corpora.items()})
     names = sorted((name for name in corpora if len(splits[name].train)), key=lambda name: corpora[name].fingerprint)
     if not names:
@@ -102,7 +105,7 @@ def _sample(settings: Settings, stage: StageName, corpora: dict[str, Corpus]) ->
 
 
 def _excerpts(corpus: Corpus, entries: np.ndarray, amount: float) -> Iterator[str]:
-    """The middle of many documents rather than the whole of a few. Their order, by hash, is as good as random."""
+    """Yield the middle of many documents rather than the whole of a few, up to `amount` bytes."""
     fraction = amount / int(entries["bytes"].sum())
     for text, _ in corpus.texts(entries):
         length = min(len(text), max(MIN_EXCERPT_CHARS, round(len(text) * fraction)))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from niels_gpt.common.console import log
 from niels_gpt.config.settings import Settings
-from niels_gpt.data.labels import MAX_LABELS, new_labels, stage_chats, with_label_pieces
+from niels_gpt.data.labels import MAX_LABELS, new_labels, stage_chats, with_label_tokens
 from niels_gpt.evaluation.answers import Answerer, fit_calibration
 from niels_gpt.evaluation.novelty import fit_novelty
 from niels_gpt.evaluation.questions import cached_questions, validation_questions
@@ -132,7 +132,7 @@ def with_labels(start: SavedModel | None, settings: Settings) -> SavedModel:
             f"A specialist only chooses among labels, and these rows bring {len(answers):,} different answers. "
             "For a model that writes, use another --run-dir, and neither sft.label_layers nor a specialist as --init."
         )
-    tokenizer = with_label_pieces(start.tokenizer, answers)
+    tokenizer = with_label_tokens(start.tokenizer, answers)
     chat = tokenizer.chat_format
     marker, new = chat.prompt_end[-1], [token for label, token in (chat.labels or {}).items() if label not in known]
     model = (

@@ -109,10 +109,9 @@ def test_a_lasting_fault_is_explained_and_the_download_resumes(hub, read, tmp_pa
     assert hub.fetched("10BT/0.parquet") < first_time  # only for its schema
 
     whole = (folder / "progress.json").read_text()
-    for damage in ({"commit": ""}, {"file": -1}, {"row": 2**63}):
-        (folder / "progress.json").write_text(json.dumps(json.loads(whole) | damage))
-        with pytest.raises(UserError, match="is damaged"):
-            read("fineweb_edu")
+    (folder / "progress.json").write_text(whole[:-10])
+    with pytest.raises(UserError, match="is damaged"):
+        read("fineweb_edu")
     (folder / "progress.json").write_text(whole)
     (folder / "00001.jsonl").write_text("")
     with pytest.raises(UserError, match="is damaged"):

@@ -132,7 +132,7 @@ def test_a_resume_with_a_larger_budget_trains_before_it_reads_on(tmp_path, run, 
 @pytest.mark.parametrize(("free", "words"), [(2e10, "GB more disk space"), (1e4, "The checkpoints need")])
 def test_the_disk_is_checked_before_anything_is_downloaded(tmp_path, monkeypatch, free, words):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
-    monkeypatch.setattr(stage_caches, "read_source", lambda *_: pytest.fail("it began to read"))
+    monkeypatch.setattr(stage_caches, "read_stage_source", lambda *_: pytest.fail("it began to read"))
     changes = {"pretrain.sources.stdlib": "null", "pretrain.sources.fineweb_edu.weight": 1}
     flags = "--stage", "pretrain", "--run-dir", tmp_path, "--steps", 10**8
     assert words in command("fit", *flags, *tiny(changes), code=2).err

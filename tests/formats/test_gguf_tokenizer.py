@@ -22,7 +22,7 @@ from gguf_models import (
 from llama_cpp import serving
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from niels_gpt.data.tokenizer import RESERVED_PIECES, SPACE_MARK, TextTokenizer
+from niels_gpt.data.tokenizer import RESERVED_TOKENS, SPACE_MARK, TextTokenizer
 from niels_gpt.formats.gguf.writer import export_gguf
 from niels_gpt.runtime.chat_format import NATIVE_FORMAT
 from niels_gpt.runtime.errors import UserError
@@ -68,7 +68,7 @@ def test_our_tokenizers_encode_and_decode_alike(kind, from_bundle, tmp_path):
 def test_unigram_ties_of_two_pieces_break_our_way_except_in_runs(tmp_path):
     values = json.loads(own_tokenizer("unigram").definition)
     scores = {"a": -3, "b": -9, "c": -4, "d": -5, "ab": -6, "bc": -7, "bd": -8, "x": -2, "y": -3, "xy": -5, "dd": -6}
-    values["model"]["vocab"][RESERVED_PIECES:] = scores.items()
+    values["model"]["vocab"][RESERVED_TOKENS:] = scores.items()
     tokenizer = TextTokenizer(json.dumps(values), NATIVE_FORMAT)
     export_gguf(random_model(tokenizer), tmp_path / "gguf", "f32")
     with serving(tmp_path / "gguf") as server:

@@ -1,4 +1,4 @@
-"""Parquet and Arrow, a batch at a time."""
+"""Reads the rows of Parquet and Arrow files, a batch at a time."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from niels_gpt.data.readers.fields import Row, plain_names
-from niels_gpt.data.readers.input_file import InputFile, reading
+from niels_gpt.data.readers.input_file import InputFile, explaining_damage
 
 # A stream's mark alone is common in binary files. The length of its schema follows, which is small.
 MARK = re.compile(rb"PAR1\x15|ARROW1\0\0|\xff{4}(?!\0\0\0)[^\xff]..\0", re.DOTALL)
@@ -18,10 +18,10 @@ _JSON_TYPE = "arrow.json"
 
 def arrow_rows(file: InputFile) -> Iterator[Row]:
     number = size = 0
-    with reading(file.name), file.open_seekable() as stream:
+    with explaining_damage(file.name), file.open_seekable() as stream:
         for batch in _batches(file, stream):
             size += max(batch.num_rows * _VALUE_BYTES, sum(map(_unpacked_bytes, batch.columns)))
-            file.allowance.reach((file.stored, "rows"), size)
+            file.unpack_limit.reach((file.stored, "rows"), size)
             batch.validate(full=True)
             names = plain_names(batch.schema.names, file.name)
             batch = batch if file.verbatim else batch.rename_columns(names)
@@ -33,7 +33,7 @@ def arrow_rows(file: InputFile) -> Iterator[Row]:
 
 
 def _with_json_parsed(value: Any, kind: Any) -> Any:
-    """`datasets` saves values whose fields differ between rows in Arrow's JSON type, which pyarrow returns as text."""
+    """Parse values of Arrow's JSON type, which `datasets` uses where the fields differ between rows."""
     if getattr(kind, "extension_name", None) == _JSON_TYPE and isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -45,24 +45,36 @@ def _with_json_parsed(value: Any, kind: Any) -> Any:
 
 
 def _unpacked_bytes(column: Any) -> int:
-    """Of a column's values, once each row has its own copy of those that it shares with others."""
+    """Estimate a column's size once each row has its own copy of the values that it shares with others."""
     values = getattr(column, "dictionary", column)
     return len(column) * values.get_total_buffer_size() // max(1, len(values))
 
 
 def _batches(file: InputFile, stream: IO[bytes]) -> Iterator[Any]:
-    from pyarrow import ipc, parquet
-
+    reader = _open(file, stream)
     if file.head.startswith(b"ARROW1"):
-        reader = ipc.open_file(stream)
         return map(reader.get_batch, range(reader.num_record_batches))
     if not file.head.startswith(b"PAR1"):
-        return ipc.open_stream(stream)
-    table = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-    groups = [table.metadata.row_group(number) for number in range(table.num_row_groups)]
+        return reader
+    groups = [reader.metadata.row_group(number) for number in range(reader.num_row_groups)]
     # Not by column: on a damaged file, asking for a column's metadata ends the process.
     claimed = sum(max(group.total_byte_size, group.num_rows * _VALUE_BYTES) for group in groups)
-    file.allowance.reach((file.stored, "rows"), claimed)
+    file.unpack_limit.reach((file.stored, "rows"), claimed)
     # Every row may repeat one value that is nearly as large as its whole group.
     largest = max([1, *(group.total_byte_size for group in groups)])
-    return table.iter_batches(min(_BATCH_ROWS, max(1, file.allowance.limit // largest)), use_threads=False)
+    return reader.iter_batches(min(_BATCH_ROWS, max(1, file.unpack_limit.max_bytes // largest)), use_threads=False)
+
+
+def whole_table(file: InputFile) -> Any:
+    """Return the file as one Arrow table, with its types."""
+    with file.open_seekable() as stream:
+        reader = _open(file, stream)
+        return reader.read(use_threads=False) if file.head.startswith(b"PAR1") else reader.read_all()
+
+
+def _open(file: InputFile, stream: IO[bytes]) -> Any:
+    from pyarrow import ipc, parquet
+
+    if file.head.startswith(b"PAR1"):
+        return parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+    return ipc.open_file(stream) if file.head.startswith(b"ARROW1") else ipc.open_stream(stream)

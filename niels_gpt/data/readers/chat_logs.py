@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from niels_gpt.data.readers.fields import Row, as_id, is_blank, is_off, with_plain_names
-from niels_gpt.data.readers.input_file import InputFile, OtherKindError, reading, text_chunks, text_lines
+from niels_gpt.data.readers.input_file import InputFile, OtherKindError, explaining_damage, text_chunks, text_lines
 from niels_gpt.data.readers.turns import make_chat
 from niels_gpt.data.records import Dropped, Record
 from niels_gpt.runtime.errors import UserError
@@ -32,7 +32,7 @@ def read_dialogues(file: InputFile, dropped: Dropped) -> Iterator[Record]:
 
 
 def _roles(file: InputFile) -> dict[str, str]:
-    """The role of each label. A file has one pair of them, so that `A:` in an assistant's answer is only text."""
+    """Map each label to its role. A file has one pair of labels, so that `A:` inside an answer is only text."""
     head = next(text_chunks(file), "").lstrip().lower()
     labels = _LABEL.findall(head)
     asker = next((label for label in labels if label in _ANSWERERS), "user")
@@ -80,7 +80,7 @@ def is_oasst(values: Any) -> bool:
 
 
 def oasst_chats(rows: Iterable[Row], languages: Sequence[str], dropped: Dropped) -> Iterator[Record]:
-    """A chat for each thread that takes the best reply to every prompt. Each message is in a chat or counted."""
+    """Yield a chat for each thread that takes the best reply to every prompt, and count all other messages."""
     replies, seen = defaultdict(list), set()
     for message in (message for row in rows for message in _messages(row)):
         if flaw := "messages with a repeated id" if message["id"] in seen else _flaw(message, languages):
@@ -130,7 +130,8 @@ def _flaw(message: dict[str, Any], languages: Sequence[str]) -> str | None:
 
 
 def exported_turns(values: dict[str, Any], origin: str) -> list[dict[str, Any]] | None:
-    with reading(origin):
+    """Return the turns of a chat that ChatGPT, Claude or Gemini exported: of edits and retries, the kept branch."""
+    with explaining_damage(origin):
         if isinstance(values.get("mapping"), dict):
             branch = _branch(values["mapping"], values.get("current_node"), "parent")
             return [turn for node in branch if node.get("message") and (turn := _chatgpt_turn(node["message"]))]
@@ -143,7 +144,7 @@ def exported_turns(values: dict[str, Any], origin: str) -> list[dict[str, Any]] 
 
 
 def _branch(nodes: dict[str, Any], leaf: str | None, parent: str) -> list[Any]:
-    """From the root to `leaf`, or else to the last node."""
+    """Return the nodes from the root to `leaf`, or else to the last node."""
     path: dict[str, Any] = {}
     key = leaf or next(reversed(nodes), "")
     while key in nodes and key not in path:

@@ -1,4 +1,4 @@
-"""Chats from people's own files."""
+"""Reads chats from the user's files, whether a row holds a chat, a prompt and its answer, or one message."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -60,7 +60,7 @@ def file_chats(files: Iterable[InputFile], dropped: Dropped, source: SourceSetti
 def row_chats(
     rows: Iterable[Row], dropped: Dropped, source: SourceSettings = DEFAULTS, file: InputFile | None = None
 ) -> Iterator[Record]:
-    """The chats in the rows of one table."""
+    """Yield the chats in the rows of one table."""
     sample, rows = fields.sampled(rows, dropped)
     if not sample:
         return
@@ -87,7 +87,7 @@ def row_chats(
 
 
 def _chat_id_column(sample: list[Row]) -> str | None:
-    """Of rows that are single messages: it has a usual name, or it changes only where a chat can begin."""
+    """Find the column that groups messages into chats: it has a usual name, or changes only where one can begin."""
     messages, merits = [row.values for row in sample if is_message(row.values)], {}
     for name in fields.column_names(sample) if messages else ():
         openers = {as_id(values.get(name)): role_of(values) for values in messages[::-1]}
@@ -100,7 +100,7 @@ def _chat_id_column(sample: list[Row]) -> str | None:
 
 
 def _gathered(rows: Iterable[Row], chat_id: str | None) -> Iterator[Row]:
-    """Rows that are single messages become one row for each chat. A blank id is that of the row above."""
+    """Join rows that are single messages into one row for each chat. A blank id is that of the row above."""
     chats: dict[str, list[Row]] = {}  # held to the end, because a log may return to a chat at any time
     current = ""
     for row in rows:
@@ -114,7 +114,7 @@ def _gathered(rows: Iterable[Row], chat_id: str | None) -> Iterator[Row]:
 
 
 def _one_or_more_chats(rows: list[Row]) -> Iterator[Row]:
-    """Messages of one id. A further system turn begins another chat, and so does a count of turns that starts again."""
+    """Divide the messages of one id at each further system turn, and where the count of turns starts again."""
     places = [int(place) for row in rows if (place := as_id(first_of(row.values, _POSITION))[:9]).isdecimal()]
     if len(set(places)) == len(rows):
         rows, places = [row for _, row in sorted(zip(places, rows, strict=True))], []
@@ -139,7 +139,7 @@ def row_chat(values: dict[str, Any], columns: Columns, origin: str, dropped: Dro
 
 
 def prompt_turns(values: dict[str, Any], origin: str) -> list[Turn]:
-    """Of a row whose answers are in other columns."""
+    """Return the turns that come before the answer, for a row whose answers are in other columns."""
     for name in (*fields.MESSAGES, "prompt"):
         if isinstance(cell := parsed_cell(values.get(name)), list) and cell and all(map(is_message, cell)):
             return _with_system(_turn_list(cell, name, origin), values)
@@ -177,7 +177,7 @@ def _turns(values: dict[str, Any], columns: Columns, origin: str) -> list[Turn]:
 
 
 def _prompt(values: dict[str, Any], columns: Columns, question: str | None) -> Any:
-    """The question, then its context. Some Alpaca sets leave `instruction` empty and ask in `input`."""
+    """Return the question, then its context. Some Alpaca sets leave `instruction` empty and ask in `input`."""
     names = columns.prompts if columns.asked else [question, *fields.CONTEXT] if question else ["input"]
     cells = {name: cell for name in names if not is_blank(cell := values.get(fields.plain_name(name)))}
     if columns.asked and len(names) > 1:
@@ -194,7 +194,7 @@ def _is_missing(cell: Any) -> bool:
 
 
 def _answers(values: dict[str, Any], name: str, origin: str) -> list[Turn]:
-    """A list or an object is the answer, as JSON. Only the column `answers` holds calls or alternatives."""
+    """Return the answer's turns. A list or an object becomes JSON; only `answers` holds calls or alternatives."""
     found = parsed_cell(values[name]) if name == "answers" else None
     are_named = isinstance(found, list) and found and all(isinstance(it, dict) and "name" in it for it in found)
     if are_named and not is_blank(parsed_cell(first_of(values, TOOLS))):
@@ -206,7 +206,7 @@ def _answers(values: dict[str, Any], name: str, origin: str) -> list[Turn]:
 
 
 def _alternatives(answers: Any) -> list[str] | None:
-    """Answers that are equally right, of which the first is trained. SQuAD keeps them under `text`."""
+    """Return answers that are equally right, or None if these are no such list. SQuAD keeps them under `text`."""
     if isinstance(answers, dict) and "text" in answers:
         answers = answers["text"] if isinstance(answers["text"], list) else [answers]
     if not isinstance(answers, list):
@@ -223,7 +223,7 @@ def _filled_column(values: dict[str, Any], names: Sequence[str], origin: str) ->
 
 
 def _turn_list(cell: Any, name: str, origin: str) -> list[Turn]:
-    """Alpaca's `history` has a pair of question and answer where others have two messages."""
+    """Return a cell's list of messages. In Alpaca's `history`, a pair of question and answer stands for two."""
     items, turns = [] if is_blank(cell) else parsed_cell(cell), []
     for item in map(parsed_cell, items if isinstance(items, list) else [None]):
         if isinstance(item, dict):
@@ -236,6 +236,6 @@ def _turn_list(cell: Any, name: str, origin: str) -> list[Turn]:
 
 
 def as_turns(role: str, cell: Any, origin: str) -> list[Turn]:
-    """A prompt or a completion is text, or a list of messages itself."""
+    """Return the turns of a prompt or a completion, which is text or is itself a list of messages."""
     refuse_chat_template(cell, origin)
     return _turn_list(cell, role, origin) if is_message_list(cell) else [{"role": role, "content": cell}]

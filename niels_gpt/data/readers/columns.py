@@ -36,6 +36,8 @@ _TEMPLATE_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
 
 
 class Columns(NamedTuple):
+    """The columns of a table that hold whole chats, or else prompts and answers."""
+
     messages: Sequence[str] = ()
     prompts: Sequence[str] = ()  # unless `asked`, they mean the same, and a row fills one of them
     answers: Sequence[str] = ()  # likewise; several that were `asked` for make one JSON object
@@ -60,13 +62,13 @@ class Columns(NamedTuple):
         return {name: kinds[plain_name(name)] for name in names if plain_name(name) in joining}
 
     def remembered(self) -> TableColumns:
-        """In the form that a model keeps them in."""
+        """Return the columns in the form that a model stores them in."""
         answers = [*self.answers] if len(self.answers) > 1 else self.answers[0]
         return {"prompt_columns": [*self.prompts], "answer_column": answers}
 
 
 def known_columns(names: Sequence[str]) -> Columns | None:
-    """By their usual names."""
+    """Return the columns that have usual names, or None if those do not make a chat."""
 
     def among(*groups: Sequence[str]) -> list[str]:
         return next(filter(None, ([name for name in group if name in names] for group in groups)), [])
@@ -80,7 +82,7 @@ def known_columns(names: Sequence[str]) -> Columns | None:
 
 
 def table_columns(sample: list[Row], source: SourceSettings, named: bool) -> Columns | None:
-    """The columns that the user named, or the only two. None leaves it to the usual names in each row."""
+    """Return the columns that the user named, or the only two. None leaves it to the usual names in each row."""
     names, origin = fields.column_names(sample), sample[0].origin
     prompts, answers = list(source.prompt_columns), as_strings(source.answer_column)
     asked = [plain_name(name) for name in (*prompts, *answers, source.column) if name]
@@ -118,7 +120,7 @@ def table_columns(sample: list[Row], source: SourceSettings, named: bool) -> Col
 
 
 def refuse_media(values: dict[str, Any], origin: str) -> None:
-    """A model that learns to describe pictures that it was never shown learns to make things up."""
+    """Refuse a row with pictures or sound, from whose text alone a model would learn to make things up."""
     if name := next((name for name in fields.MEDIA if not fields.is_blank(fields.parsed_cell(values.get(name)))), None):
         cure = "Remove the rows that need them, or remove the column if the text is enough."
         raise UserError(f"{origin} has pictures or recordings under {name!r}, and only text can be trained on. {cure}")
@@ -129,7 +131,7 @@ def _cells(sample: list[Row], name: str) -> list[Any]:
 
 
 def _lists_tools(sample: list[Row], name: str) -> bool:
-    """Whether the column holds schemas. Calls have a name too, but no description and no schema."""
+    """Tell whether the column holds schemas. Calls have a name too, but no description and no schema."""
     try:
         functions = [tool["function"] for cell in _cells(sample, name) for tool in tools_of({"tools": cell})]
     except ValueError:
@@ -138,7 +140,7 @@ def _lists_tools(sample: list[Row], name: str) -> bool:
 
 
 def _refuse_labels_as_prompts(sample: list[Row], prompt: str, answer: str) -> None:
-    """Short values that repeat, before longer texts, may be the labels of those texts or topics to write about."""
+    """Refuse short values that repeat before longer texts, which may be their labels or topics to write about."""
     prompts, answers = (len(set(map(str, _cells(sample, name)))) for name in (prompt, answer))
     is_shorter = fields.mean_words(sample, prompt) < fields.mean_words(sample, answer)
     if _rank(prompt) >= 0 and is_shorter and prompts < 0.8 * answers:
@@ -150,28 +152,28 @@ def _refuse_labels_as_prompts(sample: list[Row], prompt: str, answer: str) -> No
 
 
 def _rank(name: str) -> int:
-    """Prompts sort before answers."""
+    """Rank a column's name, so that prompts sort before answers."""
     if name in fields.QUESTION + fields.OTHER_QUESTION:
         return -1
     return 2 if name in _CLASSES else int(name in fields.ANSWER + fields.OTHER_ANSWER)
 
 
 def _is_a_name(known: Columns, rest: list[str], sample: list[Row]) -> bool:
-    """Whether `user` is rather who asked, because another column is wordier."""
+    """Tell whether the column `user` names who asked, because another column is wordier."""
     others = [name for name in rest if name not in (*known.prompts, *known.answers, *fields.CONTEXT)]
     words = fields.mean_words(sample, "user")
     return known.prompts == ["user"] and words < 3 and any(fields.mean_words(sample, name) > words for name in others)
 
 
 def is_message_list(cell: Any) -> bool:
-    """Other objects have a `role` or a `from` too, so at least one must name a speaker."""
+    """Tell whether a cell holds messages. Other objects have a `role` or a `from` too, so one must name a speaker."""
     if not (isinstance(cell, list) and all(map(is_message, cell))):
         return False
     return any(role_of({fields.plain_name(key): value for key, value in item.items()}) for item in cell)
 
 
 def nested_as_json(cell: Any) -> Any:
-    """A list or an object becomes JSON text, unless it is messages or the content parts of one."""
+    """Turn a list or an object into JSON text, unless it is messages or the content parts of one."""
     if is_message_list([cell]):
         return [cell]
     is_request = isinstance(cell, dict) and is_message_list(first_of(cell, fields.MESSAGES))
@@ -181,12 +183,12 @@ def nested_as_json(cell: Any) -> Any:
 
 
 def json_object(cells: dict[str, Any]) -> str:
-    """Several cells as one JSON object. It is the same whether their file has types or, like CSV, only text."""
+    """Join several cells into one JSON object, which is the same whether or not their file has types."""
     return "{" + ", ".join(f"{_dumps(name)}: {_json_value(cell)}" for name, cell in cells.items()) + "}"
 
 
 def refuse_chat_template(cell: Any, origin: str) -> None:
-    """A chat template would be applied to such text a second time, and the model would learn to spell its markers."""
+    """Refuse text that holds a chat template's markers, which the model would learn to spell out."""
     if not isinstance(cell, str):
         return
     start = _TEMPLATE_START.match(cell)

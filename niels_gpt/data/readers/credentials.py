@@ -1,4 +1,4 @@
-"""Private keys and credentials, which a small model learns by heart and recites."""
+"""Recognises private keys and credentials, which a small model would learn by heart and recite."""
 
 import re
 from typing import Any
@@ -64,7 +64,7 @@ def has_credential_name(name: str) -> bool:
 
 
 def is_secret(name: str, head: str) -> bool:
-    """Whether a file that begins with `head` keeps secrets, unlike prose and code that speak of them."""
+    """Tell whether a file that begins with `head` keeps secrets, unlike prose and code that speak of them."""
     lines = [line for line in head.split("\n") if line.strip()]
     if _SUSPECT_NAME.fullmatch(name.lower()) or ("=" in head and _SECRET_VARIABLE.search(head)):
         prose = sum(len(line) for line in lines if line[0] != "#" and _SENTENCE.match(line[:1000]))
@@ -77,7 +77,7 @@ def is_secret(name: str, head: str) -> bool:
 
 
 def holds_key(content: str | list[Any]) -> bool:
-    """Whether a private key or a service's access token stands anywhere in a text, a chat or a note's blocks."""
+    """Tell whether a private key or a service's access token stands anywhere in a text, a chat or a note."""
     parts = [content] if isinstance(content, str) else content
     text = "\n".join([part["content"] if isinstance(part, dict) else str(part) for part in parts])
     text = text.replace("\\n", "\n") if "\\" in text else text  # as in JSON

@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets and people save them."""
+"""Reads the rows of CSV and TSV files, as spreadsheets and people save them."""
 
 import csv
 import io
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
 
 def find_layout(head: str, suffix: str) -> Layout | None:
-    """The layout of the table that begins with `head`, or None for prose."""
+    """Return the layout of the table that begins with `head`, or None for prose."""
     if declared := _DECLARATION.match(head):
         return _layout(head[declared.end() :], declared[1], True)
     cells = set(re.split(r'[,;\t\n"]', head[:2048].lower()))  # spares nearly all prose from being parsed
@@ -66,7 +66,7 @@ def _is_known_header(cells: list[str], above: list[list[str]]) -> bool:
 
 
 def _reads_like_a_title(cells: list[str]) -> bool:
-    """One phrase, a phrase that was split at its comma, or a label and a date."""
+    """Tell whether a row is one phrase, a phrase that was split at its comma, or a label and a date."""
     is_split = any(cell.startswith(" ") or cell[:1].isdigit() for cell in cells[1:])
     return " " in "".join(cells).strip() if _filled(cells) == 1 else is_split
 
@@ -109,7 +109,7 @@ def csv_rows(file: InputFile, layout: Layout, dropped: Dropped) -> Iterator[fiel
 
 
 def _has_bare_quotes(file: InputFile) -> bool:
-    """Many programs write TSV without quoting, so that a quote in it is only text."""
+    """Tell whether a TSV file was written without quoting, so that a quote in it is only text."""
     with suppress(csv.Error):
         deque(csv.reader(text_lines(file), delimiter="\t", strict=True), maxlen=0)
         return False

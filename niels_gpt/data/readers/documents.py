@@ -20,9 +20,9 @@ from niels_gpt.data.readers.input_file import (
     OtherKindError,
     archive_members,
     detect_encoding,
+    explaining_damage,
     joined,
     read_text,
-    reading,
 )
 from niels_gpt.data.readers.workbooks import data_sheets
 from niels_gpt.data.records import Dropped
@@ -47,9 +47,9 @@ _HIDDEN_RUNS = (
 def converted(file: InputFile, dropped: Dropped, columns: Sequence[str], prose: bool) -> list[InputFile] | None:
     """Return the text or the tables of a binary document, or None if the file is no such document."""
     members = archive_members(file) if file.head.startswith(ZIP_MARKS) else {}
-    with reading(file.name), warnings.catch_warnings(action="ignore"):
+    with explaining_damage(file.name), warnings.catch_warnings(action="ignore"):
         if file.head.startswith(b"%PDF-"):
-            return [_as_file(file, pdf_text(file, dropped))]
+            return [_as_file(file, _pdf_text(file, dropped))]
         if "META-INF/container.xml" in members:
             return [_as_file(file, joined(_epub_chapters(members), file.name, "\n\n"))]
         if members.keys().isdisjoint(("xl/workbook.xml", "word/document.xml", "word/document2.xml")):
@@ -58,7 +58,7 @@ def converted(file: InputFile, dropped: Dropped, columns: Sequence[str], prose: 
             member.open_seekable().close()
         if "xl/workbook.xml" in members:
             return data_sheets(file, columns, dropped)
-        html, tables = read_word(members)
+        html, tables = _read_word(members)
         chat_tables = [] if prose else _chat_tables(file, tables, columns, dropped)
         return chat_tables or [_as_file(file, _html_text(html))]
 
@@ -86,7 +86,7 @@ def is_page(file: InputFile) -> bool:
 
 
 def page_text(file: InputFile) -> InputFile:
-    with reading(file.name):
+    with explaining_damage(file.name):
         return _as_file(file, _html_text(read_text(file)))
 
 
@@ -137,8 +137,8 @@ class _Line(NamedTuple):
     in_margin: bool
 
 
-def pdf_text(file: InputFile, dropped: Dropped) -> str:
-    pages, texts = list(_pages(file)), []
+def _pdf_text(file: InputFile, dropped: Dropped) -> str:
+    pages, texts = list(_pdf_pages(file)), []
     margins = {number: [line.text for line in lines if line.in_margin] for number, lines in enumerate(pages)}
 
     def is_running_head(line: _Line, number: int) -> bool:
@@ -165,19 +165,19 @@ def _is_same_head(line: str, other: str, pages_apart: int) -> bool:
     return all(int(there) - int(here) in (0, pages_apart) for here, there in numbers)
 
 
-def _pages(file: InputFile) -> Iterator[list[_Line]]:
+def _pdf_pages(file: InputFile) -> Iterator[list[_Line]]:
     from pypdfium2 import PdfDocument
 
     size = 0
     with file.open_seekable() as stream:
         for page in PdfDocument(stream):
-            lines = _lines(page)
+            lines = _pdf_lines(page)
             if (size := size + sum(len(line.text) for line in lines)) > MAX_ROW_CHARS:
                 raise UserError(f"{file.name} is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it.")
             yield lines
 
 
-def _lines(page: Any) -> list[_Line]:
+def _pdf_lines(page: Any) -> list[_Line]:
     from pypdfium2.raw import FPDFText_GetCharIndexFromTextIndex
 
     text_page, (_, bottom, _, top) = page.get_textpage(), page.get_bbox()
@@ -192,7 +192,7 @@ def _lines(page: Any) -> list[_Line]:
     return [_Line(text, not lower < heights.get(number, 0.5) < upper) for number, text in enumerate(texts)]
 
 
-def read_word(members: dict[str, InputFile]) -> tuple[str, list[Table]]:
+def _read_word(members: dict[str, InputFile]) -> tuple[str, list[Table]]:
     """Return the document as HTML in which each row of a table is one line, and the cells of those tables."""
     import mammoth
     from lxml import html
@@ -202,14 +202,14 @@ def read_word(members: dict[str, InputFile]) -> tuple[str, list[Table]]:
     tables = []
     # A table that holds another, or has only one column, is a frame around ordinary text.
     for table in page.xpath("//table[not(.//table)][.//tr[count(*) > 1]]"):
-        tables.append(rows := _rows(table))
+        tables.append(rows := _word_table_rows(table))
         table.clear(keep_tail=True)
         table.tag = "pre"
         table.text = "\n" + "\n".join(" ".join(" | ".join(row).split()) for row in rows) + "\n\n"
     return html.tostring(page, encoding="unicode"), tables
 
 
-def _rows(table: Any) -> Table:
+def _word_table_rows(table: Any) -> Table:
     """Return the text of each cell. A cell that is merged over several rows gives its text to each."""
     grid: list[dict[int, str]] = [{} for _ in table.iter("tr")]
     for number, row in enumerate(table.iter("tr")):

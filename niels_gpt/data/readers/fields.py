@@ -1,4 +1,4 @@
-"""A row of a structured file, and the names that its fields go by."""
+"""Defines a table's row, the usual names of its fields, and how its cells are read."""
 
 import ast
 import json
@@ -55,7 +55,7 @@ def plain_names(names: Iterable[Any], origin: str) -> list[str]:
 
 
 def first_of(values: Mapping[str, Any], names: Iterable[str]) -> Any:
-    """The first of these fields that is there and not null."""
+    """Return the first of these fields that is there and not null."""
     for name in names:
         if (value := values.get(name)) is not None:
             return value
@@ -70,7 +70,7 @@ def is_message(values: Any) -> bool:
 
 
 def holds_turns(values: Any) -> bool:
-    """Whether a row is a message, or is or has a list of them."""
+    """Tell whether a row is a message, or is or has a list of them."""
     if not isinstance(values, dict):
         return isinstance(values, list) and any(map(is_message, values))
     lists = (parsed_cell(values.get(name)) for name in (*MESSAGES, "chat_messages", "contents"))
@@ -83,7 +83,7 @@ def has_chat(names: set[str]) -> bool:
 
 
 def as_text(value: Any) -> str | None:
-    """A cell as a CSV file would hold it, or None for what is no text, such as a list."""
+    """Return a cell as a CSV file would hold it, or None for what is no text, such as a list."""
     if isinstance(value, str):
         return value
     if value is None or value != value:  # pandas writes NaN for an empty cell
@@ -94,7 +94,7 @@ def as_text(value: Any) -> str | None:
 
 
 def parsed_cell(cell: Any) -> Any:
-    """A list or object that a table holds as text: as JSON, or in Python's spelling, which pandas writes."""
+    """Parse a list or an object that a cell holds as text: as JSON, or in Python's spelling, which pandas writes."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
@@ -113,11 +113,12 @@ def as_id(cell: Any) -> str:
 
 
 def is_off(values: dict[str, Any], names: Iterable[str]) -> bool:
+    """Tell whether one of these fields says false, 0 or no."""
     return any(name in values and as_id(values[name]).lower() in ("false", "0", "no") for name in names)
 
 
 def sampled(rows: Iterable[Row], dropped: Dropped, size: int = _SAMPLE_ROWS) -> tuple[list[Row], Iterator[Row]]:
-    """The first rows, by which a table is judged, and all of them."""
+    """Return the first rows, by which a table is judged, and an iterator over all the rows."""
     if not (sample := list(islice(rows := iter(rows), size))):
         dropped["empty files"] += 1
     return sample, chain(sample, rows)

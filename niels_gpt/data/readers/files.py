@@ -15,9 +15,9 @@ from niels_gpt.data.readers import arrow_rows, credentials, csv_rows, documents,
 from niels_gpt.data.readers.fields import Row as Row
 from niels_gpt.data.readers.input_file import (
     ZIP_MARKS,
-    Allowance,
     InputFile,
     OtherKindError,
+    UnpackLimit,
     archive_members,
     detect_encoding,
     left_out_on_error,
@@ -91,7 +91,7 @@ def _as_text(file: InputFile, given: str | None, dropped: Dropped, convert: bool
 def read_each(
     files: Iterable[InputFile], read: Callable[[InputFile], Iterable[Item]], dropped: Dropped
 ) -> Iterator[Item]:
-    """What `read` gives for each file. Of files that the user did not name, faulty ones and keys are left out."""
+    """Yield what `read` gives for each file. Of files that the user did not name, faulty ones and keys are dropped."""
     for file in files:
         items: Iterator[Item] = iter(())
         with left_out_on_error(file, dropped):
@@ -111,7 +111,7 @@ def _holds_key(item: Item, dropped: Dropped) -> bool:
 
 
 def read_rows(file: InputFile, dropped: Dropped) -> Iterator[Row] | None:
-    """The file's rows, or None if it is prose. Its content decides; its extension settles doubt."""
+    """Return the file's rows, or None if it is prose. Its content decides; its extension settles doubt."""
     if arrow_rows.MARK.match(file.head):
         return arrow_rows.arrow_rows(file)
     head = next(text_chunks(file), "")
@@ -131,7 +131,7 @@ def read_tables(paths: Sequence[str], dropped: Dropped) -> Iterator[Row]:
 
 
 def walk(paths: Sequence[str], dropped: Dropped) -> Iterator[InputFile]:
-    """Every file under `paths`, sorted by name within each. The files can still be opened after the walk."""
+    """Yield every file under `paths`, sorted by name within each. The files can still be opened afterwards."""
     for given in paths:
         root = Path(os.path.expanduser(given))
         if not given or not os.path.exists(root):
@@ -141,11 +141,11 @@ def walk(paths: Sequence[str], dropped: Dropped) -> Iterator[InputFile]:
         for path in [root] if named else _folder(root, dropped):
             name, relative = str(path), PurePosixPath(path.name if named else path.relative_to(root).as_posix())
             stored, size = partial(path.open, "rb"), path.stat().st_size
-            yield from _unpacked(InputFile(name, relative, named, stored, size, Allowance(name, size)), dropped)
+            yield from _unpacked(InputFile(name, relative, named, stored, size, UnpackLimit(name, size)), dropped)
 
 
 def _reason_to_skip(name: str, holds: Collection[str] = ()) -> str | None:
-    """`holds` names what is in a folder. With `--text .` our own folders lie among the user's files."""
+    """Return why a file or a folder is not the user's data, if so. `holds` names what is in a folder."""
     if (name.startswith(".") and name != "..") or name.lower() in _SYSTEM_NAMES:
         return "hidden files and folders"
     if name in _DEPENDENCIES or "pyvenv.cfg" in holds or "conda-meta" in holds:

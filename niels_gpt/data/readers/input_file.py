@@ -1,4 +1,4 @@
-"""A file to read, on disk or in an archive: its bytes, its text, and the limit on how far it may unpack."""
+"""Opens a file, on disk or in an archive, as bytes or as text, and limits how far it may unpack."""
 
 import bz2
 import codecs
@@ -37,26 +37,26 @@ _LEAD: dict[str | None, float] = {"Windows-1252": 0.03}  # a narrower win over t
 
 
 class OtherKindError(UserError):
-    """A sound file of a kind that is not wanted. In a folder it is counted under `reason`."""
+    """Raised for an undamaged file of a kind that is not wanted. In a folder it is counted under `reason`."""
 
     def __init__(self, message: str, reason: str) -> None:
         super().__init__(message)
         self.reason = reason
 
 
-class Allowance:
-    """How far one file on disk may unpack, with all the archives inside it."""
+class UnpackLimit:
+    """Limits how far one file on disk may unpack, with all the archives inside it."""
 
     def __init__(self, name: str, stored_bytes: int) -> None:
-        self.limit = max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored_bytes)
+        self.max_bytes = max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored_bytes)
         self._name, self._total = name, 0
         self._sizes: dict[object, int] = {}
 
     def reach(self, part: object, size: int) -> None:
-        """`part` has unpacked to `size` bytes so far. Reading it again costs nothing more."""
+        """Note that `part` has unpacked to `size` bytes so far. Reading it again costs nothing more."""
         if size > (known := self._sizes.get(part, 0)):
             self._sizes[part], self._total = size, self._total + size - known
-        if self._total > self.limit:
+        if self._total > self.max_bytes:
             cure = "Real text does not. If you trust it, store its content without compression."
             raise UserError(f"{self._name} unpacks to more than {MAX_EXPANSION} times its size. {cure}")
 
@@ -68,13 +68,13 @@ class InputFile:
     named: bool  # by the user, not found in a folder or archive
     stored: Callable[[], Any]  # opens the bytes
     size: int  # as stored
-    allowance: Allowance
+    unpack_limit: UnpackLimit
     packed: bool = False  # inside an archive, where seeking is slow
     encoding: str = "utf-8"
     verbatim: bool = False  # its rows are to be written again: names keep their case, and blank rows stay
 
     def open(self) -> IO[bytes]:
-        """Damage that is met while reading is a UserError."""
+        """Open the bytes as a stream that turns damage into a UserError."""
         return io.BufferedReader(_Stream(self))
 
     def open_seekable(self) -> IO[bytes]:
@@ -99,17 +99,17 @@ class InputFile:
 class _Stream(io.RawIOBase):
     def __init__(self, file: InputFile) -> None:
         self._file, self._source = file, io.BytesIO()
-        with reading(file.name):
+        with explaining_damage(file.name):
             self._source = file.stored()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        with reading(self._file.name):
+        with explaining_damage(self._file.name):
             size = self._source.readinto(memoryview(buffer)[:_PACKED_READ_BYTES] if self._file.packed else buffer)
         if self._file.packed:
-            self._file.allowance.reach(self._file.stored, self._source.tell())
+            self._file.unpack_limit.reach(self._file.stored, self._source.tell())
         return size
 
     def close(self) -> None:
@@ -118,8 +118,8 @@ class _Stream(io.RawIOBase):
 
 
 @contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Around a library that reads the file `name`. On damage they raise errors of every class."""
+def explaining_damage(name: str) -> Iterator[None]:
+    """Turn whatever a library raises while it reads the file `name` into a UserError."""
     try:
         yield
     except UserError:
@@ -133,7 +133,7 @@ def reading(name: str) -> Iterator[None]:
 
 @contextmanager
 def left_out_on_error(file: InputFile, dropped: Dropped) -> Iterator[None]:
-    """A file that the user named must be usable. One that was found in a folder is left out, with the cause."""
+    """Leave out an unusable file that was found in a folder, with the cause. One that the user named is an error."""
     try:
         yield
     except UserError as error:
@@ -147,8 +147,8 @@ def left_out_on_error(file: InputFile, dropped: Dropped) -> Iterator[None]:
 
 
 def archive_members(file: InputFile) -> dict[str, InputFile]:
-    """The plain files of a zip or a tar, by their path in it."""
-    with reading(file.name):
+    """Return the plain files of a zip or a tar, by their path in it."""
+    with explaining_damage(file.name):
         stream = file.open_seekable()  # closed with the last member that uses it
         if file.head.startswith(ZIP_MARKS):
             archive: Any = zipfile.ZipFile(stream)
@@ -158,16 +158,18 @@ def archive_members(file: InputFile) -> dict[str, InputFile]:
             found = [(info.name, info.size, partial(archive.extractfile, info)) for info in archive if info.isfile()]
     members, folder = {}, PurePosixPath() if file.named else file.relative
     for name, size, stored in found:
-        file.allowance.reach(stored, max(size, _MEMBER_BYTES))
+        file.unpack_limit.reach(stored, max(size, _MEMBER_BYTES))
         if not name.endswith(("/", "\\")):
             path = PurePosixPath(name.replace("\\", "/"))
-            member = InputFile(f"{file.name}/{path}", folder / path, False, stored, size, file.allowance, packed=True)
+            member = InputFile(
+                f"{file.name}/{path}", folder / path, False, stored, size, file.unpack_limit, packed=True
+            )
             members[str(path)] = member
     return members
 
 
 def _open_zipped(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:
-    """zipfile unpacks bzip2 without a bound, whatever size the member states. `bz2` does it piece by piece."""
+    """Open a zip's member. zipfile would unpack bzip2 without a bound, so `bz2` does that in chunks."""
     if info.compress_type != zipfile.ZIP_BZIP2 or not info.compress_size:
         return archive.open(info)
     raw = copy(info)
@@ -177,7 +179,7 @@ def _open_zipped(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:
 
 
 def detect_encoding(file: InputFile, given: str | None) -> str | None:
-    """None is a binary file. `given` is for a whole command, so it spares the files that are plainly Unicode."""
+    """Return the encoding, or None for a binary file. `given` yields to a file that is plainly Unicode."""
     with file.open() as stream:
         chunks = islice(iter(lambda: stream.read(SAMPLE_BYTES), b""), MAX_SAMPLES)
         sample = next((chunk for chunk in chunks if not chunk.isascii() or 0 in chunk), b"")
@@ -200,6 +202,7 @@ def detect_encoding(file: InputFile, given: str | None) -> str | None:
 
 
 def text_chunks(file: InputFile) -> Iterator[str]:
+    """Yield the file's text in chunks, with LF line ends."""
     decoder = codecs.getincrementaldecoder(file.encoding)()
     held, line, size, opens = "", 1, FIRST_CHUNK_BYTES, True
     with file.open() as stream:
@@ -234,7 +237,7 @@ def joined(texts: Iterator[str], name: str, between: str = "") -> str:
 
 
 def text_lines(file: InputFile) -> Iterator[str]:
-    """The lines, each ending in LF."""
+    """Yield the file's lines, each ending in LF."""
     rest = ""
     for chunk in text_chunks(file):
         *lines, rest = (rest + chunk).split("\n")

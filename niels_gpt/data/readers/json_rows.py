@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, streamed. The standard parser does it, because others refuse the NaN that pandas writes."""
+"""Streams the rows of JSON and JSON Lines, with the standard parser: others refuse the NaN that pandas writes."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def _may_go_on(error: Exception) -> bool:
 
 
 def _after_first_value(head: str) -> str | None:
-    """None if `head` does not begin with JSON; nothing if the value may go on beyond it."""
+    """Return what follows the first value: "" if it may go on beyond `head`, and None if it is not JSON."""
     try:
         return head[json.JSONDecoder().raw_decode(head)[1] :].strip("\x1a \t\n")
     except (ValueError, RecursionError) as error:
@@ -42,13 +42,13 @@ def _after_first_value(head: str) -> str | None:
 
 
 def looks_like_json(head: str) -> bool:
-    """Whether a file that begins with `head` is JSON whatever its name, and not prose that opens with a bracket."""
+    """Tell whether a file that begins with `head` is JSON, and not prose that opens with a bracket."""
     rest = _after_first_value(head.lstrip()) if _OPENING.match(head) else None
     return rest is not None and (not rest or bool(_OPENING.match(rest)))
 
 
 def json_rows(file: InputFile) -> Iterator[Row]:
-    """The items of an array, the values of JSON Lines, or the rows in a lone object."""
+    """Yield the items of an array, the values of JSON Lines, or the rows in a lone object."""
     head = "".join(islice(text_chunks(file), 2)).lstrip()
     is_array = head.startswith("[") and not _after_first_value(head)
     rows = _values(file, is_array)
@@ -57,7 +57,7 @@ def json_rows(file: InputFile) -> Iterator[Row]:
 
 
 def _values(file: InputFile, in_array: bool) -> Iterator[Row]:
-    """One value after another, holding little more than that value."""
+    """Yield one value after another, holding little more than that value in memory."""
     chunks, ended = text_chunks(file), False
     text, at, counted, line, number, bracket = "", 0, 0, 1, 0, "[" * in_array
     while True:
@@ -88,7 +88,7 @@ def _values(file: InputFile, in_array: bool) -> Iterator[Row]:
 
 
 def _unwrapped(row: Row, file: InputFile) -> list[Row]:
-    """The rows of a wrapper such as {"data": [...]} or of a table saved by column, or else the object itself."""
+    """Return the rows of a wrapper such as {"data": [...]} or of a table saved by column, or else the object."""
     values = row.values if isinstance(row.values, dict) else {}
     lists = {name: items for name, items in values.items() if isinstance(items, list)}
     tables = [items for name, items in lists.items() if name in _WRAPPERS or _is_nested(items[:1])]

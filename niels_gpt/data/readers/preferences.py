@@ -1,4 +1,4 @@
-"""Preference pairs: a prompt with a chosen and a rejected answer."""
+"""Reads preference pairs: a prompt with a chosen and a rejected answer."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -76,7 +76,7 @@ def _pair(values: dict[str, Any], answers: list[Any], origin: str, dropped: Drop
 
 
 def _turns(answer: Any, origin: str) -> list[dict[str, Any]]:
-    """An answer is text, a message, or a list of them. In a CSV file, those are text too."""
+    """Return the turns of an answer that is text, a message, or a list of messages."""
     parsed = parsed_cell(answer)
     parsed = [parsed] if is_message(parsed) else parsed
     if is_message_list(parsed):
@@ -85,7 +85,7 @@ def _turns(answer: Any, origin: str) -> list[dict[str, Any]]:
 
 
 def _text_of(turn: dict[str, Any]) -> str:
-    """A turn's text with the white space around it, which joins a begun answer to its end."""
+    """Return a turn's text with the white space around it, which joins a begun answer to its end."""
     content = first_of(turn, fields.CONTENT)
     parts = content if isinstance(content, list) else [content]
     return "".join(as_text(first_of(part, fields.CONTENT) if isinstance(part, dict) else part) or "" for part in parts)

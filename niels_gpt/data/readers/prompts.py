@@ -1,4 +1,4 @@
-"""A table whose rows are to be answered: each row as it was written, and what it asks."""
+"""Reads a table whose rows are to be answered: each row as it was written, and the prompt that it makes."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 from niels_gpt.common.console import log
 from niels_gpt.common.paths import as_strings
 from niels_gpt.config.settings import SourceSettings
-from niels_gpt.data.readers import fields
-from niels_gpt.data.readers.arrow_rows import MARK as ARROW_MARK
+from niels_gpt.data.readers import arrow_rows, fields
 from niels_gpt.data.readers.chats import row_chat
 from niels_gpt.data.readers.columns import Columns, known_columns
 from niels_gpt.data.readers.fields import Row, is_blank, parsed_cell, plain_name, with_plain_names
@@ -45,18 +44,11 @@ def _tables(
 def arrow_table(path: str, encoding: str | None, needed: Sequence[str]) -> "pa.Table | None":
     """Return the rows of `table_rows` with their types, if they all come from Parquet or Arrow files that agree."""
     import pyarrow as pa
-    from pyarrow import ipc, parquet
 
-    tables = []
-    for file, _ in _tables(path, encoding, Dropped(), needed):
-        if not ARROW_MARK.match(file.head):
-            return None
-        with file.open_seekable() as stream:
-            if file.head.startswith(b"PAR1"):
-                tables.append(parquet.ParquetFile(stream).read(use_threads=False))
-            else:
-                reader = ipc.open_file(stream) if file.head.startswith(b"ARROW1") else ipc.open_stream(stream)
-                tables.append(reader.read_all())
+    files = [file for file, _ in _tables(path, encoding, Dropped(), needed)]
+    if not all(arrow_rows.MARK.match(file.head) for file in files):
+        return None
+    tables = [arrow_rows.whole_table(file) for file in files]
     try:
         return pa.concat_tables(tables, promote_options="permissive")
     except pa.ArrowException:
@@ -64,7 +56,7 @@ def arrow_table(path: str, encoding: str | None, needed: Sequence[str]) -> "pa.T
 
 
 def table_rows(path: str, encoding: str | None, dropped: Dropped, needed: Sequence[str] = ()) -> Iterator[Row]:
-    """With the names as they are spelled. Blank rows stay, except for the empty lines that end a file."""
+    """Yield the rows with their names as spelled. Blank rows stay, except for the empty lines that end a file."""
     for file, rows in _tables(path, encoding, dropped, needed):
         held: list[Row] = []
         for values, origin in rows:
@@ -128,7 +120,7 @@ def untrained_columns(
 
 
 def asking(row: Row, columns: Columns, extras: Iterable[str], source: SourceSettings) -> list[Message] | str:
-    """The row's chat up to its last user turn, put together as for training, or else why it has none."""
+    """Return the row's chat up to its last user turn, put together as for training, or else why it has none."""
     values: dict[str, Any] = with_plain_names(*row)
     used = {*map(plain_name, (*columns.prompts, *extras)), *columns.messages, *TOOLS}
     values, dropped = {name: cell for name, cell in values.items() if name in used}, Dropped()

@@ -1,4 +1,4 @@
-"""Documents from people's own files."""
+"""Reads documents from the user's files: plain text, or a column of a table."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,7 +34,7 @@ def read_texts(paths: Sequence[str], dropped: Dropped, source: SourceSettings = 
 def row_texts(
     rows: Iterable[Row], dropped: Dropped, column: str | None = None, file: InputFile | None = None
 ) -> Iterator[tuple[str, str]]:
-    """The text and the origin of each row of one table."""
+    """Yield the text and the origin of each row of one table."""
     sample, rows = fields.sampled(rows, dropped)
     names = fields.column_names(sample)
     column = _text_column(sample, names, column, not file or file.named) if names else "text"
@@ -50,7 +50,7 @@ def row_texts(
 
 
 def as_documents(texts: Iterable[tuple[str, str]], dropped: Dropped) -> Iterator[Record]:
-    """Texts and their origins as records: not blank, not too long, and whole Unicode."""
+    """Turn texts and their origins into records, cutting long ones and dropping blank or broken ones."""
     for text, origin in texts:
         if has_lone_surrogate(text):
             dropped["documents with broken Unicode"] += 1
@@ -63,15 +63,15 @@ def as_documents(texts: Iterable[tuple[str, str]], dropped: Dropped) -> Iterator
 def split_documents(chunks: Iterable[str]) -> Iterator[str]:
     """Split a text at its `<|endoftext|>` lines, which are dropped, and cut very long documents into blocks."""
 
-    def numbered_pieces() -> Iterator[tuple[int, str]]:
+    def numbered_parts() -> Iterator[tuple[int, str]]:
         document = 0
         for block in _with_whole_markers(chunks):
-            pieces = _END_OF_TEXT_LINE.split(block) if _END_OF_TEXT in block else [block]
-            yield from enumerate(pieces, document)
-            document += len(pieces) - 1
+            parts = _END_OF_TEXT_LINE.split(block) if _END_OF_TEXT in block else [block]
+            yield from enumerate(parts, document)
+            document += len(parts) - 1
 
-    for _, pieces in groupby(numbered_pieces(), key=lambda numbered: numbered[0]):
-        yield from cut_into_blocks(piece for _, piece in pieces)
+    for _, parts in groupby(numbered_parts(), key=lambda numbered: numbered[0]):
+        yield from cut_into_blocks(part for _, part in parts)
 
 
 def _with_whole_markers(chunks: Iterable[str]) -> Iterator[str]:

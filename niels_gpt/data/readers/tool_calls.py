@@ -16,7 +16,7 @@ TOOLS, CALLS = ("tools", "functions"), ("tool_calls", "function_call")
 
 
 def tools_of(values: dict[str, Any], padded: bool = False) -> list[dict[str, Any]]:
-    """Those that a row or a turn offers. ValueError if they are something else.
+    """Return the tools that a row or a turn offers, or raise ValueError if they are malformed.
 
     `datasets` pads each object with nulls for the fields of all others. A schema's own nulls are defaults or constants.
     """
@@ -32,12 +32,12 @@ def tools_of(values: dict[str, Any], padded: bool = False) -> list[dict[str, Any
 
 
 def is_padded(turns: list[dict[str, Any]]) -> bool:
-    """Whether `datasets` has given each turn the fields of all: only then does a user's turn have a place for calls."""
+    """Tell whether `datasets` has given each turn the fields of all, as a null call on the first turn shows."""
     return any(name in turn and turn[name] is None for turn in turns[:1] for name in CALLS)
 
 
 def without_padding(value: Any, schema: Any, padded: bool) -> Any:
-    """Arguments without the nulls that their schema has no place for. Where it says nothing, `padded` decides."""
+    """Remove the null arguments that their schema has no place for. Where it says nothing, `padded` decides."""
     schema = schema if isinstance(schema, dict) else {}
     if isinstance(value, list):
         return [without_padding(item, schema.get("items"), padded) for item in value]
@@ -65,7 +65,7 @@ def call_ids(turn: dict[str, Any]) -> list[str]:
 
 
 def calls_of(turn: dict[str, Any]) -> list[dict[str, Any]]:
-    """With the arguments as an object, so that their spacing in the file makes no difference."""
+    """Return a turn's calls, with the arguments parsed so that their spacing in the file makes no difference."""
     calls = []
     for call in _objects(turn, CALLS):
         function = call.get("function") or call
@@ -100,7 +100,7 @@ def schemas_of(tools: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def call_fault(name: str, arguments: dict[str, Any], tools: list[dict[str, Any]]) -> str | None:
-    """How the call misses the tools. Chats that offer none teach a model its tools by heart."""
+    """Return how a call does not fit the tools, or None. Any call fits a chat that offers no tools."""
     if name not in (schemas := schemas_of(tools)):
         return f"{name!r:.80} is not among its tools" if tools else None
     fault = _schema_fault(arguments, schemas[name])
@@ -124,7 +124,7 @@ def _validator(schema: str) -> Any:
 
 
 def split_off_tools(system: str) -> tuple[str, list[dict[str, Any]]]:
-    """The system turn without its list of tools, and those tools. Its prose may mention the tags too."""
+    """Return the system turn without its list of tools, and those tools. Its prose may mention the tags too."""
     for block in reversed(list(re.finditer(r"<tools>((?:(?!<tools>).)*?)</tools>", system, re.DOTALL))):
         listed = parsed_cell(block[1].strip())
         if isinstance(listed, str):  # one tool a line
@@ -137,10 +137,7 @@ def split_off_tools(system: str) -> tuple[str, list[dict[str, Any]]]:
 
 
 def with_tags_read(messages: list[Message], offers_tools: bool) -> Iterator[Message]:
-    """The messages with calls under `tool_calls`, and each result as a message of its own.
-
-    A call that does not parse stays in the text.
-    """
+    """Move calls from the text to `tool_calls`, unless they do not parse, and make each result a message."""
     follows_call = False
     for message in messages:
         text = message["content"]

@@ -1,4 +1,4 @@
-"""From turns as people write them to a chat that can be trained on."""
+"""Turns messages, as people write them, into a chat that can be trained on."""
 
 import json
 import re
@@ -33,7 +33,7 @@ _MALFORMED = "chats with tools or calls that are malformed"
 
 
 class _UnusableError(Exception):
-    """Its message is the reason under which the chat is counted."""
+    """Raised with the reason under which a chat is dropped."""
 
 
 def make_chat(
@@ -43,9 +43,9 @@ def make_chat(
     row: dict[str, Any] | None = None,
     rejected: bool = False,
 ) -> Iterator[Record]:
-    """The chat of these turns, or nothing, with the reason counted.
+    """Yield the chat of these turns, or else count why they make none.
 
-    `row` is what stands beside them. The calls of a last answer that is `rejected` may be as wrong as they like.
+    `row` holds the fields beside them. The calls of a last answer that is `rejected` are not checked.
     """
     try:
         messages = [_message(turn, origin) for turn in turns]
@@ -63,7 +63,7 @@ def role_of(turn: dict[str, Any]) -> str | None:
 
 
 def is_labelled_bad(values: dict[str, Any]) -> bool:
-    """A number under `label` is a class."""
+    """Tell whether an answer is marked as bad. A number under `label` is a class, and no such mark."""
     return plain_name(values.get("label")) in ("false", "bad", "rejected") or is_off(values, ["kto_tag"])
 
 
@@ -75,7 +75,7 @@ def _with_tools(
     origin: str,
     dropped: Dropped,
 ) -> list[Message]:
-    """The chat of these messages, with the tools on its first user turn and its calls checked against them."""
+    """Return the chat, with the tools on its first user turn and its calls checked against them."""
     padded, tools_are_faulty = tool_calls.is_padded(turns), False
     try:
         tools = tool_calls.tools_of(row, padded) or tool_calls.tools_of(turns[0] if turns else {}, padded)
@@ -108,7 +108,7 @@ def _calls(chat: list[Message]) -> list[dict[str, Any]]:
 
 
 def _call_order(turns: list[dict[str, Any]]) -> list[int]:
-    """The places of the turns, with results in the order of their calls: the chat format has no ids to match them."""
+    """Return the turns' positions, with results in the order of their calls, since the chat format has no ids."""
     order: list[int] = []
     ids: list[str] = []
     for role, run in groupby(range(len(turns)), lambda at: role_of(turns[at])):
@@ -180,7 +180,7 @@ def _part_text(part: Any, origin: str, thoughts: list[Any]) -> str | None:
 
 
 def _joined(run: list[Message]) -> Message:
-    """Turns of one role that follow each other. It is masked if any of them is."""
+    """Join consecutive turns of one role. The result is masked if any of them is."""
     calls = [call for turn in run for call in turn.get("tool_calls", ())]
     joined = {key: value for turn in run for key, value in turn.items()} | ({"tool_calls": calls} if calls else {})
     if thoughts := dict.fromkeys(turn["reasoning_content"] for turn in run if "reasoning_content" in turn):
@@ -189,6 +189,7 @@ def _joined(run: list[Message]) -> Message:
 
 
 def _in_order(messages: list[Message], dropped: Dropped) -> list[Message]:
+    """Return the messages as an optional system turn and whole exchanges, or raise `_UnusableError`."""
     runs = [list(run) for _, run in groupby(messages, lambda message: message["role"])]
     turns = [run if run[0]["role"] == "tool" else [_joined(run)] for run in runs]  # results stay apart
     system = turns.pop(0) if turns and turns[0][0]["role"] == "system" else []

@@ -71,7 +71,7 @@ def _visible_sheets(file: InputFile) -> Iterator[_Sheet]:
                 for row in _rows(sheet):
                     size += writer.writerow(row)
                     filled_rows += any(row)
-                    file.allowance.reach((file.stored, number), size)
+                    file.unpack_limit.reach((file.stored, number), size)
             table = replace(
                 file,
                 name=f"{file.name}, sheet {sheet.title}",

@@ -1,4 +1,4 @@
-"""The kinds of source, and what is known of a source before it is read. `read.py` reads one."""
+"""Lists the kinds of source, and tells what is known of a source before `read.py` reads it."""
 
 import os
 from dataclasses import dataclass, field
@@ -7,12 +7,12 @@ from niels_gpt.config.settings import Settings, SourceSettings
 from niels_gpt.config.stages import STAGES, Content, StageName
 from niels_gpt.runtime.errors import UserError
 
-CHAT_OPTIONS = ("prompt_columns", "answer_column", "system", "languages")
+_CHAT_OPTIONS = ("prompt_columns", "answer_column", "system", "languages")
 
 # Sources are read before there is a tokenizer. English takes about 4 bytes a token, so this errs towards enough.
 BYTES_PER_TOKEN = 5
 
-_READ_WHOLE = ("dolly", "oasst1")  # they are small, and a tree needs all its messages
+_READ_WHOLE = ("dolly", "oasst1")  # They are small, and a tree needs all its messages.
 _COMMON_OPTIONS = ("kind", "weight", "max_tokens", "credit")
 _HUB_OPTIONS = ("id", "config", "split", "revision")
 
@@ -20,7 +20,7 @@ _HUB_OPTIONS = ("id", "config", "split", "revision")
 @dataclass(frozen=True)
 class Kind:
     contents: tuple[Content, ...]
-    options: tuple[str, ...] = ("path", "encoding", "column", *CHAT_OPTIONS)  # besides the hub's and the common ones
+    options: tuple[str, ...] = ("path", "encoding", "column", *_CHAT_OPTIONS)  # besides the hub's and the common ones
     id: str | None = None  # on the hub, where an empty one is for the user to give
     config: str | None = None
     credit: str | None = None
@@ -135,7 +135,7 @@ def check_source(name: str, source: SourceSettings, content: Content) -> None:
 def _check_options(name: str, source: SourceSettings, kind_name: str, content: Content) -> None:
     kind = KINDS[kind_name]
     taken = {*_COMMON_OPTIONS, *kind.options, *(_HUB_OPTIONS if kind.on_hub else ())}
-    taken -= set(CHAT_OPTIONS if content == "text" else ())
+    taken -= set(_CHAT_OPTIONS if content == "text" else ())
     for option in source.model_dump(exclude_defaults=True):
         if option not in taken:
             cure = "set its `kind` to files" if option == "path" else "choose another `kind`"
@@ -151,12 +151,12 @@ def _check_options(name: str, source: SourceSettings, kind_name: str, content: C
 
 
 def is_streamed(name: str, source: SourceSettings) -> bool:
-    """Whether this source may be far larger than a run needs."""
+    """Tell whether this source may be far larger than a run needs."""
     return KINDS[kind_of(name, source)].on_hub and kind_of(name, source) not in _READ_WHOLE
 
 
 def published_bytes(name: str, source: SourceSettings) -> float | None:
-    """Roughly how much text a download would bring, if that is known."""
+    """Return roughly how much text a download would bring, if that is known."""
     kind = KINDS[kind_of(name, source)]
     if source.path or source.id not in (None, kind.id) or source.split not in (None, "train"):
         return None
@@ -164,7 +164,7 @@ def published_bytes(name: str, source: SourceSettings) -> float | None:
 
 
 def credit_of(name: str, source: SourceSettings) -> str | None:
-    """A line for the model card. A user's own files have none."""
+    """Return the source's line for the model card. A user's own files have none."""
     kind = KINDS[kind_of(name, source)]
     if source.credit:
         return source.credit
@@ -178,5 +178,5 @@ def is_notes(name: str, source: SourceSettings) -> bool:
 
 
 def is_private(name: str, source: SourceSettings) -> bool:
-    """Whether a model that read this source may give away something of the user's. A credit says that it is public."""
+    """Tell whether a model that read this source may give away something of the user's."""
     return is_notes(name, source) or credit_of(name, source) is None

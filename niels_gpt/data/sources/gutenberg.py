@@ -1,4 +1,4 @@
-"""Project Gutenberg's files, reduced to the book: no licence, no production notes, no hard line wraps."""
+"""Reduces Project Gutenberg's files to the book: no licence, no production notes, no hard line wraps."""
 
 import re
 import textwrap
@@ -34,12 +34,12 @@ _CREDIT_PARAGRAPHS = 5  # how far into a book the credits reach
 
 
 def extract_books(text: str) -> list[str]:
-    """The books of one file: usually one. A file whose header or footer is already gone is fine too."""
-    pieces = _START.split(text)
+    """Return the books in a file, usually one. Its header or footer may already be gone."""
+    parts = _START.split(text)
     # What comes before the first marker is a header, unless a book ends there: some have their small print last.
-    if len(pieces) > 1 and not _END.search(pieces[0]):
-        del pieces[0]
-    return [book for piece in pieces if (book := _clean(piece))]
+    if len(parts) > 1 and not _END.search(parts[0]):
+        del parts[0]
+    return [book for part in parts if (book := _clean(part))]
 
 
 def _clean(text: str) -> str:
@@ -55,7 +55,7 @@ def _clean(text: str) -> str:
 
 
 def _wrap_width(text: str) -> int:
-    """The column at which the book is wrapped. The lines of a book of verse end long before it."""
+    """Return the column at which the book is wrapped. The lines of a book of verse end long before it."""
     lengths = sorted(len(line) for line in text.split("\n") if line)
     return min(max(lengths[len(lengths) * 9 // 10], 60), 80) if lengths else 0
 
@@ -69,7 +69,7 @@ def _unwrap(paragraph: str, width: int) -> str:
 
 
 def _is_prose(lines: list[str], width: int) -> bool:
-    """Whether the lines end where the page did, unlike those of verse, lists and tables."""
+    """Tell whether the lines end where the page did, unlike those of verse, lists and tables."""
     if 2 * sum("   " in line.lstrip() or "|" in line or "....." in line for line in lines) > len(lines):
         return False
     indents = {len(line) - len(line.lstrip()) for line in lines[1:]}

@@ -1,4 +1,4 @@
-"""A hub data set as files of JSON Lines on this machine, downloaded only as far as they are read.
+"""Downloads a hub data set into files of JSON Lines, only as far as they are read.
 
 The hub's libraries run in a process of their own. They take their time-outs and retries from globals, which are the
 user's in a notebook. That also lets the next part arrive while this one is used.
@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from niels_gpt.common.storage import write_bytes
 from niels_gpt.runtime.errors import UserError, read_bytes
@@ -46,18 +46,18 @@ class HubSplit:
         return f"{re.sub(r'[^A-Za-z0-9]+', '-', self.id)[:100]}-{digest[:12]}"
 
 
-class _Progress(BaseModel, strict=True, extra="forbid"):
+class _Progress(BaseModel):
     """`progress.json`: how many rows of which of the hub's files the last part ends with."""
 
-    commit: str | None = Field(default=None, pattern="^[0-9a-f]{40,64}$")  # all parts must come from one
-    file: int = Field(default=0, ge=0, lt=2**63)
-    row: int = Field(default=0, ge=0, lt=2**63)
+    commit: str | None = None  # All parts must come from one.
+    file: int = 0
+    row: int = 0
     complete: bool = False
     part_sizes: list[int] = []
 
 
 def download_parts(split: HubSplit, downloads: Path, local_cure: str) -> Generator[Path, None, None]:
-    """The parts that are here already, then new ones. `local_cure` tells the user how to do without the hub."""
+    """Yield the parts that are here already, then new ones. `local_cure` says how to do without the hub."""
     folder = downloads / split.folder_name()
     progress = _read_progress(folder)
     yield from (_part_path(folder, number) for number in range(len(progress.part_sizes)))

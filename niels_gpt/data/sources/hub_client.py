@@ -56,13 +56,13 @@ def send_parts(request: dict[str, Any]) -> None:
 
 
 def _set_timeout(request: Any) -> None:
-    """On each request, since the library overrides the client's own with `timeout=None` when it lists files."""
+    """Set the time-out on each request, since the library overrides the client's own when it lists files."""
     limits = request.extensions["timeout"]
     request.extensions["timeout"] = {phase: seconds or SILENCE_SECONDS for phase, seconds in limits.items()}
 
 
 def _open(request: dict[str, Any], pause: int = 1) -> tuple[str | None, list[ReadFile]]:
-    """A busy hub is asked again. A failed connection is not, so that a missing network shows at once."""
+    """Return the commit and its files. A busy hub is asked again, but a missing network shows at once."""
     try:
         info = dataset_info(request["id"], revision=request["revision"] or "main", timeout=CONNECT_SECONDS)
         return info.sha, _matching_files(info, request["files"]) if request["files"] else _split_files(info, request)
@@ -108,7 +108,7 @@ def _matching_files(info: Any, pattern: str) -> list[ReadFile]:
 
 
 def _parquet_rows(url: str, features: datasets.Features, skip: int, read_ahead: int) -> Iterator[dict[str, Any]]:
-    """A row group at a time. The stream of `datasets` fetches the groups that it skips, and up to 1 GiB ahead."""
+    """Read a row group at a time. `datasets` would fetch the groups that it skips, and up to 1 GiB ahead."""
     with xopen(url, "rb", block_size=read_ahead) as remote, pq.ParquetFile(remote, pre_buffer=False) as file:
         for group in range(file.num_row_groups):
             size = file.metadata.row_group(group).num_rows
@@ -128,7 +128,7 @@ def _send(message: dict[str, Any]) -> None:
 
 
 def explain(error: BaseException) -> str:
-    """The cause and the cure, from the most telling of the errors that the libraries wrapped in one another."""
+    """Return the cause and the cure, from the most telling of the errors that are wrapped in one another."""
     if isinstance(error, MissingDataError):
         return str(error)
     causes = [error]

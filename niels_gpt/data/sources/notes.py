@@ -102,7 +102,7 @@ def _pages(file: InputFile, dropped: Dropped) -> Iterator[_Page]:
 
 
 def _properties(front_matter: str) -> Iterator[str]:
-    """Lines of `name: values`. A template's `{{date}}` is no YAML, so a parser would refuse many a vault."""
+    """Yield lines of `name: values`. A template's `{{date}}` is no YAML, so a parser would refuse many a vault."""
     for name, written in _PROPERTY.findall(front_matter.rstrip().removesuffix("---")):
         written = re.sub(r"\{\{[^{}\n]*\}\}|<%.{0,200}?%>", "", written).strip()
         is_inline_list = re.fullmatch(r"\[(?!\[).*\]", written)
@@ -152,7 +152,7 @@ def _blocks_by_id(pages: list[_Page]) -> dict[str, str]:
 
 
 def _anchored_blocks(markdown: str) -> Iterator[tuple[str, str]]:
-    """Obsidian puts `^id` at the end of a block that is referred to, or on a line after it."""
+    """Yield each `^id` with its block. Obsidian puts it at the block's end, or on a line after it."""
     previous = ""
     for line in filter(str.strip, markdown.split("\n")):
         if anchor := BLOCK_ANCHOR.search(line):
@@ -161,7 +161,7 @@ def _anchored_blocks(markdown: str) -> Iterator[tuple[str, str]]:
 
 
 def anchor_id(page: str, anchor: str) -> str:
-    """Obsidian's anchors are unique only within a page. A link may name that with its folder and extension."""
+    """Return an id for an Obsidian anchor, which is unique only within its page."""
     return page.strip().rpartition("/")[2].lower().removesuffix(".md") + anchor
 
 
@@ -198,7 +198,7 @@ class Markup:
         return f"\0{len(self._verbatim) - 1}\0"
 
     def _anchored(self, page: str, anchor: str) -> str:
-        """A block is still found by its anchor alone after its file was renamed."""
+        """Return the id of a linked block. Its anchor alone still finds it after its file was renamed."""
         return anchor_id(page, anchor) if anchor_id(page, anchor) in self._blocks else anchor
 
     def _quote(self, found: re.Match[str], quoting: tuple[str, ...]) -> str:
@@ -225,12 +225,12 @@ class Markup:
 
 
 def _link_text(found: re.Match[str]) -> str:
-    """`[[page]]`, `[[page#heading]]` or `[[page|shown text]]`."""
+    """Return the text that `[[page]]`, `[[page#heading]]` or `[[page|shown text]]` shows."""
     return re.sub(r"#(?=\w)", " > ", found[1].rpartition("|")[2].lstrip("#"))
 
 
 def _outline(blocks: list[_Block], markup: Markup) -> str:
-    """Nested bullets, as in Roam's own Markdown."""
+    """Lay out blocks as nested bullets, as in Roam's own Markdown."""
     lines = []
     parents: list[int] = []  # the depths of the blocks above that have text
     for block in blocks:

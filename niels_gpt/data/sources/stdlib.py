@@ -1,4 +1,4 @@
-"""Text that every Python has: the standard library's docstrings and the topics of `help()`. Nothing is imported."""
+"""Reads text that every Python has: the standard library's docstrings and help topics. Nothing is imported."""
 
 import ast
 import sys
@@ -46,7 +46,7 @@ def _topics(path: Path) -> Iterator[Record]:
 
 
 def _docstrings(name: str, node: ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[str]:
-    """Each docstring under the name of what it describes, in the order of the source."""
+    """Yield each docstring under the name of what it describes, in the order of the source."""
     if text := (ast.get_docstring(node) or "").strip():
         # An escape in a docstring can spell a lone surrogate or a carriage return.
         text = text.encode(errors="backslashreplace").decode().replace("\r", "\\r")

@@ -1,4 +1,4 @@
-"""WikiText comes a line at a time, with spaces around all punctuation. This makes articles of it again."""
+"""Makes articles of WikiText, which comes a line at a time with spaces around all punctuation."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -27,7 +27,7 @@ _REPAIRS = [
 
 
 def join_articles(rows: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    """Articles from rows, blank ones included. Each comes with its origin."""
+    """Join rows, blank ones included, into articles. Each row and each article comes with its origin."""
     paragraphs: list[str] = []
     start = ""
     after_blank = keeps_blanks = False
