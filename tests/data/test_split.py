@@ -78,7 +78,7 @@ def test_the_demo_keeps_its_dialogues(tmp_path, chat_run):
 def test_a_stage_of_format_1_keeps_its_split_in_evaluate_and_in_a_rebuilt_cache(tmp_path):
     shutil.unpack_archive(ROOT / "tests/stored/format-1-unfinished.zip", tmp_path)
     run, unbroken = tmp_path / "run", read_lines(tmp_path / "unbroken-metrics.jsonl")
-    assert scored(run)["tokens"] < 15  # the one short note
+    assert scored(run / "pretrain/best.ckpt")["tokens"] < 15  # the one short note
     tokenizer = (run / "data/tokenizer/tokenizer.json").read_bytes()
     flags = "--stage", "pretrain", "--run-dir", run, "--text", tmp_path / "text"
     command("prepare", *flags)
