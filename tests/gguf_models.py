@@ -7,14 +7,11 @@ from functools import cache
 
 import torch
 from conftest import ROOT
+from helpers import GPT, ModelConfig, TextTokenizer, TokenizerSettings, train_tokenizer
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from niels_gpt.config.settings import TokenizerSettings
-from niels_gpt.data.tokenizer import TextTokenizer, train_tokenizer
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runtime.chat_format import ROLES, ChatFormat
-from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.runtime.model import GPT
 
 CODE = "def area(r):\n    if r:\n\t\treturn  3.14159 * r**2       # it's 12345\r\n\n\n"
 MIXED = "Café, 你好世界 🙂👩‍👩‍👧 ...... [PAD] [UNK] [BOS] [EOS] <|user|> <0x41> {{ x }}"

@@ -1,4 +1,9 @@
-"""Running the commands, in this process for speed or in a new one, and making small data for them."""
+"""Running the commands, in this process for speed or in a new one, and making small data for them.
+
+The internal names that many tests need are imported here and nowhere else, so that moving one changes one line.
+"""
+
+# ruff: noqa: F401
 
 import contextlib
 import importlib
@@ -15,9 +20,29 @@ from types import SimpleNamespace
 import torch
 
 from niels_gpt.config.flags import training_parser
+from niels_gpt.config.settings import Settings, SourceSettings, TokenizerSettings
+from niels_gpt.data.examples import Example
+from niels_gpt.data.readers.chats import read_chats
+from niels_gpt.data.readers.files import data_files
+from niels_gpt.data.readers.texts import read_texts
+from niels_gpt.data.records import Dropped, describe
+from niels_gpt.data.sources.read import read_source
+from niels_gpt.data.tokenizer import TextTokenizer, train_tokenizer
+from niels_gpt.formats.bundle import export_bundle
+from niels_gpt.formats.folder import write_sums
+from niels_gpt.formats.hf.writer import export_transformers
+from niels_gpt.formats.load import open_model
 from niels_gpt.runs.run_config import resolve
+from niels_gpt.runtime.bundle import load_bundle
+from niels_gpt.runtime.chat_format import BOS, CONTROL_NAMES, EOS, NATIVE_FORMAT, PAD, UNK
+from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.decoder import Answer, Decoder
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.generation import complete, generate, generate_batch, generate_ids, greedy_ids
+from niels_gpt.runtime.model import GPT
+from niels_gpt.runtime.quantization import quantize_model
 from niels_gpt.runtime.request import Request
+from niels_gpt.runtime.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -133,18 +158,63 @@ def without_time_and_memory(path):
     return [{key: value for key, value in line.items() if key not in varying} for line in read_lines(path)]
 
 
+_added_callbacks = {}
+
+
+def added_callbacks():
+    """Every new Trainer calls this, through the entry point in `lightning_plugin/`. The latest callback is first."""
+    return list(reversed(_added_callbacks))
+
+
+def add_callback(monkeypatch, **hooks):
+    """Give each Trainer of this process a callback with these hooks, after its own.
+
+    Unlike `api.fit(callbacks=...)`, this works for the command too, and `fit` trains as it does without callbacks.
+    """
+    from lightning.pytorch.callbacks import LambdaCallback  # Lightning takes seconds to import
+
+    monkeypatch.syspath_prepend(ROOT / "tests/lightning_plugin")
+    monkeypatch.setitem(_added_callbacks, LambdaCallback(**hooks), None)
+
+
 def before_step(monkeypatch, action):
     """Call `action(module)` before the first micro-batch of each optimizer step."""
-    from niels_gpt.training.module import StageModule  # Lightning takes seconds to import
 
-    earlier = StageModule.on_train_batch_start
+    def on_train_batch_start(trainer, module, batch, batch_idx):
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            action(module)
 
-    def preceded(self, batch, batch_idx):
-        if batch_idx % self.trainer.accumulate_grad_batches == 0:
-            action(self)
-        return earlier(self, batch, batch_idx)
+    add_callback(monkeypatch, on_train_batch_start=on_train_batch_start)
 
-    monkeypatch.setattr(StageModule, "on_train_batch_start", preceded)
+
+def trained_inputs(monkeypatch, stage):
+    """A list that gets the token ids of each micro-batch that `stage` trains on."""
+    inputs = []
+
+    def note(trainer, module, batch, batch_idx):
+        if module.stage == stage:
+            inputs.append(batch.inputs)
+
+    add_callback(monkeypatch, on_train_batch_start=note)
+    return inputs
+
+
+def during_preparation(monkeypatch, action):
+    """Call `action()` once `fit` holds its run, and before each stage's data is ready. No Trainer exists yet."""
+    from niels_gpt.autotune.planner import Planner
+
+    plan = Planner.plan
+
+    def preceded(*args):
+        action()
+        return plan(*args)
+
+    monkeypatch.setattr(Planner, "plan", preceded)
+
+
+def with_measured_speed(monkeypatch, tokens_per_second):
+    """Stand in for the device that `auto` times. `tokens_per_second` is a function of the timed settings."""
+    monkeypatch.setattr("niels_gpt.autotune.pretrain.measure_step", tokens_per_second)
 
 
 def poison_gradient(module, value):
@@ -155,6 +225,13 @@ def poison_gradient(module, value):
         return torch.full_like(gradient, value)
 
     hook = module.model.norm_f.weight.register_hook(once)
+
+
+def export_gguf(saved, out, dtype):
+    """Export a model that is in memory. `api.export` takes only one that is stored."""
+    from niels_gpt.formats.gguf import writer  # forked processes need not wait for the `gguf` library
+
+    writer.export_gguf(saved, out, dtype)
 
 
 def request_of(*args):

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 import shutil
 import tracemalloc
 import zipfile
@@ -12,23 +13,29 @@ import zipfile
 import pyarrow
 import pytest
 import torch
-from helpers import ROOT, chat, command, read_json
+from helpers import (
+    ROOT,
+    Dropped,
+    UserError,
+    chat,
+    command,
+    complete,
+    describe,
+    generate,
+    load_bundle,
+    open_model,
+    read_json,
+    read_texts,
+    write_sums,
+)
 from pyarrow import ipc, parquet
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 
+from niels_gpt import api
 from niels_gpt.data.readers import input_file
-from niels_gpt.data.readers.texts import read_texts
-from niels_gpt.data.records import Dropped, describe
 from niels_gpt.data.sources.notes import Markup
-from niels_gpt.formats.folder import write_sums
-from niels_gpt.formats.hf.writer import export_transformers
-from niels_gpt.formats.load import open_model
-from niels_gpt.runs.checkpoint import read_checkpoint
-from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.cli import read_batch
-from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.generation import complete, generate
 
 ABSENT = object()
 
@@ -41,8 +48,7 @@ def stored(tmp_path):
 
 @pytest.fixture
 def transformers(stored):
-    export_transformers(open_model(str(stored / "bundle")), stored / "transformers")
-    return stored / "transformers"
+    return api.export(model=stored / "bundle", format="transformers", out=stored / "transformers")
 
 
 def changed(values, place, value):
@@ -160,8 +166,7 @@ def test_stored_json_has_limits_of_size_and_depth(stored):
 def test_a_checkpoint_with_wrong_entries_is_refused(stored, place, value, message):
     path = stored / "run/sft/last.ckpt"
     torch.save(changed(torch.load(path, weights_only=True), place, value), path)
-    with pytest.raises(UserError, match=f"last.ckpt is damaged.*{message}"):
-        read_checkpoint(path)
+    assert re.search(f"last.ckpt is damaged.*{message}", refusal(path))
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,9 @@ import zipfile
 
 import pytest
 from conftest import IDENTITY, missing
-from helpers import ROOT, chat, command, python, tiny
+from helpers import ROOT, chat, command, generate, load_bundle, python, tiny
 from packaging.requirements import Requirement
 from tiny_transformers import save_model
-
-from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.generation import generate
 
 GUARDED_RUN = """
 import importlib.util, os, runpy, sys

@@ -8,20 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import chat, documents
+from helpers import NATIVE_FORMAT, Dropped, TokenizerSettings, UserError, chat, documents, train_tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_tokenizer import TEXTS
 
-from niels_gpt.config.settings import TokenizerSettings
 from niels_gpt.data import cache as cache_module
 from niels_gpt.data.cache import ensure_cache
 from niels_gpt.data.corpus import Corpus
 from niels_gpt.data.encoder import Encoder
-from niels_gpt.data.records import Dropped, Record
-from niels_gpt.data.tokenizer import train_tokenizer
-from niels_gpt.runtime.chat_format import NATIVE_FORMAT, validate_messages
-from niels_gpt.runtime.errors import UserError
+from niels_gpt.data.records import Record
+from niels_gpt.runtime.chat_format import validate_messages
 
 FILLED = TEXTS.filter(str.strip)
 CHATS = st.builds(

@@ -6,7 +6,20 @@ from importlib.metadata import distribution
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import chat, command, python, read_json, sets
+from helpers import (
+    Dropped,
+    chat,
+    command,
+    describe,
+    export_transformers,
+    generate,
+    load_bundle,
+    open_model,
+    python,
+    read_chats,
+    read_json,
+    sets,
+)
 from llama_cpp import F32_ATTENTION, serving
 from tiny_transformers import CHATML, CHATML_TOKENS, GEMMA, byte_level, gemma_like, save_model, their_prompt
 from tokenizers import Regex, pre_tokenizers
@@ -14,15 +27,9 @@ from transformers import AutoTokenizer
 
 from niels_gpt import api
 from niels_gpt.data.encoder import Encoder
-from niels_gpt.data.readers.chats import read_chats
-from niels_gpt.data.records import Dropped, describe
 from niels_gpt.evaluation.grades import grade_calls
 from niels_gpt.evaluation.questions import Question
-from niels_gpt.formats.hf.writer import export_transformers
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.chat_format import calls_in
-from niels_gpt.runtime.generation import generate
 from niels_gpt.runtime.request import encode_prompt
 from niels_gpt.runtime.tools import HERMES
 

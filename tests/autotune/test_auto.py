@@ -10,13 +10,24 @@ from types import SimpleNamespace
 import pytest
 import torch
 import yaml
-from helpers import before_step, chats, command, documents, read_json, weights, write_chats, write_documents
+from helpers import (
+    Settings,
+    before_step,
+    chats,
+    command,
+    documents,
+    read_json,
+    weights,
+    with_measured_speed,
+    write_chats,
+    write_documents,
+)
 
 from niels_gpt.autotune import pretrain
 from niels_gpt.autotune.planner import Planner
 from niels_gpt.autotune.pretrain_rule import Machine, Rule, Size
 from niels_gpt.common.clock import clock
-from niels_gpt.config.settings import PretrainSettings, Settings
+from niels_gpt.config.settings import PretrainSettings
 from niels_gpt.training.execution import rows_within, usual_micro_batch_size
 from niels_gpt.training.measure import meta_model, peak_bytes, random_ids
 
@@ -36,7 +47,7 @@ def size_of(settings):
 @pytest.fixture
 def speed(monkeypatch):
     def set_speed(flops):
-        monkeypatch.setattr(pretrain, "measure_step", lambda settings: flops / size_of(settings).flops_per_token())
+        with_measured_speed(monkeypatch, lambda settings: flops / size_of(settings).flops_per_token())
         monkeypatch.setattr(pretrain, "device_memory", lambda device: 80 * 2**30)
 
     set_speed(7e10)

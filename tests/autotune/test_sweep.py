@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from helpers import TINY, command, read_json, sets
+from helpers import GPT, TINY, Settings, command, read_json, sets
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -18,8 +18,7 @@ from niels_gpt.autotune.sweep.isolation import isolated
 from niels_gpt.autotune.sweep.measure import Workload, measure_candidate
 from niels_gpt.autotune.sweep.search import Candidate, Machine, Measurement, Search, micro_batch_sizes
 from niels_gpt.config.files import parse_yaml, yaml_text
-from niels_gpt.config.settings import ModelSettings, PretrainSettings, Settings
-from niels_gpt.runtime.model import GPT
+from niels_gpt.config.settings import ModelSettings, PretrainSettings
 from niels_gpt.sweep import parse_memory
 from niels_gpt.training import measure
 

@@ -8,10 +8,9 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import chat, command, documents, read_json, sets, tiny, write_chats, write_documents
+from helpers import TextTokenizer, chat, command, documents, read_json, sets, tiny, write_chats, write_documents
 
 from niels_gpt.data import cache
-from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.data.tokenizer_store import pin_tokenizer
 
 PUBLIC = {"pretrain.sources.two.credit": "Anyone"}

@@ -7,12 +7,19 @@ import shutil
 
 import pytest
 from fuzz_documents import word, workbook
-from helpers import chat, command, documents, tiny, write_chats, write_documents
+from helpers import (
+    Dropped,
+    SourceSettings,
+    chat,
+    command,
+    documents,
+    read_chats,
+    read_texts,
+    tiny,
+    write_chats,
+    write_documents,
+)
 
-from niels_gpt.config.settings import SourceSettings
-from niels_gpt.data.readers.chats import read_chats
-from niels_gpt.data.readers.texts import read_texts
-from niels_gpt.data.records import Dropped
 from niels_gpt.data.sources.notes import read_notes
 
 BODY = base64.b64encode(random.Random(0).randbytes(96), b"Zq").decode()

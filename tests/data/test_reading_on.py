@@ -5,13 +5,22 @@ import shutil
 
 import pytest
 import torch
-from helpers import chat, command, documents, read_json, tiny, weights, write_chats, write_documents
+from helpers import (
+    Settings,
+    TextTokenizer,
+    chat,
+    command,
+    documents,
+    read_json,
+    tiny,
+    weights,
+    write_chats,
+    write_documents,
+)
 from stand_in_hub import StandInHub, parquet
 
-from niels_gpt.config.settings import Settings
 from niels_gpt.data.preparation import Preparation
 from niels_gpt.data.stage_data import StageData
-from niels_gpt.data.tokenizer import TextTokenizer
 
 LARGE_STEPS = {"pretrain.batch_size": 16, "pretrain.seq_len": 256, "tokenizer.sample_bytes": 20_000}
 

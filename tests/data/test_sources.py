@@ -8,12 +8,11 @@ from pydoc_data.topics import topics
 from typing import get_args
 
 import pytest
+from helpers import Dropped, SourceSettings, UserError, read_source
 
-from niels_gpt.config.settings import ChatKind, SourceSettings, TextKind
-from niels_gpt.data.records import Dropped
+from niels_gpt.config.settings import ChatKind, TextKind
 from niels_gpt.data.sources import BYTES_PER_TOKEN, KINDS, check_source, credit_of, is_private, is_streamed
-from niels_gpt.data.sources.read import PRIMER, read_source
-from niels_gpt.runtime.errors import UserError
+from niels_gpt.data.sources.read import PRIMER
 
 
 def read(name, path=None, content="text", dropped=None, **settings):

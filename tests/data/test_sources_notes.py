@@ -3,11 +3,10 @@ import re
 import shutil
 
 import pytest
+from helpers import Dropped, UserError
 from test_sources import read
 
-from niels_gpt.data.records import Dropped
 from niels_gpt.data.sources.notes import MAX_QUOTED_CHARS, Markup
-from niels_gpt.runtime.errors import UserError
 
 
 def block(text, *children, uid=""):

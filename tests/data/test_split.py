@@ -4,9 +4,21 @@ import json
 import shutil
 
 import pytest
-from helpers import ROOT, chat, chats, command, documents, read_json, read_lines, tiny, write_chats, write_documents
+from helpers import (
+    ROOT,
+    Settings,
+    SourceSettings,
+    chat,
+    chats,
+    command,
+    documents,
+    read_json,
+    read_lines,
+    tiny,
+    write_chats,
+    write_documents,
+)
 
-from niels_gpt.config.settings import Settings, SourceSettings
 from niels_gpt.data.stage_caches import Reader
 
 BOOKS, ABOUT = documents(10, words=4500), "My ten books.\n"

@@ -3,16 +3,22 @@ import pydoc_data.topics
 import re
 
 import pytest
-from helpers import command, documents, tiny, write_documents
+from helpers import (
+    CONTROL_NAMES,
+    NATIVE_FORMAT,
+    TextTokenizer,
+    TokenizerSettings,
+    command,
+    documents,
+    tiny,
+    train_tokenizer,
+    write_documents,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer
-
-from niels_gpt.config.settings import TokenizerSettings
-from niels_gpt.data.tokenizer import TextTokenizer, train_tokenizer
-from niels_gpt.runtime.chat_format import CONTROL_NAMES, NATIVE_FORMAT
 
 MANUAL = list(pydoc_data.topics.topics.values())
 AWKWARD = [

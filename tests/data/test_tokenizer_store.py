@@ -5,12 +5,20 @@ import shutil
 
 import pytest
 import torch
-from helpers import chat, chats, command, documents, read_json, tiny, write_chats, write_documents
+from helpers import (
+    chat,
+    chats,
+    command,
+    documents,
+    generate,
+    load_bundle,
+    open_model,
+    read_json,
+    tiny,
+    write_chats,
+    write_documents,
+)
 from tiny_transformers import save_model
-
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.generation import generate
 
 LONG = {"sft.seq_len": 256}
 SYSTEM = {"role": "system", "content": "You run the help desk."}

@@ -12,7 +12,7 @@ import pytest
 import sacrebleu
 import torch
 from conftest import IDENTITY
-from helpers import chat, command, read_json, read_lines, tiny, write_chats
+from helpers import chat, command, generate, load_bundle, read_json, read_lines, tiny, write_chats
 from openpyxl import Workbook
 from pyarrow import parquet
 from scipy.stats import binomtest
@@ -20,8 +20,6 @@ from sklearn.metrics import f1_score
 
 from niels_gpt import api
 from niels_gpt.evaluation.answers import fit_calibration
-from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.generation import generate
 
 CUES = {"card": "plastic", "card lost": "stolen", "=prêt": "borrow"}  # one label begins another
 FILLERS = "my the a is was not we it of to".split()  # noqa: SIM905

@@ -8,15 +8,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import IDENTITY
-from helpers import chat, chats, command, documents, read_json, tiny, write_chats, write_documents
+from helpers import (
+    BOS,
+    chat,
+    chats,
+    command,
+    documents,
+    generate,
+    load_bundle,
+    read_json,
+    tiny,
+    write_chats,
+    write_documents,
+)
 from safetensors.torch import load_file, save_file
 from tiny_transformers import load_model, save_model, their_prompt
 from transformers import AutoTokenizer
 
 from niels_gpt import api
-from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.chat_format import BOS
-from niels_gpt.runtime.generation import generate
 
 FIGURES = ("loss", "perplexity", "bits_per_byte")
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from conftest import missing
+from helpers import open_model
 from huggingface_hub import hf_hub_download
 
 from niels_gpt.evaluation.tasks import read_task, score_choices, task_metrics
-from niels_gpt.formats.load import open_model
 
 pytestmark = [pytest.mark.download, pytest.mark.real_data]
 

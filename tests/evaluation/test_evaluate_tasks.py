@@ -7,19 +7,16 @@ import subprocess
 
 import pytest
 import torch
-from helpers import WORDS, command
+from helpers import BOS, NATIVE_FORMAT, WORDS, TextTokenizer, command, open_model
 from stand_in_hub import StandInHub, card, json_lines, parquet
 from test_evaluate import evaluate, filled
 from tiny_transformers import byte_level, load_model, save_model
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer
 
-from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.evaluation.items import Item
 from niels_gpt.evaluation.log_probs import Continuation, likelihoods
 from niels_gpt.evaluation.tasks import encode_item, read_task, score_choices, task_metrics
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.chat_format import BOS, NATIVE_FORMAT
 
 ROWS = {
     "blimp": (

@@ -6,13 +6,10 @@ from contextlib import chdir
 
 import pytest
 import torch
-from helpers import command, read_json, sets
+from helpers import UserError, command, open_model, read_json, sets
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from tiny_transformers import CHATML_TOKENS, CHATS, byte_level, edit_json, load_model, logit_gap, our_prompt, save_model
 from transformers import AutoTokenizer
-
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.errors import UserError
 
 IDS = list(range(40))
 WITHOUT_CHATML = {

@@ -9,16 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from conftest import IDENTITY
-from helpers import ROOT, chat, command, python, read_json, weights
+from helpers import ROOT, chat, command, generate, open_model, python, read_json, weights, write_sums
 from safetensors.torch import load_file
 
 from niels_gpt.formats import bundle as bundle_format
 from niels_gpt.formats import weights as weights_format
-from niels_gpt.formats.folder import write_sums
-from niels_gpt.formats.load import open_model
 from niels_gpt.runtime import cli as bundle_command
 from niels_gpt.runtime.bundle import format_sums
-from niels_gpt.runtime.generation import generate, repeated_4gram_fraction
+from niels_gpt.runtime.generation import repeated_4gram_fraction
 from niels_gpt.runtime.terminal import printable
 
 QUESTION = chat("Who are you?")

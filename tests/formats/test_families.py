@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import chat, command, decoded_logits, read_json, sets
+from helpers import Request, chat, command, decoded_logits, generate_ids, open_model, quantize_model, read_json, sets
 from llama_cpp import F32_ATTENTION, serving
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -21,10 +21,6 @@ from tiny_transformers import (
 )
 
 from niels_gpt import api
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.generation import generate_ids
-from niels_gpt.runtime.quantization import quantize_model
-from niels_gpt.runtime.request import Request
 
 IDS = list(range(3, 300, 5))
 WINDOW = 7

@@ -6,15 +6,13 @@ import gguf
 import pytest
 import torch
 from gguf_models import CHATS, own_tokenizer, random_model, same_but_for_ties
+from helpers import UserError, export_gguf, generate, load_bundle, open_model
 from llama_cpp import F32_ATTENTION, serving
 from tiny_transformers import LLAMA3_ROPE
 
 from niels_gpt import api
-from niels_gpt.formats.gguf.writer import export_gguf, round_weights
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.bundle import load_bundle, read_sums, verify
-from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.generation import generate
+from niels_gpt.formats.gguf.writer import round_weights
+from niels_gpt.runtime.bundle import read_sums, verify
 
 WHO = [{"role": "user", "content": "Who are you?"}]
 

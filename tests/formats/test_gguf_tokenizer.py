@@ -19,13 +19,11 @@ from gguf_models import (
     with_chatml,
     with_default_system,
 )
+from helpers import NATIVE_FORMAT, TextTokenizer, UserError, export_gguf
 from llama_cpp import serving
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from niels_gpt.data.tokenizer import RESERVED_TOKENS, SPACE_MARK, TextTokenizer
-from niels_gpt.formats.gguf.writer import export_gguf
-from niels_gpt.runtime.chat_format import NATIVE_FORMAT
-from niels_gpt.runtime.errors import UserError
+from niels_gpt.data.tokenizer import RESERVED_TOKENS, SPACE_MARK
 
 
 def jumbled_text():

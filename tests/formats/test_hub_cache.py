@@ -3,10 +3,8 @@
 import json
 
 import pytest
+from helpers import UserError, open_model
 from tiny_transformers import save_model
-
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.errors import UserError
 
 COMMIT = "a" * 40
 

@@ -6,16 +6,11 @@ import sys
 
 import pytest
 import torch
-from helpers import command, python
+from helpers import CONTROL_NAMES, UserError, command, open_model, python, write_sums
 from huggingface_hub import ModelCard
 from huggingface_hub.utils import are_progress_bars_disabled, tqdm
 from safetensors.torch import load_file, save_file
 from tiny_transformers import LLAMA3_ROPE, TEXTS, byte_level, edit_json, load_model, logit_gap, our_prompt, save_model
-
-from niels_gpt.formats.folder import write_sums
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.chat_format import CONTROL_NAMES
-from niels_gpt.runtime.errors import UserError
 
 IDS = list(range(3, 300, 2))
 

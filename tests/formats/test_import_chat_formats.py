@@ -6,7 +6,19 @@ import sys
 import pytest
 import torch
 from gguf_models import AWKWARD, own_tokenizer, random_model, with_default_system
-from helpers import chat, command, read_lines, sets, write_chats
+from helpers import (
+    UserError,
+    chat,
+    command,
+    export_bundle,
+    export_transformers,
+    generate,
+    load_bundle,
+    open_model,
+    read_lines,
+    sets,
+    write_chats,
+)
 from tiny_transformers import (
     CHATML,
     CHATML_TOKENS,
@@ -29,12 +41,6 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from niels_gpt import api
-from niels_gpt.formats.bundle import export_bundle
-from niels_gpt.formats.hf.writer import export_transformers
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.generation import generate
 from niels_gpt.training.chat import init_stop_token
 
 DEFAULT_SYSTEM = (

@@ -3,14 +3,10 @@
 import pytest
 import torch
 from conftest import missing
+from helpers import export_bundle, generate, load_bundle, open_model
 from huggingface_hub import hf_hub_download
 from tiny_transformers import CHATS, load_model, logit_gap, our_prompt, their_greedy_ids, their_prompt
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-from niels_gpt.formats.bundle import export_bundle
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.generation import generate
 
 pytestmark = pytest.mark.download
 

@@ -8,12 +8,21 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import ROOT, chats, command, documents, read_json, sets, tiny, write_chats, write_documents
+from helpers import (
+    ROOT,
+    chats,
+    command,
+    documents,
+    open_model,
+    read_json,
+    sets,
+    tiny,
+    with_measured_speed,
+    write_chats,
+    write_documents,
+)
 from safetensors.torch import load_file
 from tiny_transformers import save_model
-
-from niels_gpt.autotune import pretrain
-from niels_gpt.formats.load import open_model
 
 FORMATS = ["bundle", "transformers", "gguf"]
 TASK = {"items": 1, "chance": 0.5, "accuracy": 0, "accuracy_stderr": 0}
@@ -83,7 +92,7 @@ def test_the_settings_give_the_same_weights_and_name_nothing_local(tmp_path, tex
 
 
 def test_the_settings_give_the_weights_of_an_auto_run_that_ended_at_its_last_epoch(tmp_path, monkeypatch):
-    monkeypatch.setattr(pretrain, "measure_step", lambda settings: 4e4)
+    with_measured_speed(monkeypatch, lambda settings: 4e4)
     text = write_documents(tmp_path / "text", documents(4))
     changes = {"device": "cpu", "pretrain.sampled_softmax": 64, "pretrain.max_epochs": 2, "pretrain.sample_tokens": 1}
     command("fit", "--config", "auto", "--stage", "pretrain", "--text", text, "--time", "8h", *sets(changes))

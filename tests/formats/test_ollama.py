@@ -7,13 +7,8 @@ import pytest
 import yaml
 from conftest import IDENTITY
 from gguf_models import AWKWARD, byte_level, own_tokenizer, random_model, with_chatml, with_default_system
-from helpers import ROOT, chat, command, tiny, write_chats
+from helpers import ROOT, chat, command, export_gguf, generate, open_model, tiny, with_measured_speed, write_chats
 from torch import no_grad, tensor
-
-from niels_gpt.autotune import pretrain
-from niels_gpt.formats.gguf.writer import export_gguf
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.generation import generate
 
 PRESETS = {file.stem: yaml.safe_load(file.read_text()) for file in sorted((ROOT / "configs").glob("*.yaml"))}
 
@@ -60,7 +55,7 @@ def test_the_model_of_the_finetune_preset_answers_as_in_the_bundle(server, tmp_p
 
 @pytest.mark.parametrize("time", ["2m", "8h", "30d"])
 def test_no_plan_of_auto_has_qk_norm(time, tmp_path, monkeypatch):
-    monkeypatch.setattr(pretrain, "measure_step", lambda settings: 1e6)
+    with_measured_speed(monkeypatch, lambda settings: 1e6)
     flags = "--config", "auto", "--stage", "pretrain", "--dry-run", "--run-dir", tmp_path / "run", "--time", time
     model = yaml.safe_load(command("fit", *flags).out)["model"]
     assert model["n_layers"] > 2 and not model.get("qk_norm")

@@ -4,10 +4,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command
+from helpers import ROOT, command, write_sums
 
 from niels_gpt import api
-from niels_gpt.formats.folder import write_sums
 
 
 def contents(folder):

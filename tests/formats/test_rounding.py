@@ -5,15 +5,12 @@ import re
 import gguf
 import pytest
 import torch
-from helpers import chats, command, sets, write_chats
+from helpers import UserError, chats, command, export_transformers, open_model, sets, write_chats
 from safetensors.torch import load_file
 from tiny_transformers import save_model
 from transformers import AutoModelForCausalLM
 
 from niels_gpt import api
-from niels_gpt.formats.hf.writer import export_transformers
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.errors import UserError
 
 
 def export(model, out, format, dtype):

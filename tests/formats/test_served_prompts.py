@@ -7,11 +7,9 @@ import gguf
 import llama_cpp
 import ollama
 import pytest
-from helpers import chat, command, read_json, sets
+from helpers import chat, command, open_model, read_json, sets
 from tiny_transformers import CHATML, CHATML_TOKENS, GEMMA, INST, byte_level, save_model
 from transformers import AutoTokenizer
-
-from niels_gpt.formats.load import open_model
 
 PROPERTIES = {
     "town": {"type": "string", "description": 'Such as "Zürich": <north>, & so on \\'},

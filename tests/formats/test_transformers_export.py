@@ -5,7 +5,19 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import read_json
+from helpers import (
+    BOS,
+    CONTROL_NAMES,
+    EOS,
+    PAD,
+    TextTokenizer,
+    UserError,
+    export_transformers,
+    generate,
+    greedy_ids,
+    open_model,
+    read_json,
+)
 from huggingface_hub import ModelCard
 from tiny_transformers import (
     CHATML_TOKENS,
@@ -23,12 +35,6 @@ from tiny_transformers import (
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling, GenerationConfig, pipeline
 
 from niels_gpt import api
-from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.formats.hf.writer import export_transformers
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.chat_format import BOS, CONTROL_NAMES, EOS, PAD
-from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.generation import generate, greedy_ids
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import command, tiny
+from helpers import command, tiny, write_sums
 
 from niels_gpt.common.storage import exchange, write_bytes
 from niels_gpt.formats import folder as folder_module
-from niels_gpt.formats.folder import replacing, write_sums
+from niels_gpt.formats.folder import replacing
 
 
 def contents(folder):

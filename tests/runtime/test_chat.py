@@ -13,17 +13,12 @@ from types import SimpleNamespace
 import pytest
 from conftest import IDENTITY
 from gguf_models import own_tokenizer, random_model
-from helpers import WORDS, chat, command, read_lines
+from helpers import NATIVE_FORMAT, WORDS, Dropped, chat, command, generate, load_tokenizer, read_chats, read_lines
 
-from niels_gpt.data.readers.chats import read_chats
-from niels_gpt.data.records import Dropped
 from niels_gpt.evaluation.answers import Answerer
-from niels_gpt.runtime.chat_format import NATIVE_FORMAT
 from niels_gpt.runtime.conversation import Conversation, talk
 from niels_gpt.runtime.decoder import Decoder
-from niels_gpt.runtime.generation import generate
 from niels_gpt.runtime.sampling import Sampling
-from niels_gpt.runtime.tokenizer import load_tokenizer
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 PATIENCE_SECONDS = 300

@@ -6,11 +6,8 @@ import pickle
 import pytest
 import torch
 from conftest import IDENTITY
-from helpers import chat, python
+from helpers import chat, generate, generate_batch, load_bundle, open_model, python
 
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.generation import generate, generate_batch
 from niels_gpt.runtime.request import encode_choices
 
 CHOICES = ["Hello", "Hello there!", "I am a cat.", IDENTITY, "é 🙂"]

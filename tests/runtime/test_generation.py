@@ -12,19 +12,28 @@ import pytest
 import torch
 import transformers
 from gguf_models import own_tokenizer, random_model
-from helpers import WORDS, chat, decoded_logits
+from helpers import (
+    NATIVE_FORMAT,
+    WORDS,
+    Request,
+    chat,
+    complete,
+    decoded_logits,
+    generate,
+    generate_batch,
+    generate_ids,
+    load_tokenizer,
+    quantize_model,
+)
 from tiny_transformers import byte_level, sentencepiece_like
 from tokenizers import decoders
 
 from niels_gpt.runtime import decoder, kernels
-from niels_gpt.runtime.chat_format import NATIVE_FORMAT
 from niels_gpt.runtime.decoder import Answer, Decoder
-from niels_gpt.runtime.generation import Stream, complete, generate, generate_batch, generate_ids, stream
+from niels_gpt.runtime.generation import Stream, stream
 from niels_gpt.runtime.precision import use_profile
-from niels_gpt.runtime.quantization import quantize_model
-from niels_gpt.runtime.request import Request
 from niels_gpt.runtime.sampling import Sampling
-from niels_gpt.runtime.tokenizer import encode_text, load_tokenizer
+from niels_gpt.runtime.tokenizer import encode_text
 
 QUESTION = chat("Who are you?")
 CHATS = [chat(" ".join(WORDS[number : 3 * number + 1])) for number in (5, 0, 12, 2, 7, 1, 9)]

@@ -5,14 +5,11 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import chat, python
+from helpers import Request, chat, generate, load_bundle, python
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from niels_gpt.runtime.bundle import load_bundle
 from niels_gpt.runtime.decoder import Answer, Decoder
-from niels_gpt.runtime.generation import generate
-from niels_gpt.runtime.request import Request
 
 H100_ORDER = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 

@@ -3,13 +3,11 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import GPT, ModelConfig, greedy_ids
 
 from niels_gpt.config.files import read_config
 from niels_gpt.evaluation.log_probs import token_losses
-from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.runtime.generation import greedy_ids
 from niels_gpt.runtime.kv_cache import KVCache
-from niels_gpt.runtime.model import GPT
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.losses import summed_loss
 from niels_gpt.training.muon import MuonAdamW

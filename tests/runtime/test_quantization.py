@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gguf_models import own_tokenizer, random_model
-from helpers import decoded_logits
+from helpers import decoded_logits, quantize_model
 
 from niels_gpt.runtime import kernels, quantization
 from niels_gpt.runtime.model import Attention, Block, RMSNorm, SwiGLU
-from niels_gpt.runtime.quantization import Int8Linear, quantize_model
+from niels_gpt.runtime.quantization import Int8Linear
 
 
 @pytest.fixture(params=["kernel", "missing"])

@@ -9,10 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import command, read_json, tiny
+from helpers import ModelConfig, before_step, command, read_json, tiny
 
 from niels_gpt.config.settings import validated
-from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.devices import decoding_fault, device_of, find_device
 from niels_gpt.runtime.kv_cache import RaggedCache
 from niels_gpt.runtime.model import SwiGLU
@@ -179,15 +178,13 @@ def test_a_cpu_takes_bf16_only_with_the_instructions(monkeypatch, flag, precisio
     ("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16), ("fp32", torch.float32)]
 )
 def test_layers_really_compute_in_the_chosen_precision(tmp_path, text_folder, monkeypatch, device, precision, dtype):
-    seen, forward = set(), SwiGLU.forward
+    seen = set()
 
-    def watched(self, x):
-        y = forward(self, x)
+    def note(layer, inputs, output):
         if torch.is_grad_enabled():
-            seen.add(y.dtype)
-        return y
+            seen.add(output.dtype)
 
-    monkeypatch.setattr(SwiGLU, "forward", watched)
+    before_step(monkeypatch, lambda module: [block.mlp.register_forward_hook(note) for block in module.model.blocks])
     changes = {"precision": precision, "device": device.type, "self_check": "never"}
     command("fit", "--stage", "pretrain", "--run-dir", tmp_path, "--text", text_folder, "--steps", 1, *tiny(changes))
     assert seen == {dtype}

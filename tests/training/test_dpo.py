@@ -8,15 +8,12 @@ import lightning as L
 import pytest
 import torch
 from conftest import IDENTITY
-from helpers import WORDS, before_step, chat, command, read_json, read_lines, sets
+from helpers import WORDS, Dropped, before_step, chat, command, data_files, open_model, read_json, read_lines, sets
 from tiny_transformers import CHATML, load_model, save_model
 from transformers import AutoTokenizer
 
 from niels_gpt import api
-from niels_gpt.data.readers.files import data_files
 from niels_gpt.data.readers.preferences import file_pairs
-from niels_gpt.data.records import Dropped
-from niels_gpt.formats.load import open_model
 from niels_gpt.formats.weights import to_transformers
 
 PAIRS = [{"prompt": f"Say {word}", "chosen": f"Please, {word}.", "rejected": f"No {word}"} for word in WORDS[:40]]

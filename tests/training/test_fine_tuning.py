@@ -3,11 +3,8 @@ import shutil
 
 import pytest
 import torch
-from helpers import chat, command, python, read_json, read_lines, sets, weights
+from helpers import add_callback, chat, command, open_model, python, read_json, read_lines, sets, weights
 from tiny_transformers import CHATML_TOKENS, byte_level, save_model
-
-from niels_gpt.formats.load import open_model
-from niels_gpt.training.sft import SFTModule
 
 SMALL = sets({"device": "cpu", "precision": "fp32", "sft.sample_tokens": 2, "pretrain.sample_tokens": 2})
 
@@ -76,7 +73,7 @@ def test_lora_trains_adapters_and_new_control_rows_and_is_merged_exactly(tmp_pat
         tie_word_embeddings=tied,
     )
     trained = []
-    monkeypatch.setattr(SFTModule, "on_fit_end", lambda module: trained.append(module.model.eval()))
+    add_callback(monkeypatch, on_fit_end=lambda trainer, module: trained.append(module.model.eval()))
     fine_tune(tmp_path, base, chat_file, "--steps", 6, *sets({"sft.lora_rank": 2}))
     start, merged = open_model(str(base)), open_model(str(tmp_path / "run/sft/last.ckpt"))
     ids = torch.tensor([merged.tokenizer.chat_format.encode_prompt(chat("Hello"), merged.tokenizer.encode)])

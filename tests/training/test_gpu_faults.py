@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import command, python, read_json, sets, tiny
+from helpers import GPT, ModelConfig, command, python, read_json, sets, tiny
 from safetensors.torch import load_file, save_file
 from tiny_transformers import save_model
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,8 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from niels_gpt.common import memory
 from niels_gpt.runtime import activation_checkpointing
-from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.runtime.model import GPT, SwiGLU
+from niels_gpt.runtime.model import Block, SwiGLU
 from niels_gpt.training import amp, losses
 from niels_gpt.training.callbacks.self_check import needs_explicit_mask
 
@@ -67,12 +66,15 @@ def test_dpo_trains_with_its_references_fp32_residual_on_a_device_that_prefers_b
     (pairs := tmp_path / "pairs.csv").write_text("prompt,chosen,rejected\n" + rows)
     changes = {"device": "cpu", "precision": "bf16", "dpo.sft_weight": 0, "dpo.sample_tokens": 1, "dpo.beta": 1}
     flags = "--stage", "dpo", "--init", chat_run, "--preferences", pairs, "--run-dir", tmp_path / "run"
-    seen, forward = set(), GPT.hidden_states
-    monkeypatch.setattr(
-        GPT, "hidden_states", lambda self, *a, **k: seen.add(self.residual_dtype) or forward(self, *a, **k)
-    )
-    command("fit", *flags, "--steps", 1, *sets(changes))
-    assert seen == {None}
+    streams = set()
+
+    def note(layer, inputs):
+        if isinstance(layer, Block):
+            streams.add(inputs[0].dtype)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        command("fit", *flags, "--steps", 1, *sets(changes))
+    assert streams == {torch.float32}
 
 
 def test_a_model_that_overflows_fp16_trains_in_fp32(tmp_path, chat_file):

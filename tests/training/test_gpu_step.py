@@ -6,13 +6,20 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import before_step, poison_gradient, read_json, read_lines, weights
+from helpers import (
+    GPT,
+    Example,
+    ModelConfig,
+    add_callback,
+    before_step,
+    poison_gradient,
+    read_json,
+    read_lines,
+    weights,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
-from niels_gpt.data.examples import Example
 from niels_gpt.data.packing import pack
-from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.runtime.model import GPT, Block
 from niels_gpt.training import amp
 from niels_gpt.training.batch import MicroBatch
 from niels_gpt.training.callbacks import logs
@@ -72,8 +79,13 @@ def test_a_wholly_compiled_step_gives_the_same_weights_and_is_captured_once(fit,
 
 
 def test_a_bf16_residual_stream_learns_as_well(fit, tmp_path, monkeypatch):
-    streams, forward = [], Block.forward
-    monkeypatch.setattr(Block, "forward", lambda self, x, *rest: streams.append(x.dtype) or forward(self, x, *rest))
+    streams = []
+
+    def watch_blocks(trainer, module):
+        for block in module.model.blocks:
+            block.register_forward_pre_hook(lambda block, inputs: streams.append(inputs[0].dtype))
+
+    add_callback(monkeypatch, on_fit_start=watch_blocks)
     with monkeypatch.context() as patch:
         patch.setattr(bf16_residual, "residual_dtype", lambda precision: None)
         fit("wide", *PRETRAIN, "--steps", 10, changes={"precision": "bf16"})

@@ -8,22 +8,19 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import before_step, command, read_json, sets, weights
+from helpers import GPT, ModelConfig, before_step, command, open_model, read_json, sets, weights
 from safetensors.torch import load_file, save_file
 from tiny_transformers import save_model
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.runtime.model import GPT
+from niels_gpt import api
 from niels_gpt.training import execution, lora, speed
 from niels_gpt.training.execution import rows_within
 from niels_gpt.training.lora import add_adapters
 from niels_gpt.training.losses import summed_loss
 from niels_gpt.training.measure import WORKSPACE_BYTES, peak_bytes, time_step
-from niels_gpt.training.sft import SFTModule
 
 SHAPE = {"vocab_size": 49_152, "n_layers": 24, "d_model": 2048, "n_heads": 32, "n_kv_heads": 32, "d_ff": 8192}
 SMOLLM2_1_7B = ModelConfig.from_dict(SHAPE | {"max_seq_len": 8192, "tie_embeddings": True}, "test")
@@ -119,7 +116,7 @@ def test_frozen_weights_stay_in_bf16_through_a_resume_and_the_checkpoint_alone_e
 
     shutil.rmtree(base)
     command("export", "--model", shutil.move(whole, tmp_path), "--out", tmp_path / "bundle")
-    module, ids = SFTModule.load_from_checkpoint(tmp_path / "last.ckpt"), torch.arange(20)[None]
+    module, ids = api.SFTModule.load_from_checkpoint(tmp_path / "last.ckpt"), torch.arange(20)[None]
     exported = open_model(str(tmp_path / "bundle")).model(ids)
     torch.testing.assert_close(exported, module.model(ids), atol=1e-4, rtol=0)
     lora.cast_frozen_weights(module.model, "bf16")

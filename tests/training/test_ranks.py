@@ -17,10 +17,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from forking import forks
-from helpers import before_step, command, python, read_json, read_lines, sets, tiny, weights
+from helpers import GPT, before_step, command, python, read_json, read_lines, sets, tiny, weights
 
 from niels_gpt.fit import main
-from niels_gpt.runtime.model import GPT
 from niels_gpt.training import muon
 from niels_gpt.training.distributed import Place, launched_place, process_group
 from niels_gpt.training.launcher import run_in_workers

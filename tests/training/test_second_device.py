@@ -12,13 +12,23 @@ import pytest
 import second_device
 import torch
 from conftest import IDENTITY
-from helpers import WIRED, before_step, chat, command, read_json, read_lines, sets, tiny, write_chats
+from helpers import (
+    WIRED,
+    before_step,
+    chat,
+    command,
+    generate_batch,
+    load_bundle,
+    read_json,
+    read_lines,
+    sets,
+    tiny,
+    write_chats,
+)
 from test_doctor import shrink_doctor
 from torch.utils._pytree import tree_map_only
 
 from niels_gpt.autotune.diagnostics import diagnose
-from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.generation import generate_batch
 from niels_gpt.runtime.kv_cache import RaggedCache
 from niels_gpt.training import launcher, speed
 from niels_gpt.training.measure import time_step

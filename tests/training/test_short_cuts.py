@@ -9,25 +9,25 @@ import torch
 import torch.nn.functional as F
 from helpers import (
     TINY,
+    UNK,
     WIRED,
+    Example,
+    ModelConfig,
     before_step,
     command,
     documents,
+    open_model,
     read_json,
     read_lines,
     sets,
     tiny,
+    trained_inputs,
     weights,
     write_documents,
 )
 
-from niels_gpt.data.examples import Example
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.chat_format import UNK
-from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.training.losses import summed_loss
 from niels_gpt.training.model_setup import new_model
-from niels_gpt.training.pretrain import PretrainModule
 from niels_gpt.training.speedups.bigram_init import bigram_init
 from niels_gpt.training.speedups.sampled_softmax import NegativeSampler
 
@@ -143,15 +143,10 @@ def test_the_induction_head_outlasts_pretraining_an_export_and_fine_tuning(text,
 
 
 def test_most_windows_are_cut_and_the_update_does_not_depend_on_the_micro_batch(text, tmp_path, monkeypatch):
-    widths, compute_loss = [], PretrainModule.compute_loss
-    monkeypatch.setattr(
-        PretrainModule,
-        "compute_loss",
-        lambda self, batch: widths.append(batch.inputs.shape) or compute_loss(self, batch),
-    )
+    trained = trained_inputs(monkeypatch, "pretrain")
     for size in (4, 1):
         fit(text, tmp_path / str(size), SHORT_CUTS | {"pretrain.micro_batch_size": size}, "--steps", 10)
-    assert widths[:8] == ([(16, 8)] * 3 + [(4, 32)]) * 2
+    assert [inputs.shape for inputs in trained[:8]] == ([(16, 8)] * 3 + [(4, 32)]) * 2
     one, four = (weights(tmp_path / size / "pretrain/last.ckpt") for size in "14")
     torch.testing.assert_close(one, four, atol=2e-3, rtol=0)
     fit(text, tmp_path / "plain", {}, "--steps", 10)

@@ -6,15 +6,25 @@ import shutil
 
 import pytest
 import torch
-from helpers import WORDS, chat, chats, command, read_json, read_lines, sets, weights, write_chats
+from helpers import (
+    WORDS,
+    chat,
+    chats,
+    command,
+    generate,
+    load_bundle,
+    open_model,
+    read_json,
+    read_lines,
+    sets,
+    weights,
+    write_chats,
+)
 from llama_cpp import F32_ATTENTION, serving
 from tiny_transformers import GEMMA, gemma_like, load_model, save_model, their_prompt
 from transformers import AutoTokenizer
 
 from niels_gpt import api
-from niels_gpt.formats.load import open_model
-from niels_gpt.runtime.bundle import load_bundle
-from niels_gpt.runtime.generation import generate
 
 CPU = sets({"device": "cpu", "precision": "fp32", "sft.sample_tokens": 2})
 SIGNS = {"a": "Hello", "card arrival": "token", "späť_你好": "spaces"}  # the first label is a piece already

@@ -12,6 +12,7 @@ from helpers import (
     chat,
     command,
     documents,
+    open_model,
     poison_gradient,
     read_json,
     read_lines,
@@ -24,7 +25,6 @@ from helpers import (
 )
 
 from niels_gpt.common.storage import locked
-from niels_gpt.formats.load import open_model
 
 
 @pytest.mark.parametrize(

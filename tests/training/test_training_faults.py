@@ -18,10 +18,13 @@ import psutil
 import pytest
 import torch
 from helpers import (
+    GPT,
     ROOT,
+    add_callback,
     before_step,
     command,
     documents,
+    during_preparation,
     poison_gradient,
     read_json,
     read_lines,
@@ -29,10 +32,7 @@ from helpers import (
     without_time_and_memory,
 )
 
-from niels_gpt.autotune.planner import Planner
 from niels_gpt.common import clock as awake
-from niels_gpt.runtime.model import GPT
-from niels_gpt.training.module import StageModule
 
 PRETRAIN = "--stage", "pretrain", "--set", "pretrain.log_every=1"
 
@@ -91,7 +91,7 @@ def test_a_second_ctrl_c_and_a_signal_before_training_stop_at_once(fit, tmp_path
     at_step(monkeypatch, 2, lambda module: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
     assert "The same command carries on" in fit("run", *PRETRAIN, code=130).err
     assert not (tmp_path / "run/pretrain/last.ckpt").exists()
-    monkeypatch.setattr(Planner, "plan", lambda *_: signal.raise_signal(signal.SIGTERM))
+    during_preparation(monkeypatch, lambda: signal.raise_signal(signal.SIGTERM))
     assert "The same command carries on" in fit("run", *PRETRAIN, code=143).err
 
 
@@ -124,18 +124,15 @@ def test_checkpoints_come_every_ten_minutes(fit, tmp_path, monkeypatch, clock):
 def test_hours_of_sleep_are_not_counted(fit, tmp_path, monkeypatch, clock, during):
     naps = [8 * 3600]
 
-    def after_a_nap(function):
-        def call(*args):
-            clock.now += naps.pop() if naps else 0
-            return function(*args)
+    def nap(*_):
+        clock.now += naps.pop() if naps else 0
 
-        return call
-
-    if during == "the first step":
-        before_step(monkeypatch, after_a_nap(lambda module: None))
+    if during == "preparation":
+        during_preparation(monkeypatch, nap)
+    elif during == "the first step":
+        before_step(monkeypatch, nap)
     else:
-        owner, name = (Planner, "plan") if during == "preparation" else (StageModule, "on_validation_epoch_end")
-        monkeypatch.setattr(owner, name, after_a_nap(getattr(owner, name)))
+        add_callback(monkeypatch, on_validation_epoch_end=nap)
     before_step(monkeypatch, lambda module: clock.work(1000 if module.global_step == 2 else 200))  # slow, but awake
     fit("run", *PRETRAIN, "--time", "1900s")
     summary = read_json(tmp_path / "run/pretrain/summary.json")

@@ -6,14 +6,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import read_json
+from helpers import GPT, Example, ModelConfig, read_json, trained_inputs
 
-from niels_gpt.data.examples import Example
-from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.runtime.model import GPT
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.batch import MicroBatch
-from niels_gpt.training.sft import SFTModule
 from niels_gpt.training.varlen import VarlenAttention, supports_varlen, varlen_rows
 
 SHAPE = {"vocab_size": 50, "n_layers": 2, "d_model": 32, "n_heads": 4, "n_kv_heads": 2, "d_ff": 64, "max_seq_len": 64}
@@ -81,7 +77,7 @@ def test_a_gpu_takes_such_rows_only_with_flash_attention(monkeypatch, kind, prec
 
 
 def test_fit_computes_a_system_turn_once_in_a_step(fit, tmp_path, monkeypatch):
-    computed, loss = [], SFTModule.compute_loss
-    monkeypatch.setattr(SFTModule, "compute_loss", lambda self, one: computed.append(one.inputs) or loss(self, one))
+    computed = trained_inputs(monkeypatch, "sft")
     fit("run", "--steps", 2, "--system", "Answer in a few words. " * 3)
-    assert sum(inputs.numel() for inputs in computed) < 0.7 * read_json(tmp_path / "run/sft/summary.json")["tokens"]
+    computed_tokens = sum(inputs.numel() for inputs in computed)
+    assert 0 < computed_tokens < 0.7 * read_json(tmp_path / "run/sft/summary.json")["tokens"]

@@ -4,13 +4,9 @@ import io
 import openpyxl
 import pytest
 from fuzz_documents import epub, page, pdf, word, workbook, zipped
-from helpers import chat
+from helpers import Dropped, UserError, chat, read_chats, read_texts
 
 from niels_gpt.data.readers import input_file
-from niels_gpt.data.readers.chats import read_chats
-from niels_gpt.data.readers.texts import read_texts
-from niels_gpt.data.records import Dropped
-from niels_gpt.runtime.errors import UserError
 
 FIRST, SECOND = "The café opens at six.", "Bread & tea."
 

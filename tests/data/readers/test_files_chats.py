@@ -6,13 +6,10 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from helpers import Dropped, SourceSettings, UserError, read_chats
 
-from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers.chat_logs import oasst_chats
-from niels_gpt.data.readers.chats import read_chats
 from niels_gpt.data.readers.fields import Row
-from niels_gpt.data.records import Dropped
-from niels_gpt.runtime.errors import UserError
 
 SYSTEM, QUESTION, CONTEXT, ANSWER = "Be brief.", 'What is "чай", please?', "Some context.", "Tea.\n\n    user: str"
 PROMPT = f"{QUESTION}\n\n{CONTEXT}"

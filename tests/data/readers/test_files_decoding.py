@@ -2,15 +2,12 @@ import random
 import re
 
 import pytest
+from helpers import Dropped, UserError, data_files, read_texts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from niels_gpt.data.readers import input_file
-from niels_gpt.data.readers.files import data_files
 from niels_gpt.data.readers.input_file import read_text
-from niels_gpt.data.readers.texts import read_texts
-from niels_gpt.data.records import Dropped
-from niels_gpt.runtime.errors import UserError
 
 WESTERN = [
     "It’s a “quote” – and it costs 5 € or £4…",

@@ -9,16 +9,13 @@ import tracemalloc
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from helpers import Dropped, SourceSettings, UserError, read_chats, read_texts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers import input_file, json_rows
-from niels_gpt.data.readers.chats import read_chats
 from niels_gpt.data.readers.files import read_tables
-from niels_gpt.data.readers.texts import read_texts
-from niels_gpt.data.records import MAX_DOCUMENT_CHARS, Dropped
-from niels_gpt.runtime.errors import UserError
+from niels_gpt.data.records import MAX_DOCUMENT_CHARS
 
 TEXTS = ["Café; “au lait”, 3,50 €", 'Two lines,\nand a "quote"\twith a tab', " Spaces stay. ", "1984"]
 ROWS = [{"id": number, "Text": text} for number, text in enumerate(TEXTS)]

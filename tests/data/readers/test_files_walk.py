@@ -9,11 +9,9 @@ from functools import partial
 
 import pyarrow
 import pytest
+from helpers import Dropped, UserError, read_texts
 
 from niels_gpt.data.readers.files import walk
-from niels_gpt.data.readers.texts import read_texts
-from niels_gpt.data.records import Dropped
-from niels_gpt.runtime.errors import UserError
 
 FILES = {
     "b.txt": b"Bee",
