@@ -65,14 +65,12 @@ def fit_stage(stage: str, planner: "Planner", launcher: "Launcher", started: flo
     from niels_gpt.reporting.summary import describe_job, warn_after_training
     from niels_gpt.runs.resume import checkpoint_to_resume, finished_summary, seconds_spent
 
-    run_config = planner.run_config = planner.run_config.for_stage(stage)
-    run, checkpoint = run_config.run, None
-    adds_chats = run_config.starts_anew(stage) and not run_config.restart
-
-    # Is there a checkpoint to resume, and anything left to do?
+    # Unless the stage begins at step 0, there may be a checkpoint to resume, or nothing left to do.
+    run_config, checkpoint = planner.begin(stage), None
+    adds_chats = run_config.adds_chats(stage)
     if adds_chats:
         log("SFT has finished, so a new stage goes on from its model, on the earlier chats and the new ones.")
-    elif not run_config.restart and is_stale(run, stage):
+    elif not run_config.restart and is_stale(run_config.run, stage):
         log(f"{STAGES[stage].title} is stale, since the model that it began from has changed, so it starts anew.")
     elif not run_config.restart:
         checkpoint = checkpoint_to_resume(run_config.settings, stage)
@@ -81,24 +79,24 @@ def fit_stage(stage: str, planner: "Planner", launcher: "Launcher", started: flo
                 run_config.store()
             return summary
 
-    # The tokenizer, the caches, the size of the model, and the module.
+    # Build the tokenizer, the caches and the module. With `auto`, this also sizes the model, and so adds settings.
     job = planner.plan(stage, checkpoint, started)
     run_config, spent = planner.run_config, seconds_spent(checkpoint)
 
-    # Only now that nothing can be refused any more, an earlier attempt at the stage makes way.
-    if adds_chats:
-        run_config.store()  # first, so that a kill in between loses neither the model nor the chats
-        job.folder.move_aside(run_config.settings.sft.continues)
-    elif not checkpoint:
+    # Nothing can be refused any more, so the settings are stored, and an earlier attempt at the stage is moved aside.
+    # The order is such that a kill in between loses neither a model nor its chats.
+    if not (checkpoint or adds_chats):
         job.folder.move_aside()
     run_config.store()
+    if adds_chats:
+        job.folder.move_aside(run_config.settings.sft.continues)
     del checkpoint  # it maps a file that is about to be replaced
 
     describe_job(job, run_config, spent + clock.now() - started)
     try:
-        summary = launcher.train(job, started)
+        summary = launcher.train(job, started)  # runs `training.trainer.train` on each device
     except BaseException:
-        if run_config.restart and run.stage(run_config.stages[0]).started:
+        if run_config.restart and run_config.run.stage(run_config.stages[0]).started:
             log("To resume, leave out --restart, which would start anew once more.")
         raise
     warn_after_training(job, summary)

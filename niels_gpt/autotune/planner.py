@@ -30,6 +30,11 @@ class Planner:
         self._datamodules: dict[str, StageDataModule] = {}
         self._only_prepares = False
 
+    def begin(self, stage: str) -> RunConfig:
+        """Move on to `stage`, and return the config as it holds for that one."""
+        self.run_config = self.run_config.for_stage(stage)
+        return self.run_config
+
     def plan(self, stage: str, checkpoint: dict[str, Any] | None, started: float) -> TrainingJob:
         """The job of a new stage, or of the one that `checkpoint` resumes. Its clock began at `started`."""
         start, speed = None, None
@@ -47,8 +52,8 @@ class Planner:
         module = build_module(self.run_config.settings, stage, checkpoint, start)
         execution = choose_execution(module.settings, stage, checkpoint)
         cast_frozen_weights(module.model, execution.precision, checkpoint and checkpoint["state_dict"])
-        if not self._only_prepares:  # before hours go into the data
-            check_disk_space(module, 1 + len(self._stages_after(stage)), resumes=bool(checkpoint))
+        stages_to_store = 0 if self._only_prepares else 1 + len(self._stages_after(stage))
+        check_disk_space(module, stages_to_store, resumes=bool(checkpoint))  # before hours go into the data
 
         datamodule = self._datamodule(stage)
         datamodule.settings = module.settings  # they have the shape of a starting model
@@ -58,6 +63,7 @@ class Planner:
             datamodule.prepare(module.tokenizer, module.model.config, speed)
         self._prepare_later_stages(stage, datamodule.tokenizer, module.model.config)
         del self._datamodules[stage]  # it will hold the Trainer, and so the model
+        check_disk_space(module, stages_to_store, resumes=bool(checkpoint))  # the caches have taken their share
         execution = fit_into_memory(execution, module, datamodule.data)
         return TrainingJob(datamodule, execution, module, checkpoint["global_step"] if checkpoint else 0)
 

@@ -23,8 +23,8 @@ from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runtime.devices import find_device
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.distributed import parallel_devices, world_size
-from niels_gpt.training.execution import choose_execution, rows_within, usual_micro_batch_size
-from niels_gpt.training.measure import meta_model, published_peak_flops, time_step
+from niels_gpt.training.execution import choose_execution, rows_within
+from niels_gpt.training.measure import meta_model, published_peak_flops, time_step, usual_micro_batch_size
 from niels_gpt.training.precision import choose_precision
 
 TIMINGS = 2  # of the plan for a guessed speed and, if its real speed calls for another model, of that one

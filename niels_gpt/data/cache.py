@@ -119,7 +119,7 @@ def ensure_cache(
     if cache.fingerprint != corpus.fingerprint:
         raise UserError(f"The cache {folder} was made from other content. Delete it to build it again.")
     write_drop_report(folder, corpus, cache.index, cache.dropped)
-    # The preview before training saw only the source's first file.
+    # The user has been told how the first file was read. Say more if the files differed, or needed a code page.
     if len(lines := corpus.dropped.understood_lines()) > 1 or any(line.startswith("encoding") for line in lines):
         log("\n  ".join([f"Source {name} was read with:", *lines]))
     return cache
@@ -139,8 +139,10 @@ def _build(folder: Path, name: str, corpus: Corpus, groups: np.ndarray, encoder:
             for document in encoded.documents:  # There is one, unless a chat is longer than the context.
                 shard.ids += document.ids
                 shard.mask += document.mask
-                lengths = len(document.ids) // dtype.itemsize, document.text_tokens, document.answer_bytes or sizes[at]
-                shard.index.append((document.new_hash or hashes[at], wholes[at], groups[at], *lengths))
+                own_hash = document.new_hash or hashes[at]  # A part of a long chat has a hash of its own.
+                scored_bytes = document.answer_bytes or sizes[at]  # Of a chat, only the answers are scored.
+                tokens = len(document.ids) // dtype.itemsize
+                shard.index.append((own_hash, wholes[at], groups[at], tokens, document.text_tokens, scored_bytes))
             if len(shard.ids) >= shard_tokens * dtype.itemsize:
                 shards.append(shard.write(folder, len(shards)))
                 write_json(folder / PROGRESS_FILE, {"done": at + 1, "shards": shards, "dropped": dropped})
@@ -211,26 +213,24 @@ def _earlier_progress(folder: Path) -> tuple[int, list[dict[str, Any]], Dropped]
 
 
 def _cache_key(corpus: Corpus, encoder: Encoder, shard_tokens: int, old_key: str) -> tuple[str, Encoder, np.ndarray]:
-    """Return a hash of all that decides a cache's bytes, and the encoder and the split groups to build it with.
-
-    A stage that an earlier release began, with `old_key`, gets the same cache again. So two later rules for chats
-    apply only if the key without them is not that one.
-    """
-
-    def key() -> str:
-        return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:12]
-
-    tokenizer, groups = encoder.tokenizer, corpus.entries["group"]
+    """Return a hash of all that decides a cache's bytes, and the encoder and the split groups to build it with."""
+    tokenizer = encoder.tokenizer
     inputs = [FORMAT_VERSION, corpus.fingerprint, tokenizer.sha256, tokenizer.sentinels]
     inputs += [tokenizer.chat_format.to_dict(), encoder.skip_sentinels, encoder.chat_limit, shard_tokens]
     if encoder.last_turn_only:
         inputs.append("last turn only")
-    if key() == old_key:
-        encoder = replace(encoder, continues_chats=False)
-    elif encoder.chat_limit and encoder.has_long_chats(corpus):
+    if not corpus.holds_chats:
+        return _digest(inputs), encoder, corpus.entries["group"]
+
+    # Each release has changed how chats are cached. A stage that an earlier one began must get its own cache again.
+    if old_key == _digest(inputs):  # The first release cut long chats short.
+        return old_key, replace(encoder, continues_chats=False), corpus.exact_groups()
+    if encoder.has_long_chats(corpus):
         inputs.append("long chats go on")
-    if corpus.holds_chats and key() == old_key:
-        groups = corpus.exact_groups()
-    elif corpus.holds_chats:
-        inputs.append("near duplicates are grouped")
-    return key(), encoder, groups
+    if old_key == _digest(inputs):  # The second kept only exact copies on one side of the split.
+        return old_key, encoder, corpus.exact_groups()
+    return _digest([*inputs, "near duplicates are grouped"]), encoder, corpus.entries["group"]
+
+
+def _digest(values: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:12]

@@ -50,12 +50,16 @@ class RunConfig:
     config: Config
     auto: AutoRecord
 
-    def starts_anew(self, stage: StageName) -> bool:
-        """Tell whether the stage begins again, by `--restart` or because further chats go on from its model."""
+    def adds_chats(self, stage: StageName) -> bool:
+        """Tell whether the stage is a finished SFT, from whose model a new one is to go on with further chats."""
         earlier, folder = stage == "sft" and self.settings.sft.continues, self.run.stage(stage)
         if self.restart or not (earlier and folder.summary.exists()):
-            return self.restart
+            return False
         return read_json_object(folder.resolved_settings)[stage].get("continues") != earlier
+
+    def starts_anew(self, stage: StageName) -> bool:
+        """Tell whether the stage begins at step 0 though it may have started before."""
+        return self.restart or self.adds_chats(stage)
 
     def for_stage(self, stage: StageName) -> "RunConfig":
         """Return the config as it holds when `stage` has its turn. A started stage keeps its seed and its model."""

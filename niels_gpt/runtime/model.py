@@ -35,6 +35,7 @@ class GPT(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
+        # A new kind of block is chosen here. Training's speed-ups and the exports know the layers of `Block` by name.
         block_class = GemmaBlock if config.family == "gemma3_text" else Block
         self.tok_emb = None if config.tie_embeddings else _embedding(config)
         self.blocks = nn.ModuleList(block_class(config, layer) for layer in range(config.n_layers))
@@ -60,7 +61,8 @@ class GPT(nn.Module):
         `positions` (B, T) are for packed rows: they restart at 0 with each sequence, which then sees only itself.
         `cache` holds the tokens that came before `ids`, and is extended. `mask` (B, 1, T, T) replaces the causal one.
         """
-        x = self.embed(ids).to((self.training and self.residual_dtype) or self.norm_f.weight.dtype)
+        dtype = self.residual_dtype if self.training and self.residual_dtype else self.norm_f.weight.dtype
+        x = self.embed(ids).to(dtype)
         ropes_and_masks = self._ropes_and_masks(ids, positions, cache, mask)
         for block, (rope, block_mask) in zip(self.blocks, ropes_and_masks, strict=True):
             if self.activation_checkpointing and self.training:
@@ -110,7 +112,7 @@ class GPT(nn.Module):
                     f"{origin} does not match its config: {name} is {found.get(name, 'absent')} "
                     f"but should be {wanted.get(name, 'absent')}"
                 )
-        # Alignment changes how BLAS rounds, so every tensor gets that of torch's own.
+        # Alignment changes how BLAS rounds, so a tensor is copied unless it is aligned to 64 bytes.
         aligned = {name: x.to(torch.float32, copy=not own or x.data_ptr() % 64 > 0) for name, x in weights.items()}
         model.load_state_dict(aligned, assign=True)
         return model.eval()

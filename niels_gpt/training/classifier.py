@@ -235,7 +235,8 @@ class LabelAccuracy(StepCallback):
 
     def on_validation_end(self, *_: Any) -> None:
         module, trainer = self.module, self.trainer
-        if not (trainer.global_step and module.val_metrics and isinstance(module, ClassifierModule)):
+        is_finite = math.isfinite(module.val_metrics.get("val_loss", math.nan))  # else DivergenceGuard speaks
+        if not (trainer.global_step and is_finite and isinstance(module, ClassifierModule)):
             return
         with module.eager():
             measured = trainer.strategy.broadcast(self._measure() if trainer.is_global_zero else None)

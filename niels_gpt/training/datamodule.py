@@ -23,10 +23,11 @@ from niels_gpt.runs.resume import changes_since_start, refuse_changes
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.batch import MicroBatch, StepTotals, collate_padded
+from niels_gpt.training.measure import usual_micro_batch_size
 from niels_gpt.training.model_setup import starting_model
 from niels_gpt.training.speed import expected_tokens
 from niels_gpt.training.speedups.sampled_softmax import NegativeSampler
-from niels_gpt.training.trainer_options import budget_of, check_trainer
+from niels_gpt.training.trainer_options import budget_of, check_trainer, validate_each_epoch
 
 VALIDATION_GROUP = 64  # sequences that are collated together
 # With a budget in time, one validation scores at most this share of the tokens that training will see.
@@ -47,6 +48,7 @@ class StageDataModule(LightningDataModule):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
+        self._own_budget = self.options.model_dump(include={*BUDGETS, "max_epochs"})
         self.record: dict[str, Any] | None = None  # which caches it reads, once they are ready
         self._given_tokenizer: TextTokenizer | None = None
         self._resumed_at: int | None = None
@@ -61,14 +63,13 @@ class StageDataModule(LightningDataModule):
         """Build a missing tokenizer and caches, for the Trainer's model and budget."""
         if self.trainer is None:
             start = starting_model(self.settings, self.stage, accept_labels=True)
-            return self.prepare(
-                *(start.tokenizer, start.model.config) if start else (None, model_config(self.settings))
-            )
+            config = start.model.config if start else model_config(self.settings)
+            return self.prepare(start.tokenizer if start else None, config)
         module: Any = self.trainer.lightning_module
         if self.trainer.state.fn == "fit":
             check_trainer(self.trainer)
-        if self.takes_trainers_budget:
-            self.settings = self.settings.with_stage(self.stage, **budget_of(self.trainer))
+            if self.takes_trainers_budget:
+                self.settings = self.settings.with_stage(self.stage, **budget_of(self.trainer) or self._own_budget)
         if module.loaded_from and not changes_since_start(module.loaded_from, self.settings, self.stage):
             with suppress(UserError):  # as long as its data is there, what that checkpoint held out stays held out
                 return self.resume(module.loaded_from, module.tokenizer, module.model.config)
@@ -80,11 +81,7 @@ class StageDataModule(LightningDataModule):
         The model's `config` gives the sequence length and, with a budget in time, how much to read. `speed` is in
         tokens a second; by default it is measured.
         """
-        if (
-            self.record
-            and tokenizer in (self._given_tokenizer, self.tokenizer)
-            and self._scope == self._scope_of(config)
-        ):
+        if self._is_ready_for(tokenizer, config):
             return
         self._plan_reading(config, expected_tokens(self.settings, self.stage, config, speed))
         self._given_tokenizer, self._resumed_at = tokenizer, None
@@ -100,7 +97,7 @@ class StageDataModule(LightningDataModule):
     def resume(self, checkpoint: dict[str, Any], tokenizer: TextTokenizer, config: ModelConfig) -> None:
         """Open the data that the checkpoint's stage began with, unless that is done."""
         record, step = checkpoint["settings"][RECORD_KEY], checkpoint["global_step"]
-        if self._resumed_at == step and tokenizer == self.tokenizer and self._scope == self._scope_of(config):
+        if self._resumed_at == step and self._is_ready_for(tokenizer, config):
             return
         self._plan_reading(config, expected_tokens(self.settings, self.stage, config))
         self._use(self._preparation.resumed(tokenizer, record["caches"], step))
@@ -118,13 +115,17 @@ class StageDataModule(LightningDataModule):
         else:
             self.resume(checkpoint, tokenizer, config)
 
+    def _is_ready_for(self, tokenizer: TextTokenizer | None, config: ModelConfig) -> bool:
+        same_tokenizer = bool(self.record) and tokenizer in (self._given_tokenizer, self.tokenizer)
+        return same_tokenizer and self._scope == self._scope_of(config)
+
     def _scope_of(self, config: ModelConfig) -> tuple[Any, ...]:
         """The sequence length and the budget, which decide how the sources are cut and how far they are read."""
         budget = [getattr(self.options, key) for key in (*BUDGETS, "max_epochs")]
         return sequence_length(self.settings, self.stage, config.max_seq_len), *budget
 
     def _plan_reading(self, config: ModelConfig, tokens: float | None) -> None:
-        self.record, self._scope, self._vocab_size = None, self._scope_of(config), config.vocab_size
+        self.record, self._scope, self._config = None, self._scope_of(config), config
         self._preparation = Preparation(self.stage, self.settings, self.settings.data_folder, self._scope[0], tokens)
         self.eval_tokens = self.options.eval_tokens
         if self.eval_tokens and tokens:
@@ -137,6 +138,8 @@ class StageDataModule(LightningDataModule):
         self.prepare_data()  # on the other ranks, it finds what rank 0 has built
         if not hasattr(self, "data"):
             self.data = self._preparation.opened(self.tokenizer, self.record or {})
+        if stage == "fit":
+            validate_each_epoch(self.trainer, math.ceil(sum(self.data.sizes.values()) / self.options.batch_size))
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process maps the caches anew, in `setup`."""
@@ -161,6 +164,13 @@ class StageDataModule(LightningDataModule):
         accumulation, _, world_size = self._layout
         return math.ceil(self.options.batch_size / accumulation / world_size)
 
+    @property
+    def usual_rows(self) -> int:
+        """The sequences to compute at once where the accumulation leaves a choice, as in validation."""
+        device = self.trainer.strategy.root_device.type if self.trainer else "cpu"
+        usual = self.options.micro_batch_size or usual_micro_batch_size(device, self.data.seq_len, self._config)
+        return min(usual, self.micro_batch_size)
+
     def examples(self, step: int) -> list[Example]:
         """The sequences of an optimizer step, for all ranks."""
         return self.data.examples_of_step(step)
@@ -171,7 +181,7 @@ class StageDataModule(LightningDataModule):
 
     def collate(self, examples: list[Example], max_batches: int) -> list[MicroBatch]:
         """Lay sequences into micro-batches of the usual size, or larger ones to keep within `max_batches`."""
-        return collate_padded(examples, self.micro_batch_size * self.data.seq_len, max_batches, self.data.seq_len)
+        return collate_padded(examples, self.usual_rows * self.data.seq_len, max_batches, self.data.seq_len)
 
     def micro_batches(self, step: int) -> list[MicroBatch]:
         """This rank's micro-batches of an optimizer step. There are always as many as the Trainer accumulates."""
@@ -192,7 +202,7 @@ class StageDataModule(LightningDataModule):
         )
         negatives = None
         if size := getattr(self.options, "sampled_softmax", None):
-            self._sampler = self._sampler or NegativeSampler.for_data(self.data, self._vocab_size, size)
+            self._sampler = self._sampler or NegativeSampler.for_data(self.data, self._config.vocab_size, size)
             negatives = self._sampler.draw(examples, (self.settings.seed, step))
         # DDP averages during the last backward pass, so that one must reach every weight, even on a rank without data.
         batches = batches or [self.batch_class.unsupervised(1)]

@@ -67,7 +67,7 @@ class DPODataModule(StageDataModule):
         chats = [half for pair in examples for half in halves(pair)]
         per_batch = max(1, math.ceil(len(examples) / max_batches))
         longest = max((len(pair.ids) for pair in examples), default=1)
-        max_tokens = max(self.micro_batch_size * self.data.seq_len, per_batch * longest)
+        max_tokens = max(self.usual_rows * self.data.seq_len, per_batch * longest)
         if self.pads:
             size = 2 * (max_tokens // longest)
             batches = [_one_to_a_row(chats[at : at + size]) for at in range(0, len(chats), size)]

@@ -15,17 +15,15 @@ from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.runs.folder import Run
-from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.devices import find_device
 from niels_gpt.runtime.errors import UserError, read_json_object
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.amp import PrecisionError
-from niels_gpt.training.measure import peak_bytes
+from niels_gpt.training.distributed import world_size
+from niels_gpt.training.measure import peak_bytes, usual_micro_batch_size
 from niels_gpt.training.module import StageModule
 from niels_gpt.training.precision import stage_precision
 from niels_gpt.training.speed import should_compile
-
-CPU_MICRO_BATCH_TOKENS, CUDA_MICRO_BATCH_TOKENS = 2048, 32_768
 
 
 class Execution(BaseModel):
@@ -89,32 +87,23 @@ def choose_execution(settings: Settings, stage: str, checkpoint: dict[str, Any] 
 
 def fit_into_memory(execution: Execution, module: StageModule, data: StageData) -> Execution:
     """Choose a micro-batch size unless one is set, and activation checkpointing if even one sequence is too much."""
+    share = math.ceil(module.options.batch_size / world_size(module.settings))  # of one rank
     if execution.micro_batch_size:
-        rows = min(execution.micro_batch_size, module.options.batch_size)
+        rows = min(execution.micro_batch_size, share)
         return execution.model_copy(update={"micro_batch_size": rows})
     model, device, seq_len = module.model, find_device(module.settings.device), module.seq_len
     release_memory(device)
     free, checkpointing = free_memory_bytes(device), execution.activation_checkpointing
-    rows = min(usual_micro_batch_size(device.type, seq_len, model.config), module.options.batch_size)
+    rows = min(usual_micro_batch_size(device.type, seq_len, model.config), share)
     rows = rows_within(free, model, device.type, execution.precision, rows, seq_len, checkpointing)
     if not (rows or checkpointing):
         length = seq_len
         if STAGES[module.stage].content != "text":  # a step of short chats may fill much less than one row
             length = min(seq_len, max(int(part.index["tokens"].max(initial=1)) for part in data.train.values()))
-        chats = min(module.options.batch_size, math.ceil(seq_len / length))
+        chats = min(share, math.ceil(seq_len / length))
         if checkpointing := peak_bytes(model, device.type, execution.precision, chats, length, False) > free:
             log("Activation checkpointing is on, because a step would not fit into the free memory without it.")
     return execution.model_copy(update={"micro_batch_size": rows or 1, "activation_checkpointing": checkpointing})
-
-
-def usual_micro_batch_size(device: str, seq_len: int, config: ModelConfig) -> int:
-    """The number of sequences at which a device is fastest, whatever its memory."""
-    if device == "cuda":
-        return max(1, CUDA_MICRO_BATCH_TOKENS // seq_len)
-    channels, tokens = config.n_layers * config.d_model, CPU_MICRO_BATCH_TOKENS
-    if device == "cpu" and channels <= 1024:  # each micro-batch fills the embeddings' gradients, which outweigh these
-        tokens *= 2
-    return max(1, tokens // max(1, channels // 8192) // seq_len)
 
 
 def rows_within(
@@ -133,7 +122,7 @@ def check_disk_space(module: StageModule, stages: int, resumes: bool) -> None:
     whole = weights * (1 if module.options.lora_rank else 3)  # with the optimizer's two moments
     held = sum(map(os.path.getsize, folder.glob("*.ckpt"))) if resumes else 0
     needed = stages * (weights + whole) + whole - held  # best and last, and the previous one while a stage trains
-    if (free := shutil.disk_usage(folder.parent).free) < needed:
+    if stages and (free := shutil.disk_usage(folder.parent).free) < needed:
         raise UserError(
             f"The checkpoints need up to {needed / 1e6:,.0f} MB of disk space in {folder.parent}, and "
             f"{free / 1e6:,.0f} MB are free. Free some space, or move the run and give its new --run-dir."

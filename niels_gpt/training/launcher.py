@@ -96,6 +96,7 @@ class Launcher:
                     raise
             job.execution, message = found
             if self.mailbox:  # the other ranks may be anywhere in a step, and only their launcher can start them anew
+                job.folder.path.mkdir(parents=True, exist_ok=True)
                 write_json(job.folder.fallback, job.execution.model_dump())
                 raise UserError(f"{message} The same command resumes that way.")
             log(message)

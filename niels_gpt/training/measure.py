@@ -28,6 +28,7 @@ from niels_gpt.training.speedups.sampled_softmax import NegativeSampler
 from niels_gpt.training.speedups.short_context import FULL_LENGTH_EVERY, shortened
 
 SKEW = 1.6  # fitted to books and WikiText; Zipf's law alone, which is 1, has 40% too many different tokens
+CPU_MICRO_BATCH_TOKENS, CUDA_MICRO_BATCH_TOKENS = 2048, 32_768
 WORKSPACE_BYTES = 2**29  # for kernels, and for what the allocator cannot reuse
 PRODUCT_SECONDS = 0.01  # matrices grow until their product takes this long; the next would take eight times as long
 
@@ -144,6 +145,16 @@ def meta_model(config: ModelConfig) -> GPT:
     """A model whose weights have shapes but take no memory."""
     with torch.device("meta"):
         return GPT(config)
+
+
+def usual_micro_batch_size(device: str, seq_len: int, config: ModelConfig) -> int:
+    """The number of sequences at which a device is fastest, whatever its memory."""
+    if device == "cuda":
+        return max(1, CUDA_MICRO_BATCH_TOKENS // seq_len)
+    channels, tokens = config.n_layers * config.d_model, CPU_MICRO_BATCH_TOKENS
+    if device == "cpu" and channels <= 1024:  # each micro-batch fills the embeddings' gradients, which outweigh these
+        tokens *= 2
+    return max(1, tokens // max(1, channels // 8192) // seq_len)
 
 
 def peak_bytes(model: GPT, device: str, precision: str, rows: int, seq_len: int, checkpointing: bool) -> int:

@@ -26,7 +26,8 @@ from niels_gpt.training.varlen import supports_varlen
 class StageModule(StatefulModule):
     """Trains a model to predict the next token, at the positions that a batch supervises. Any Trainer can run it.
 
-    A stage subclasses it. The base class saves and loads checkpoints.
+    `StatefulModule` adds saving and loading, and `self.options`, which is this stage's section of the settings.
+    A stage is a subclass, with a data module beside it. `training/stages.py` and `config/stages.py` list the stages.
     """
 
     extra_metrics: tuple[str, ...] = ()  # the names of a stage's own validation metrics
@@ -47,14 +48,14 @@ class StageModule(StatefulModule):
         self.seq_len = sequence_length(self.settings, self.stage)
         self.compiled = settings.compile is True
         self.state = TrainState()
-        self.step_metrics: dict[str, Any] = {}  # filled while the last micro-batch has ended an optimizer step
-        self.val_metrics: dict[str, Any] = {}  # filled while the weights are those that were validated
+        self.step_metrics: dict[str, Any] = {}  # set by an optimizer step, and cleared by the next micro-batch
+        self.val_metrics: dict[str, Any] = {}  # set by a validation, and cleared by the next optimizer step
 
     def prepare_weights(self) -> None:
         """A stage may change or freeze the starting weights here, before any LoRA adapters are added."""
 
     def default_callbacks(self) -> list[Callback]:
-        """The callbacks that the stage needs under any Trainer: its learning-rate schedule and its speed-ups."""
+        """The stage's learning-rate schedule and speed-ups. `setup` adds those that the Trainer does not have."""
         raise NotImplementedError
 
     def default_recipe(self) -> Recipe:
@@ -75,6 +76,7 @@ class StageModule(StatefulModule):
         raise NotImplementedError
 
     def setup(self, stage: str) -> None:
+        """Here `stage` is Lightning's word for "fit" or "validate", and `self.stage` is ours."""
         trainer, datamodule = self.trainer, self.datamodule
         self.settings = self.settings.model_copy(update={self.stage: datamodule.options})  # with the Trainer's budget
         self.tokenizer = datamodule.tokenizer
@@ -160,18 +162,20 @@ class StageModule(StatefulModule):
 
     def on_validation_epoch_end(self) -> None:
         overall, by_source = self.meter.compute(self.trainer)
+        del self.meter  # it holds the mapped caches, which cannot be pickled
         # Lightning's usual sanity check sees only two batches, so it does not count.
         if not self.trainer.sanity_checking or self.trainer.num_sanity_val_steps == float("inf"):
             self.val_metrics = overall | {"val_sources": by_source}
         self._log(overall | {f"{key}/{name}": each[key] for name, each in by_source.items() for key in each})
 
     def _log(self, metrics: dict[str, Any]) -> None:
-        """Log metrics that are already the same on all ranks."""
+        """Log metrics that are already the same on all ranks, so that taking their maximum changes nothing."""
         trainer = self.trainer
-        if trainer.loggers and trainer.state.fn == "fit":  # Lightning counts a step only after it has been logged
-            metrics = metrics | {"step": float(self.global_step + trainer.training)}
+        if trainer.loggers and trainer.state.fn == "fit":
+            # During an optimizer step, `global_step` does not count that step yet.
+            metrics = metrics | {"step": float(self.global_step + 1 if trainer.training else self.global_step)}
         for name, value in metrics.items():
-            # Lightning would wait for the device to copy a float there, and to read a tensor for an absent bar.
+            # The host would wait for a GPU if Lightning copied a float there, or read a value for a progress bar.
             value = torch.as_tensor(value) if trainer.training else value
             in_bar = name in ("train_loss", "val_loss") and trainer.progress_bar_callback is not None
             self.log(name, value, prog_bar=in_bar, sync_dist=not trainer.training, reduce_fx="max")

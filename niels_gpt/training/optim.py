@@ -22,9 +22,13 @@ Group = dict[str, Any]
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """An optimizer, with its defaults for the matrices in the blocks."""
+    """An optimizer, with its defaults for the matrices in the blocks. The other weights have AdamW's defaults.
 
-    build: Callable[[list[Group], PrecisionConfig, bool, int], torch.optim.Optimizer]  # with `compiled` and the ranks
+    `build(groups, precision, compiled, world_size)` gets the groups of `parameter_groups`, and may change them. The
+    `lr` that each ends up with is the peak of its schedule.
+    """
+
+    build: Callable[[list[Group], PrecisionConfig, bool, int], torch.optim.Optimizer]
     scratch_lr: Callable[[int], float]  # for a new model of this width
     finetune_lr: float  # for an open model
     momentum: float
@@ -32,6 +36,7 @@ class OptimizerSpec:
 
 
 def _adamw(groups: list[Group], precision: PrecisionConfig, compiled: bool, world_size: int) -> MuonAdamW:
+    """`MuonAdamW` is plain AdamW for every group that is not marked `muon`."""
     muon_dtype = torch.bfloat16 if precision.precision == "bf16" else torch.float32
     fused = precision.device.type != "mps"
     return MuonAdamW(groups, muon_dtype, fused, world_size, compiled and precision.memory_bound)
@@ -44,9 +49,16 @@ def _muon(groups: list[Group], *setup: Any) -> MuonAdamW:
 
 # To add an optimizer, add it here, and its name to `StageSettings.optimizer`.
 OPTIMIZERS = {
-    "muon": OptimizerSpec(_muon, lambda width: 0.02, 1e-3, MOMENTUM, scratch_warmup_steps=0),
-    "adamw": OptimizerSpec(_adamw, lambda width: 0.003 * (TUNED_WIDTH / width) ** 0.5, 1e-4, BETAS[0], 10),
+    "muon": OptimizerSpec(_muon, lambda width: 0.02, finetune_lr=1e-3, momentum=MOMENTUM, scratch_warmup_steps=0),
+    "adamw": OptimizerSpec(
+        _adamw, lambda width: 0.003 * width_scale(width), finetune_lr=1e-4, momentum=BETAS[0], scratch_warmup_steps=10
+    ),
 }
+
+
+def width_scale(width: int) -> float:
+    """AdamW's learning rates fall with the square root of the model's width."""
+    return (TUNED_WIDTH / width) ** 0.5
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,7 @@ class Recipe:
     norm_lr: float | None = None  # default: the head's
     weight_decay: float = 0.0  # of the matrices in the blocks
     lora_lr_ratio: float = 1.0
+    # The settings call the embedding and the head "tables".
     table_betas: tuple[float, ...] = BETAS  # of the embedding, the head and the norms
     table_decay_steps: float | None = None  # the timescale of the weight decay of the embedding and the head
 
@@ -95,9 +108,9 @@ def default_recipe(options: StageSettings, config: ModelConfig, start: Provenanc
     elif is_finetune:
         lr, embedding_lr, head_lr = spec.finetune_lr, 1e-4, 1e-4
     else:
-        scale, narrowing = CONTINUING if is_trained else 1.0, (TUNED_WIDTH / config.d_model) ** 0.5
+        scale = CONTINUING if is_trained else 1.0
         lr, embedding_lr = scale * spec.scratch_lr(config.d_model), scale * 0.3
-        head_lr = scale * narrowing * (0.02 if config.tie_embeddings else 0.006)
+        head_lr = scale * width_scale(config.d_model) * (0.02 if config.tie_embeddings else 0.006)
     return Recipe(name, lr, embedding_lr, head_lr, 10 if is_trained else spec.scratch_warmup_steps, spec.momentum)
 
 
@@ -118,7 +131,7 @@ def parameter_groups(module: nn.Module, model: GPT, recipe: Recipe) -> list[Grou
         momenta = {"momentum": recipe.momentum, "betas": (recipe.momentum, BETAS[1])}
         return {"in_blocks": True, "lr": lr, "weight_decay": recipe.weight_decay, **momenta}
 
-    def embedding(lr: float) -> Group:
+    def outside_blocks(lr: float) -> Group:
         # Without decay, the rows of a rare word learn the few places where it occurs by heart.
         decay = 1 / (lr * recipe.table_decay_steps) if recipe.table_decay_steps else 0.0
         return {"in_blocks": False, "lr": lr, "weight_decay": decay, "betas": recipe.table_betas}
@@ -126,13 +139,13 @@ def parameter_groups(module: nn.Module, model: GPT, recipe: Recipe) -> list[Grou
     groups = [
         (weights["blocks"], in_blocks(recipe.lr)),
         (weights["lora_a"], in_blocks(recipe.lr / recipe.lora_lr_ratio)),
-        (weights["embedding"], embedding(recipe.embedding_lr)),
-        (weights["norms"], embedding(recipe.norm_lr or recipe.head_lr) | {"weight_decay": 0.0}),
-        (weights["head"], embedding(recipe.head_lr)),
+        (weights["embedding"], outside_blocks(recipe.embedding_lr)),
+        (weights["norms"], outside_blocks(recipe.norm_lr or recipe.head_lr) | {"weight_decay": 0.0}),
+        (weights["head"], outside_blocks(recipe.head_lr)),
         (added, {"in_blocks": False, "lr": recipe.head_lr, "weight_decay": 0.0}),
     ]
     trained = [([weight for weight in each if weight.requires_grad], options) for each, options in groups]
-    return [options | {"params": each, "peak_lr": options["lr"]} for each, options in trained if each]
+    return [options | {"params": each} for each, options in trained if each]
 
 
 def build_optimizer(
@@ -158,7 +171,7 @@ def clip_gradients(optimizer: Any, limit: float, by_value: bool, scaler: torch.a
     elif limit and (not norm.is_cpu or norm > limit):  # a CPU can look without a stall, and save a pass
         torch.nn.utils.clip_grads_with_norm_(weights, limit, norm)
     if isinstance(optimizer, MuonAdamW):
-        optimizer.skip = ~norm.isfinite()
-    elif not (scaler or norm.isfinite()):
+        optimizer.skip = ~norm.isfinite()  # a tensor, so that the host need not wait for the device
+    elif not scaler and not norm.isfinite():  # a GradScaler skips such a step by itself
         optimizer.zero_grad()
     return norm

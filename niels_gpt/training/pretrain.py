@@ -30,6 +30,7 @@ class PretrainModule(StageModule):
 
     @property
     def starts_from_counts(self) -> bool:
+        """Whether the model is new, and is to be initialised from bigram counts."""
         return self.settings.pretrain.start_from_counts and not (self.provenance["base"] or self.provenance["stages"])
 
     def default_callbacks(self) -> list[Callback]:
@@ -45,5 +46,5 @@ class PretrainModule(StageModule):
         return self.datamodule.tokenizer.chat_format.document_end
 
     def prompt_ids(self, prompt: str) -> list[int]:
-        """The prompt has no opening id, after which a model of books would write a title page."""
+        """It leaves out the token that opens a document, or a model of books would write a title page."""
         return self.datamodule.tokenizer.encode(prompt)

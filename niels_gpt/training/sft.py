@@ -33,32 +33,32 @@ class SFTDataModule(StageDataModule):
         return super().examples(step) + (self.replay.of_step(step) if self.replay else [])
 
     def collate(self, examples: list[Example], max_batches: int) -> list[MicroBatch]:
-        return collate_chats(examples, self.micro_batch_size, self.data.seq_len, max_batches, self.pads)
+        return collate_chats(examples, self.usual_rows, self.data.seq_len, max_batches, self.pads)
 
 
 def collate_chats(chats: list[Example], rows: int, seq_len: int, max_batches: int, pads: bool) -> list[MicroBatch]:
-    """Micro-batches with the memory of so many `rows` of `seq_len` tokens, or more to keep within `max_batches`."""
-    per_batch = math.ceil(len(chats) / max_batches)
+    """Lay chats into micro-batches of `rows * seq_len` tokens, or larger ones to keep within `max_batches`."""
+    max_tokens, chats_per_batch = rows * seq_len, math.ceil(len(chats) / max_batches)
     if pads:
-        # Positions restart with each chat, so a row may be wider than the context where memory allows.
-        return collate_padded(chats, rows * seq_len, max_batches, seq_len * min(rows, per_batch, 2), bucketed=True)
+        # Positions restart with each chat, so a row may be wider than the context. Up to twice that saves padding.
+        max_width = seq_len * min(rows, chats_per_batch, 2)
+        return collate_padded(chats, max_tokens, max_batches, max_width, bucketed=True)
     longest = max((len(ids) - 1 for ids, _ in chats), default=0)
-    return [MicroBatch.of(*row) for row in varlen_rows(chats, max(rows * seq_len, per_batch * longest))]
+    return [MicroBatch.of(*row) for row in varlen_rows(chats, max(max_tokens, chats_per_batch * longest))]
 
 
 class SFTModule(ChatModule):
-    """Trains on the assistant's answers. With `sft.label_layers`, you get a `ClassifierModule` instead."""
+    """Trains on the assistant's answers."""
 
     stage = "sft"
     datamodule: SFTDataModule
 
     def __new__(cls, settings: Settings | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Users build this class from any SFT settings. Those with `label_layers` ask for a classifier instead."""
         if not (isinstance(settings, Settings) and settings.sft.label_layers):
             return super().__new__(cls)
         if cls is not SFTModule:
-            raise UserError(
-                f"These settings train a specialist for labels. Derive {cls.__name__} from ClassifierModule."
-            )
+            raise UserError(f"These settings train a classifier. Derive {cls.__name__} from ClassifierModule.")
         return ClassifierModule(settings, *args, **kwargs)
 
     def default_callbacks(self) -> list[Callback]:
@@ -77,10 +77,11 @@ class SFTModule(ChatModule):
             self.meter.add_examples(batch.source, val_exact_match=self._exact_matches(batch, hidden))
 
     def _exact_matches(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
-        """Whether greedy decoding would give each answer. It does if every token is the likeliest, so none is run."""
+        """Whether greedy decoding would give each answer. It would if all its tokens are the likeliest."""
         targets = self.targets(batch)
         chunks = log_probability_chunks(hidden[: len(targets)], self.model.lm_head.weight, targets)
         wrong = torch.cat([log_probs.argmax(-1) for _, log_probs, _ in chunks]) != targets
+        # An answer ends at its stop token, and is right if the count of wrong tokens has not grown since the last.
         wrong_so_far = wrong.cumsum(0)[targets == self.stop_id]
         return wrong_so_far.diff(prepend=wrong_so_far.new_zeros(1)) == 0
 

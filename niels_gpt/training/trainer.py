@@ -74,14 +74,16 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
     """Train to the end of the budget, whose clock began at `started`, and return the summary. Every rank calls this."""
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
     module, settings, options = job.take_module(), job.settings, job.datamodule.options
-    module.logs_steps, module.reproducible = bool(settings.loggers or user_callbacks), not user_callbacks
-    job.datamodule.takes_trainers_budget = False
+    module.logs_steps = bool(settings.loggers or user_callbacks)  # nothing else reads `self.log`
+    module.reproducible = not user_callbacks  # then the model card may say how to train it again
+    job.datamodule.takes_trainers_budget = False  # the budget is that of the settings
     precision = PrecisionConfig(find_device(settings.device), job.execution.precision)
 
     checks_device = settings.self_check == "always" or (
         settings.self_check == "auto" and precision.device.type != "cpu"
     )
     stop, guard, checkpoint = GracefulStop(), DivergenceGuard(), RunCheckpoint()
+    # They run in this order. The module puts its speed-ups in front of them: see `default_callbacks`.
     callbacks = [
         *([SelfCheck()] if checks_device else []),
         Schedule(started),  # sets the learning rate, and stops at the end of the budget

@@ -3,16 +3,26 @@
 To Lightning, a stage is one endless epoch. Whatever counts Lightning's epochs would therefore never act.
 """
 
+import math
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, Timer, WeightAveraging
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    ModelPruning,
+    StochasticWeightAveraging,
+    Timer,
+    WeightAveraging,
+)
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
 from niels_gpt.runtime.errors import UserError
 
 DEFAULT_MAX_EPOCHS = 1000  # what Lightning fills in for a Trainer that was given no limit
+FIXED_ACCUMULATION = "The accumulation must not change: a step always holds the settings' batch_size."
 ONE_EPOCH = "To Lightning, a stage is one long epoch"
 
 
@@ -25,21 +35,26 @@ def check_trainer(trainer: Any) -> None:
         raise UserError("The optimizer's moments underflow in '16-true'. Use '16-mixed' or 'bf16-true'.")
     if any(isinstance(callback, StochasticWeightAveraging) for callback in callbacks):
         raise UserError(f"{ONE_EPOCH}, so StochasticWeightAveraging cannot average it. Use WeightAveraging.")
+    if any(isinstance(callback, GradientAccumulationScheduler) for callback in callbacks):
+        raise UserError(FIXED_ACCUMULATION)
     if trainer.overfit_batches:
         raise UserError("overfit_batches has no effect here. To overfit, train on a small file for many steps.")
     if trainer.min_epochs and not trainer.min_steps:
         raise UserError(f"{ONE_EPOCH}, so min_epochs would never be reached. Use min_steps.")
     if _steps_per_epoch(trainer):
         return
-    if (trainer.check_val_every_n_epoch or 1) > 1:
-        raise UserError(f"{ONE_EPOCH}. Give check_val_every_n_epoch=None and a val_check_interval in micro-batches.")
+    for each in callbacks:
+        if isinstance(each, BaseFinetuning | ModelPruning):
+            raise UserError(
+                f"{ONE_EPOCH}, so {type(each).__name__} cannot act in it. Use a callback that counts steps."
+            )
     if any(isinstance(each, ModelCheckpoint) and (each.every_n_epochs or 1) > 1 for each in callbacks):
         raise UserError(f"{ONE_EPOCH}, so this ModelCheckpoint would never save. Give it every_n_train_steps.")
 
 
 def check_accumulation(trainer: Any, micro_batches: int) -> None:
     if micro_batches != trainer.accumulate_grad_batches * trainer.world_size:
-        raise UserError("The accumulation must not change: a step always holds the settings' batch_size.")
+        raise UserError(FIXED_ACCUMULATION)
 
 
 def check_lr_schedulers(trainer: Any) -> None:
@@ -73,6 +88,18 @@ def budget_of(trainer: Any) -> dict[str, Any]:
     return {"steps": steps, "time": seconds, "epochs": epochs, "max_epochs": None}
 
 
+def validate_each_epoch(trainer: Any, steps_per_epoch: int) -> None:
+    """Turn a validation interval in epochs, such as Lightning's default, into micro-batches.
+
+    Call it before the callbacks are set up, since EarlyStopping then looks at the interval.
+    """
+    if not trainer or not isinstance(trainer.val_check_interval, float) or not trainer.check_val_every_n_epoch:
+        return
+    if not (_steps_per_epoch(trainer) or trainer.fast_dev_run):
+        steps = math.ceil(steps_per_epoch * trainer.check_val_every_n_epoch * trainer.val_check_interval)
+        trainer.val_check_interval, trainer.check_val_every_n_epoch = steps * trainer.accumulate_grad_batches, None
+
+
 def adapt_trainer(trainer: Any, callbacks: list[Callback], max_steps: int | None) -> None:
     """Give the Trainer the stage's `callbacks` that it lacks, ahead of its own, and the stage's number of steps."""
     if any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks):
@@ -81,6 +108,8 @@ def adapt_trainer(trainer: Any, callbacks: list[Callback], max_steps: int | None
     trainer.callbacks[:0] = missing
     for callback in missing:  # Lightning has set up the others already
         callback.setup(trainer, trainer.lightning_module, "fit")
+    if max_steps and (trainer.min_steps or 0) > max_steps:
+        raise UserError(f"min_steps exceeds the stage's budget of {max_steps:,} steps. Give a larger max_steps.")
     if trainer.min_steps:  # Lightning adds one epoch to it, which would never end
         trainer.fit_loop.min_epochs = 0
     if trainer.max_steps == -1 and max_steps:  # for `estimated_stepping_batches`

@@ -28,8 +28,8 @@ from niels_gpt.autotune.planner import Planner
 from niels_gpt.autotune.pretrain_rule import Machine, Rule, Size
 from niels_gpt.common.clock import clock
 from niels_gpt.config.settings import PretrainSettings
-from niels_gpt.training.execution import rows_within, usual_micro_batch_size
-from niels_gpt.training.measure import meta_model, peak_bytes, random_ids
+from niels_gpt.training.execution import rows_within
+from niels_gpt.training.measure import meta_model, peak_bytes, random_ids, usual_micro_batch_size
 
 CPU = ["--set", "device=cpu", "--set", "precision=fp32"]
 MACHINES = [

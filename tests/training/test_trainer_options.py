@@ -1,5 +1,8 @@
 """A stock Trainer's arguments and callbacks each work, or are refused with what to use instead."""
 
+import pickle
+
+import lightning as L
 import pytest
 import torch
 from helpers import command, read_json
@@ -24,11 +27,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
         ({"callbacks": [StochasticWeightAveraging(1e-2)]}, "Use WeightAveraging"),
         ({"overfit_batches": 2}, "overfit_batches"),
         ({"min_epochs": 2}, "Use min_steps"),
-        ({"check_val_every_n_epoch": 2}, "val_check_interval"),
+        ({"min_steps": 9}, "larger max_steps"),
         ({"callbacks": [ModelCheckpoint(every_n_epochs=2)]}, "every_n_train_steps"),
         ({"precision": "16-true"}, "16-mixed"),
     ],
-    ids=["swa", "overfit_batches", "min_epochs", "check_val_every_n_epoch", "every_n_epochs", "16-true"],
+    ids=["swa", "overfit_batches", "min_epochs", "min_steps", "every_n_epochs", "16-true"],
 )
 def test_what_would_be_ignored_or_lose_the_training_is_refused(train, options, cure):
     with pytest.raises(ValueError, match=cure):
@@ -103,3 +106,27 @@ def test_the_run_of_an_own_trainer_is_finished_names_its_optimizer_and_promises_
 def test_the_trained_model_has_the_stock_layers(train):
     trainer = train(precision="bf16-mixed", limit_val_batches=0)
     assert not [layer for layer in trainer.model.modules() if "speedups" in type(layer).__module__]
+
+
+def test_by_default_each_epoch_is_validated_so_that_early_stopping_can_act(train):
+    trainer = train("sft", max_epochs=5, callbacks=[EarlyStopping("val_loss", min_delta=100, patience=1)])
+    chats = sum(row["documents"] for row in trainer.datamodule.data.table.values())
+    assert trainer.global_step == 2 * -(-chats // 5)
+
+
+def test_a_trainers_budget_does_not_stick_to_the_data_module_and_the_module_pickles(flags):
+    settings = api.load_settings(**flags())
+    datamodule, steps = api.PretrainDataModule(settings), []
+    for options in ({"fast_dev_run": True}, {}):
+        trainer = L.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False, **options)
+        trainer.fit(module := api.PretrainModule(settings), datamodule)
+        steps.append(trainer.global_step)
+    assert steps == [1, 8]
+    assert pickle.loads(pickle.dumps(module)).state.tokens == module.state.tokens
+
+
+def test_validation_keeps_to_the_micro_batch_size_of_the_settings(train):
+    rows = set()
+    note = LambdaCallback(on_validation_batch_start=lambda trainer, module, batch, *_: rows.add(len(batch.inputs)))
+    train(changes={"pretrain.micro_batch_size": 2}, max_steps=1, callbacks=[note])
+    assert max(rows) == 2

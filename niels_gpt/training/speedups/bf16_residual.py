@@ -18,5 +18,7 @@ class BF16Residual(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         pl_module.model.residual_dtype = residual_dtype(pl_module.precision)
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def teardown(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         pl_module.model.residual_dtype = None
+
+    on_exception = teardown

@@ -15,7 +15,7 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from niels_gpt.runtime.model import GPT
-from niels_gpt.training.optim import TUNED_WIDTH, Recipe
+from niels_gpt.training.optim import Recipe, width_scale
 from niels_gpt.training.speedups.induction_head import free_channels, look_back, wire_induction_head
 
 COUNTED_TOKENS = 2**25  # about half a GB of memory while they are sorted
@@ -37,8 +37,7 @@ class BigramInit(Callback):
 
 def bigram_recipe(recipe: Recipe, width: int) -> Recipe:
     """The embedding and the head begin near where they belong, so they get lower learning rates."""
-    head_lr = 0.0015 * (TUNED_WIDTH / width) ** 0.5
-    return replace(recipe, embedding_lr=0.04, head_lr=head_lr, norm_lr=0.015, momentum=0.9)
+    return replace(recipe, embedding_lr=0.04, head_lr=0.0015 * width_scale(width), norm_lr=0.015, momentum=0.9)
 
 
 @torch.no_grad()
