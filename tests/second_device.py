@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 from forking import forks
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -132,7 +133,7 @@ def install():
     from lightning.pytorch.strategies import SingleDeviceStrategy
     from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 
-    from niels_gpt.runtime import precision
+    from niels_gpt.runtime import devices
 
     _setup_privateuseone_for_python_backend(NAME, _Module())
     torch.autograd.set_multithreading_enabled(False)  # so that a wait in a backward pass has a place
@@ -152,4 +153,4 @@ def install():
 
     AcceleratorRegistry.register(NAME, Accelerator)
     _AcceleratorConnector._choose_strategy = strategy  # Lightning puts all but CUDA and MPS on the CPU
-    precision.device_counts = lambda: {NAME: 1, "cpu": 1}
+    pytest.MonkeyPatch().setattr(devices, "device_counts", lambda: {NAME: 1, "cpu": 1})  # it fails if that has moved

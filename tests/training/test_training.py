@@ -266,7 +266,7 @@ def test_a_bad_gradient_skips_its_step_and_many_stop_the_run(fit, tmp_path, monk
             poison_gradient(module, math.nan)
 
     before_step(monkeypatch, poison)
-    assert "were not finite: 1" in fit("run", "--stage", "pretrain", "--steps", 5).err
+    assert "Skipped steps: 1" in fit("run", "--stage", "pretrain", "--steps", 5).out
     assert all(weight.isfinite().all() for weight in weights(tmp_path / "run/pretrain/last.ckpt").values())
     bad_steps |= set(range(100))
     assert "Training diverged" in fit("run", "--stage", "pretrain", "--steps", 100, code=2).err
