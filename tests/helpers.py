@@ -19,13 +19,18 @@ from types import SimpleNamespace
 
 import torch
 
+from niels_gpt.common.storage import locked
 from niels_gpt.config.flags import training_parser
 from niels_gpt.config.settings import Settings, SourceSettings, TokenizerSettings
+from niels_gpt.data.encoder import Encoder
 from niels_gpt.data.examples import Example
+from niels_gpt.data.packing import pack
 from niels_gpt.data.readers.chats import read_chats
 from niels_gpt.data.readers.files import data_files
 from niels_gpt.data.readers.texts import read_texts
 from niels_gpt.data.records import Dropped, describe
+from niels_gpt.data.sources import check_source
+from niels_gpt.data.sources.notes import Markup
 from niels_gpt.data.sources.read import read_source
 from niels_gpt.data.tokenizer import TextTokenizer, train_tokenizer
 from niels_gpt.formats.bundle import export_bundle
@@ -39,9 +44,10 @@ from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.decoder import Answer, Decoder
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.generation import complete, generate, generate_batch, generate_ids, greedy_ids
-from niels_gpt.runtime.model import GPT
+from niels_gpt.runtime.model import GPT, Block, SwiGLU
 from niels_gpt.runtime.quantization import quantize_model
 from niels_gpt.runtime.request import Request
+from niels_gpt.runtime.sampling import Sampling
 from niels_gpt.runtime.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -197,6 +203,16 @@ def trained_inputs(monkeypatch, stage):
 
     add_callback(monkeypatch, on_train_batch_start=note)
     return inputs
+
+
+def after_forward(layer_class, action):
+    """A context in which `action(layer, inputs, output)` follows each call of such a layer, in any model."""
+
+    def hook(layer, inputs, output):
+        if isinstance(layer, layer_class):
+            action(layer, inputs, output)
+
+    return torch.nn.modules.module.register_module_forward_hook(hook)
 
 
 def during_preparation(monkeypatch, action):

@@ -16,6 +16,7 @@ import torch
 from helpers import (
     ROOT,
     Dropped,
+    Markup,
     UserError,
     chat,
     command,
@@ -34,7 +35,6 @@ from tokenizers import Tokenizer, models
 
 from niels_gpt import api
 from niels_gpt.data.readers import input_file
-from niels_gpt.data.sources.notes import Markup
 from niels_gpt.runtime.cli import read_batch
 
 ABSENT = object()

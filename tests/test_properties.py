@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import NATIVE_FORMAT, Dropped, TokenizerSettings, UserError, chat, documents, train_tokenizer
+from helpers import NATIVE_FORMAT, Dropped, Encoder, TokenizerSettings, UserError, chat, documents, train_tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_tokenizer import TEXTS
@@ -16,7 +16,6 @@ from test_tokenizer import TEXTS
 from niels_gpt.data import cache as cache_module
 from niels_gpt.data.cache import ensure_cache
 from niels_gpt.data.corpus import Corpus
-from niels_gpt.data.encoder import Encoder
 from niels_gpt.data.records import Record
 from niels_gpt.runtime.chat_format import validate_messages
 

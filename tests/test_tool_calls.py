@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import (
     Dropped,
+    Encoder,
     chat,
     command,
     describe,
@@ -26,7 +27,6 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer
 
 from niels_gpt import api
-from niels_gpt.data.encoder import Encoder
 from niels_gpt.evaluation.grades import grade_calls
 from niels_gpt.evaluation.questions import Question
 from niels_gpt.runtime.chat_format import calls_in

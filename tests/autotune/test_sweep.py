@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import yaml
 from helpers import GPT, TINY, Settings, command, read_json, sets
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -102,7 +103,7 @@ def test_an_interrupted_sweep_resumes_and_failures_do_not_end_it(tmp_path, monke
     done = sweep(tmp_path, "--json", "--time", "8h", changes=ONE_WAY)
     assert tried[:4] == [2, 4, 4, 1]
     assert [row["status"] for row in json.loads(done.out)["candidates"]] == ["ok", "ok", "error"]
-    written = parse_yaml((tmp_path / "fastest.yaml").read_text(), "it")["pretrain"]
+    written = yaml.safe_load((tmp_path / "fastest.yaml").read_text())["pretrain"]
     assert written["time"] == 8 * 3600
     assert "steps" not in written  # the preset's
 
@@ -137,7 +138,7 @@ def test_configs_are_ranked_together_and_the_winner_is_written(swept, tmp_path, 
         (tmp_path / f"[b]{heads}.yaml").write_text(f"model: {{n_kv_heads: {heads}}}")
     table = sweep(tmp_path, "--config", *sorted(tmp_path.glob("*.yaml")), changes=ONE_WAY).out
     assert table.index("[b]2.yaml") < table.index("[b]1.yaml")
-    assert parse_yaml((tmp_path / "fastest.yaml").read_text(), "it")["model"]["n_kv_heads"] == 2
+    assert yaml.safe_load((tmp_path / "fastest.yaml").read_text())["model"]["n_kv_heads"] == 2
 
 
 @pytest.fixture

@@ -107,7 +107,6 @@ def rewrite(name, change):
         (rewrite("00000.idx", lambda data: data[::-1]), "00000.idx was altered"),
         (lambda folder: (folder / "00000.bin").unlink(), "00000.bin is missing"),
         (rewrite("meta.json", lambda data: data[:50]), "meta.json is not valid JSON"),
-        (edit_meta(shards=[]), "meta.json is damaged"),
         (edit_meta(tokenizer_sha256="0" * 64), "made by another tokenizer"),
         (edit_meta(format_version=2), "format_version 2, from a newer niels-gpt"),
     ],

@@ -9,10 +9,10 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from helpers import Dropped, SourceSettings, UserError, read_source
+from helpers import Dropped, SourceSettings, UserError, check_source, read_source
 from stand_in_hub import StandInHub, card, json_lines, parquet
 
-from niels_gpt.data.sources import BYTES_PER_TOKEN, check_source
+from niels_gpt.data.sources import BYTES_PER_TOKEN
 from niels_gpt.data.sources import hub as hub_module
 
 PAGES = [f"Page {number:03} of the web, with é.".ljust(49, ".") for number in range(300)]  # 50 bytes each

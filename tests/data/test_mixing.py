@@ -2,13 +2,24 @@ import re
 
 import numpy as np
 import pytest
-from helpers import Example, chat, command, documents, plan_of, read_json, sets, tiny, write_chats, write_documents
+from helpers import (
+    Example,
+    chat,
+    command,
+    documents,
+    pack,
+    plan_of,
+    read_json,
+    sets,
+    tiny,
+    write_chats,
+    write_documents,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stand_in_hub import StandInHub, parquet
 
 from niels_gpt.data.mix import Mixer
-from niels_gpt.data.packing import pack
 
 
 def texts_of(plan, examples):

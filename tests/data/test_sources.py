@@ -8,10 +8,10 @@ from pydoc_data.topics import topics
 from typing import get_args
 
 import pytest
-from helpers import Dropped, SourceSettings, UserError, read_source
+from helpers import Dropped, SourceSettings, UserError, check_source, read_source
 
 from niels_gpt.config.settings import ChatKind, TextKind
-from niels_gpt.data.sources import BYTES_PER_TOKEN, KINDS, check_source, credit_of, is_private, is_streamed
+from niels_gpt.data.sources import BYTES_PER_TOKEN, KINDS, credit_of, is_private, is_streamed
 from niels_gpt.data.sources.read import PRIMER
 
 

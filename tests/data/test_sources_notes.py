@@ -3,10 +3,10 @@ import re
 import shutil
 
 import pytest
-from helpers import Dropped, UserError
+from helpers import Dropped, Markup, UserError
 from test_sources import read
 
-from niels_gpt.data.sources.notes import MAX_QUOTED_CHARS, Markup
+from niels_gpt.data.sources.notes import MAX_QUOTED_CHARS
 
 
 def block(text, *children, uid=""):

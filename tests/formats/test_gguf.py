@@ -1,5 +1,6 @@
 """GGUF export: the files themselves, and the models as the real llama.cpp runs them."""
 
+import hashlib
 from dataclasses import replace
 
 import gguf
@@ -12,7 +13,6 @@ from tiny_transformers import LLAMA3_ROPE
 
 from niels_gpt import api
 from niels_gpt.formats.gguf.writer import round_weights
-from niels_gpt.runtime.bundle import read_sums, verify
 
 WHO = [{"role": "user", "content": "Who are you?"}]
 
@@ -118,9 +118,10 @@ def test_the_folder_is_whole_and_the_same_every_time(tmp_path):
     export_gguf(saved, tmp_path / "first", "q8_0")
     export_gguf(saved, tmp_path / "second", "f16")
     export_gguf(saved, tmp_path / "second", "q8_0")
-    sums = read_sums(tmp_path / "first")
+    lines = (tmp_path / "first/SHA256SUMS").read_text().splitlines()
+    sums = {name: digest for digest, name in map(str.split, lines)}
     assert sums.keys() == {"model.gguf", "Modelfile", "README.md"}
-    verify(tmp_path / "second", sums, list(sums))
+    assert sums == {name: hashlib.sha256((tmp_path / "second" / name).read_bytes()).hexdigest() for name in sums}
     assert "## Model card" in (tmp_path / "first" / "README.md").read_text()
 
 

@@ -80,7 +80,7 @@ def test_sentinels_are_control_ids_and_the_plain_names_are_text(exports):
 
 def test_a_pipeline_gives_the_bundles_answer_and_stops_by_itself(chat_run, tmp_path):
     saved, chat = open_model(str(chat_run)), [{"role": "user", "content": "Who are you?"}]
-    export_transformers(saved, tmp_path)
+    api.export(run_dir=chat_run, format="transformers", out=tmp_path)
     ours = generate(saved.model, saved.tokenizer.runtime, chat, cap=100, profile="fp32_math")
     theirs = pipeline("text-generation", str(tmp_path), device="cpu")(chat, max_new_tokens=100)
     assert ours["stop_reason"] == "eos"

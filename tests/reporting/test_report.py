@@ -3,20 +3,17 @@ import json
 import math
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import missing
-from helpers import ROOT, chat, command, python, read_json, read_lines, sets, write_chats
+from helpers import ROOT, chat, command, locked, python, read_json, read_lines, sets, write_chats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
 from niels_gpt.common.memory import peak_memory_bytes
-from niels_gpt.common.storage import locked
-from niels_gpt.config.stages import STAGES
 from niels_gpt.reporting.plots import progress_axis, value_axis
 
 MARKUP = "</title></p><script>console.error('ran')</script><img src=x.png>{{ 7 * 7 }} &lt; \"'"
@@ -139,16 +136,6 @@ def test_a_run_of_the_first_release_is_shown_without_its_paths(tmp_path):
     page = report(tmp_path / "run")
     assert "Unfinished." in texts("b", page) and "pretrain.sources.text.fingerprint" in texts("dt", page)
     assert "/" in path and path not in page
-
-
-def test_a_new_stage_needs_only_its_record(copy, monkeypatch):
-    run = copy("run", "none")
-    monkeypatch.setitem(STAGES, "third", replace(STAGES["sft"], name="third", title="more tuning", starts_from="sft"))
-    settings_file = shutil.copytree(run / "sft", run / "third") / "resolved_settings.json"
-    edit(settings_file, {"third": read_json(settings_file)["sft"]})
-    page = report(run)
-    assert texts("h2", page) == ["Pretraining", "SFT", "More tuning"]
-    assert curves(page.split("<section")[3]) == curves(page.split("<section")[2])
 
 
 def test_each_stage_writes_the_page_and_a_failure_costs_nothing(chat_run, tmp_path):

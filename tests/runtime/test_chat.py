@@ -13,12 +13,22 @@ from types import SimpleNamespace
 import pytest
 from conftest import IDENTITY
 from gguf_models import own_tokenizer, random_model
-from helpers import NATIVE_FORMAT, WORDS, Dropped, chat, command, generate, load_tokenizer, read_chats, read_lines
+from helpers import (
+    NATIVE_FORMAT,
+    WORDS,
+    Decoder,
+    Dropped,
+    Sampling,
+    chat,
+    command,
+    generate,
+    load_tokenizer,
+    read_chats,
+    read_lines,
+)
 
 from niels_gpt.evaluation.answers import Answerer
 from niels_gpt.runtime.conversation import Conversation, talk
-from niels_gpt.runtime.decoder import Decoder
-from niels_gpt.runtime.sampling import Sampling
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 PATIENCE_SECONDS = 300

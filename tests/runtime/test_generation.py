@@ -15,7 +15,10 @@ from gguf_models import own_tokenizer, random_model
 from helpers import (
     NATIVE_FORMAT,
     WORDS,
+    Answer,
+    Decoder,
     Request,
+    Sampling,
     chat,
     complete,
     decoded_logits,
@@ -29,10 +32,8 @@ from tiny_transformers import byte_level, sentencepiece_like
 from tokenizers import decoders
 
 from niels_gpt.runtime import decoder, kernels
-from niels_gpt.runtime.decoder import Answer, Decoder
 from niels_gpt.runtime.generation import Stream, stream
 from niels_gpt.runtime.precision import use_profile
-from niels_gpt.runtime.sampling import Sampling
 from niels_gpt.runtime.tokenizer import encode_text
 
 QUESTION = chat("Who are you?")

@@ -5,11 +5,9 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Request, chat, generate, load_bundle, python
+from helpers import Answer, Decoder, Request, chat, generate, load_bundle, python
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-
-from niels_gpt.runtime.decoder import Answer, Decoder
 
 H100_ORDER = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 

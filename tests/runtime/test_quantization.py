@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gguf_models import own_tokenizer, random_model
-from helpers import decoded_logits, quantize_model
+from helpers import Block, SwiGLU, decoded_logits, quantize_model
 
 from niels_gpt.runtime import kernels, quantization
-from niels_gpt.runtime.model import Attention, Block, RMSNorm, SwiGLU
+from niels_gpt.runtime.model import Attention, RMSNorm
 from niels_gpt.runtime.quantization import Int8Linear
 
 

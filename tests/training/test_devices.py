@@ -9,12 +9,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ModelConfig, before_step, command, read_json, tiny
+from helpers import ModelConfig, SwiGLU, after_forward, before_step, command, read_json, tiny
 
 from niels_gpt.config.settings import validated
 from niels_gpt.runtime.devices import decoding_fault, device_of, find_device
 from niels_gpt.runtime.kv_cache import RaggedCache
-from niels_gpt.runtime.model import SwiGLU
 from niels_gpt.runtime.precision import choose_profile
 from niels_gpt.runtime.request import PROFILES
 from niels_gpt.training.amp import PrecisionConfig
@@ -124,16 +123,15 @@ def test_mps_takes_bf16_unless_it_is_timed_as_slower(mac, monkeypatch, bf16_seco
 
 
 def test_the_trial_times_each_precision_and_draws_no_random_numbers(monkeypatch):
-    clock, forward, before = [0], SwiGLU.forward, torch.get_rng_state()
+    clock, before = [0], torch.get_rng_state()
 
-    def slow(self, x):
-        clock[0] += 3 if (y := forward(self, x)).dtype == torch.bfloat16 else 2
-        return y
+    def take_time(layer, inputs, output):
+        clock[0] += 3 if output.dtype == torch.bfloat16 else 2
 
-    monkeypatch.setattr(SwiGLU, "forward", slow)
     monkeypatch.setattr("niels_gpt.training.measure.time", SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr("niels_gpt.training.precision.TRIAL", replace(CONFIG, n_layers=1, max_seq_len=8))
-    assert trial_seconds.__wrapped__(torch.device("cpu")) == {"bf16": 3, "fp32": 2}
+    with after_forward(SwiGLU, take_time):
+        assert trial_seconds.__wrapped__(torch.device("cpu")) == {"bf16": 3, "fp32": 2}
     assert torch.equal(torch.get_rng_state(), before)
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import GPT, ModelConfig, command, python, read_json, sets, tiny
+from helpers import GPT, Block, ModelConfig, SwiGLU, after_forward, command, python, read_json, sets, tiny
 from safetensors.torch import load_file, save_file
 from tiny_transformers import save_model
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 from niels_gpt.common import memory
 from niels_gpt.runtime import activation_checkpointing
-from niels_gpt.runtime.model import Block, SwiGLU
 from niels_gpt.training import amp, losses
 from niels_gpt.training.callbacks.self_check import needs_explicit_mask
 
@@ -67,12 +66,7 @@ def test_dpo_trains_with_its_references_fp32_residual_on_a_device_that_prefers_b
     changes = {"device": "cpu", "precision": "bf16", "dpo.sft_weight": 0, "dpo.sample_tokens": 1, "dpo.beta": 1}
     flags = "--stage", "dpo", "--init", chat_run, "--preferences", pairs, "--run-dir", tmp_path / "run"
     streams = set()
-
-    def note(layer, inputs):
-        if isinstance(layer, Block):
-            streams.add(inputs[0].dtype)
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+    with after_forward(Block, lambda block, inputs, output: streams.add(inputs[0].dtype)):
         command("fit", *flags, "--steps", 1, *sets(changes))
     assert streams == {torch.float32}
 
@@ -86,22 +80,18 @@ def test_a_model_that_overflows_fp16_trains_in_fp32(tmp_path, chat_file):
     assert read_json(tmp_path / "run/sft/resolved_settings.json")["record"]["precision"] == "fp32"
 
 
-def test_the_self_check_is_small_and_does_not_take_lack_of_memory_for_a_broken_kernel(monkeypatch):
-    rows, forward = [], GPT.hidden_states
-    config = ModelConfig.from_dict(SHAPE | {"vocab_size": 262_144}, "test")
-    monkeypatch.setattr(
-        GPT, "hidden_states", lambda self, *a, **k: rows.append(self.config.vocab_size) or forward(self, *a, **k)
-    )
-    assert not needs_explicit_mask(amp.PrecisionConfig(torch.device("cpu"), "fp32"), config, 8)
+def test_the_self_check_is_small_and_does_not_take_lack_of_memory_for_a_broken_kernel():
+    rows = []
+    config = ModelConfig.from_dict(SHAPE | {"vocab_size": 262_144, "tie_embeddings": False}, "test")
+    with after_forward(torch.nn.Embedding, lambda embedding, *_: rows.append(embedding.num_embeddings)):
+        assert not needs_explicit_mask(amp.PrecisionConfig(torch.device("cpu"), "fp32"), config, 8)
     assert max(rows) <= 16_384
 
-    def short_of_memory(self, x, forward=SwiGLU.forward):
+    def short_of_memory(*_):
         if torch.is_autocast_enabled("cpu"):
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return forward(self, x)
 
-    monkeypatch.setattr(SwiGLU, "forward", short_of_memory)
-    with pytest.raises(torch.OutOfMemoryError):
+    with after_forward(SwiGLU, short_of_memory), pytest.raises(torch.OutOfMemoryError):
         needs_explicit_mask(amp.PrecisionConfig(torch.device("cpu"), "bf16"), config, 8)
 
 

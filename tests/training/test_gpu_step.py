@@ -12,6 +12,7 @@ from helpers import (
     ModelConfig,
     add_callback,
     before_step,
+    pack,
     poison_gradient,
     read_json,
     read_lines,
@@ -19,7 +20,6 @@ from helpers import (
 )
 from torch.utils.flop_counter import FlopCounterMode
 
-from niels_gpt.data.packing import pack
 from niels_gpt.training import amp
 from niels_gpt.training.batch import MicroBatch
 from niels_gpt.training.callbacks import logs

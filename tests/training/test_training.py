@@ -12,6 +12,7 @@ from helpers import (
     chat,
     command,
     documents,
+    locked,
     open_model,
     poison_gradient,
     read_json,
@@ -23,8 +24,6 @@ from helpers import (
     write_chats,
     write_documents,
 )
-
-from niels_gpt.common.storage import locked
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,6 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import Dropped, SourceSettings, UserError, read_chats
 
-from niels_gpt.data.readers.chat_logs import oasst_chats
-from niels_gpt.data.readers.fields import Row
-
 SYSTEM, QUESTION, CONTEXT, ANSWER = "Be brief.", 'What is "чай", please?', "Some context.", "Tea.\n\n    user: str"
 PROMPT = f"{QUESTION}\n\n{CONTEXT}"
 
@@ -363,10 +360,10 @@ def test_oasst_orphans_cycles_and_repeats_are_counted(read):
     assert read(as_lines(*rows, rows[0])) == ([], dropped)
 
 
-def test_an_oasst_thread_may_be_deeper_than_the_stack():
+def test_an_oasst_thread_may_be_deeper_than_the_stack(read):
     names = [f"{'qa'[at % 2]}{at}" for at in range(4000)]
-    rows = [Row(message(name, parent), "here") for name, parent in zip(names, [None, *names], strict=False)]
-    assert [record.content for record in oasst_chats(rows, ["en"], Dropped())] == [chat(*names)]
+    rows = [message(name, parent) for name, parent in zip(names, [None, *names], strict=False)]
+    assert read(as_lines(*rows)) == ([chat(*names)], {})
 
 
 @pytest.mark.real_data
