@@ -42,7 +42,8 @@ class Execution(BaseModel):
         if isinstance(error, PrecisionError):
             changes = {"precision": "fp32", "precision_reason": f"half precision failed: {error.args[0]}"}
             message = f"Training goes on in FP32, because {changes['precision_reason']}."
-        elif is_out_of_memory(error) and (size := (self.micro_batch_size or 1) // 2):
+        elif is_out_of_memory(error) and (self.micro_batch_size or 1) > 1:
+            size = math.ceil((self.micro_batch_size or 1) / 2)
             changes = {"micro_batch_size": size}
             message = f"Out of memory, so the micro-batch size is now {size}. The update stays the same."
         elif is_out_of_memory(error) and not self.activation_checkpointing:
