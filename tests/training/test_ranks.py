@@ -70,7 +70,7 @@ def free_port():
 def watched_rank(flags, variables, log, fault):
     """One process of `fit`, which notes what it does in `log`.json. `fault` runs before each of its steps."""
     os.environ.update(variables)
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     seen, patch = {"rows": [], "matrices": 0, "written": [], "steps": 0}, pytest.MonkeyPatch()
     hidden_states, orthogonalise = GPT.hidden_states, muon.orthogonalise
 
