@@ -54,7 +54,7 @@ class Cache:
     """The token ids of one source, by document. Opening it checks each file's hash; reading it uses memory maps."""
 
     def __init__(self, folder: Path, tokenizer: TextTokenizer) -> None:
-        self.folder = folder
+        self.folder, self.tokenizer = folder, tokenizer
         self._dtype = token_dtype(tokenizer.vocab_size)
         self._mapped = lru_cache(maxsize=64)(self._map)  # Each map keeps a file open.
         if not (folder / META_FILE).exists():

@@ -11,6 +11,7 @@ from niels_gpt.config.stages import StageName
 from niels_gpt.data import streams
 from niels_gpt.data.cache import META_FILE
 from niels_gpt.data.corpus import Corpus
+from niels_gpt.data.further_chats import untrained_held_out
 from niels_gpt.data.sources import active_sources
 from niels_gpt.data.split import SPLIT_VERSION
 from niels_gpt.data.stage_caches import StageCaches, limited
@@ -66,6 +67,9 @@ class Preparation(StageCaches):
             if entry["max_tokens"]:
                 rest = f" The rest of its {plans[name]:,} follows." if plans.get(name, 0) > entry["max_tokens"] else ""
                 log(f"Source {name} was read up to a budget of {entry['max_tokens']:,} tokens.{rest}")
+        if getattr(options, "continues", None) and not options.val_sources:
+            for name, positions in untrained_held_out(self.opened(tokenizer, record), self.settings).items():
+                record[name]["held_out"] = positions
         # The first plans are estimates, and one stream may have ended early and left more to the others.
         return streams.raise_plans(self, tokenizer, self.opened(tokenizer, record), list(plans), step=0), tokenizer
 

@@ -14,9 +14,10 @@ from niels_gpt.data.cache import Cache
 from niels_gpt.data.drop_report import read_drop_report
 from niels_gpt.data.examples import EXAMPLES, Example, Examples, ExtendedExamples
 from niels_gpt.data.mix import Mixer, allot, resolve_weights
+from niels_gpt.data.near_copies import drop_near_copies_of_validation
 from niels_gpt.data.records import Credit, Dropped, describe
 from niels_gpt.data.sources import credit_of, is_private
-from niels_gpt.data.split import SPLIT_VERSION, SPLITTERS, drop_replaced_answers, occurs_in
+from niels_gpt.data.split import SPLIT_VERSION, SPLITTERS, Split, drop_replaced_answers, occurs_in
 from niels_gpt.runtime.errors import UserError
 
 MIN_VAL_TOKENS = 1000  # a source with fewer held out counts for less, whatever its weight
@@ -45,6 +46,7 @@ class SourceRecord(CacheRecord):
     weight: float | None = Field(None, gt=0, le=1)  # It stays as it began, so that validation losses compare.
     share: float | None = Field(None, gt=0, le=1)
     split_version: int = Field(1, ge=1, le=SPLIT_VERSION)
+    held_out: list[NonNegativeInt] | None = None  # These positions replace the split's, after further chats.
     budget: float | None = 0  # the tokens that the stage was last read for; None is all
     drawn: NonNegativeInt = 0  # The draws from this source when a plan was last raised.
     extensions: list[Extension] = []
@@ -67,6 +69,18 @@ def parsed_record(record: dict[str, Any]) -> dict[str, SourceRecord]:
         raise UserError(f"The stage's record of its data is damaged. {cure}") from None
 
 
+def split_sources(
+    settings: Settings, stage: StageName, sources: dict[str, SourceRecord], indexes: dict[str, np.ndarray]
+) -> dict[str, Split]:
+    """Split the indexes of a stage's sources as their records say."""
+    splits = SPLITTERS[min(source.split_version for source in sources.values())](settings, stage).split(indexes)
+    for name, split in splits.items():
+        if (held_out := sources[name].held_out) is not None:
+            kept = np.union1d(split.train, split.val)
+            split.train, split.val = kept[~np.isin(kept, held_out)], kept[np.isin(kept, held_out)]
+    return splits
+
+
 class StageData:
     """Gives the sequences of any step. `train` and `val` hold each source's examples, and `mixer` interleaves them."""
 
@@ -85,9 +99,12 @@ class StageData:
         self.listed, self._seed = options.sources | options.val_sources, settings.seed
         version = min(source.split_version for source in sources.values())
         indexes = {name: caches[source.folder].index for name, source in sources.items()}
-        splits = SPLITTERS[version](settings, stage).split(indexes)
+        splits = split_sources(settings, stage, sources, indexes)
         if version >= 3:
-            drop_replaced_answers(options, {name: caches[one.folder] for name, one in sources.items()}, splits)
+            by_source = {name: caches[source.folder] for name, source in sources.items()}
+            drop_replaced_answers(options, by_source, splits)
+            if options.val_sources and STAGES[stage].content != "text":
+                drop_near_copies_of_validation(by_source, splits)
 
         train: dict[str, Examples] = {}
         self.val: dict[str, Examples] = {}

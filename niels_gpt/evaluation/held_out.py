@@ -20,6 +20,7 @@ from niels_gpt.data.cache import Cache, ensure_cache
 from niels_gpt.data.corpus import Corpus, chat_bytes, content_hash
 from niels_gpt.data.encoder import Encoder
 from niels_gpt.data.examples import EXAMPLES, Examples
+from niels_gpt.data.near_copies import plain_chat, plain_chats
 from niels_gpt.data.preparation import Preparation
 from niels_gpt.data.readers import fields
 from niels_gpt.data.readers.columns import Columns, known_columns
@@ -29,7 +30,7 @@ from niels_gpt.data.records import Dropped, Record, describe, listed
 from niels_gpt.data.sources.read import read_source
 from niels_gpt.data.split import occurs_in
 from niels_gpt.data.stage_data import StageData
-from niels_gpt.data.tokenizer import TextTokenizer
+from niels_gpt.data.tokenizer import TextTokenizer, token_dtype
 from niels_gpt.evaluation.questions import BASELINE_ROWS, Question, cached_questions, first_question
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint
 from niels_gpt.runs.folder import Run, StageFolder
@@ -91,7 +92,7 @@ def from_files(
         if corpus.has_tools and not saved.tokenizer.chat_format.tools:
             log("The model has no tool turns, so it is shown the tools in the Hermes convention.")
         caches: dict[str, Cache] = {}
-        parts = _separate_trained_on(corpus, stages, saved.tokenizer.chat_format.default_system)
+        parts = _separate_trained_on(corpus, stages, encoder)
         entries = dict(zip((content, content + TRAINED_ON), parts, strict=True))
         for key, corpus.entries in entries.items():
             cache = ensure_cache(scratch, key, corpus, encoder, DataSettings().shard_tokens)
@@ -251,9 +252,9 @@ def _with_remembered_columns(path: str, given: SourceSettings, task: ChatTask) -
     return source, bool(untrained)
 
 
-def _separate_trained_on(corpus: Corpus, stages: list[StageData], system: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the entries that no stage trained on, and the others. `system` is the model's default system turn."""
-    entries = corpus.entries
+def _separate_trained_on(corpus: Corpus, stages: list[StageData], encoder: Encoder) -> tuple[np.ndarray, np.ndarray]:
+    """Return the entries that no stage trained on, and the others."""
+    entries, system = corpus.entries, encoder.tokenizer.chat_format.default_system
     for data in stages:
         if STAGES[data.stage].content == "text":
             entries = _cut_as_in(data, corpus, entries)
@@ -269,7 +270,22 @@ def _separate_trained_on(corpus: Corpus, stages: list[StageData], system: str | 
         held_out = np.isin(keys["hash"], np.concatenate([part.index["hash"] for part in data.val.values()]))
         trained = [part.index for part in data.train.values()]
         seen |= (occurs_in(keys, *trained) | occurs_in(bare, *trained)) & ~(held_out & data.held_out)
+    if corpus.holds_chats:
+        seen[~seen] = _are_near_copies(corpus, entries[~seen], stages, encoder)
     return entries[~seen], entries[seen]
+
+
+def _are_near_copies(corpus: Corpus, entries: np.ndarray, stages: list[StageData], encoder: Encoder) -> list[bool]:
+    """Tell for each chat whether a stage trained on it in another case, spacing or punctuation."""
+    parts = [part for data in stages for examples in data.train.values() for part in examples.parts]
+    trained = {chat for part in parts for _, chat in plain_chats(part.cache, part.documents, entries["group"])}
+    if not trained:
+        return [False] * len(entries)
+    tokenizer, dtype = encoder.tokenizer, token_dtype(encoder.tokenizer.vocab_size)
+    return [
+        bool(rows) and all(plain_chat(np.frombuffer(row.ids, dtype), tokenizer) in trained for row in rows)
+        for rows, _ in encoder.encode("", corpus.contents(entries))
+    ]
 
 
 def _cut_as_in(data: StageData, corpus: Corpus, entries: np.ndarray) -> np.ndarray:

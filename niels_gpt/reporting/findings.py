@@ -277,5 +277,6 @@ def _validation_data(history: History) -> Any:
     versions = {cache.split_version for cache in caches.values()}
     if STAGES[history.stage].content == "text":  # version 3 splits text as version 2 does
         versions = {2 if version == 3 else version for version in versions}
-    split = history.resolved.seed, options.val_fraction, versions
+    held_out = {cache.fingerprint: cache.held_out for cache in caches.values()}
+    split = history.resolved.seed, options.val_fraction, versions, held_out
     return weights if options.val_sources else (weights, split)

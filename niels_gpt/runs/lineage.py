@@ -68,7 +68,22 @@ def export_blocker(run: Run, path: Path, checkpoint: dict[str, Any]) -> str | No
         if not is_current:
             return problem
         return f"{problem}. If it has stopped, resume it with `{fit}`.{run.earlier_model_hint(stage)}".removesuffix(".")
+    if is_current and (earlier := _unfinished_start(run, stage)):
+        cure = f"Finish it, and train this stage anew, with `niels-gpt fit --run-dir {run.path}`"
+        return f"{path} began from {earlier.path}, which is unfinished. {cure}"
     return _harm_done(folder, path, checkpoint)
+
+
+def _unfinished_start(run: Run, stage: StageName) -> StageFolder | None:
+    """Return an unfinished stage of the run that this one began from, directly or by way of another."""
+    parent, file = _parent(run, stage), run.stage(stage).resolved_settings
+    if not (parent and file.exists() and (earlier := run.stage(parent)).best.exists()):
+        return None
+    if not read_json_object(file).get(RECORD_KEY, {}).get("pretraining"):  # It began from `init`.
+        return None
+    if not earlier.summary.exists() and _unfinished_step(earlier, earlier.best, _read(earlier.best)) is not None:
+        return earlier
+    return _unfinished_start(run, parent)
 
 
 def _unfinished_step(folder: StageFolder, path: Path, checkpoint: dict[str, Any]) -> int | None:

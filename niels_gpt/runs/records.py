@@ -56,6 +56,7 @@ class CacheIdentity(BaseModel, extra="allow"):
 
     fingerprint: str
     split_version: int = 1
+    held_out: list[int] | None = None
 
 
 class StageRecord(BaseModel):

@@ -208,9 +208,18 @@ def _stages_to_run(settings: Settings, asked: list[StageName], given: set[str], 
     stages = [each for each in asked if settings.stage(each).sources or not STAGES[each].optional] or asked
     if settings.init:  # it can stand in for the earlier stages
         stages = [each for each in stages if settings.stage(each).sources or each == stages[-1]]
+        if stages[:2] == ["pretrain", "sft"] and "pretrain" not in started and _text_is_unasked_for(settings, given):
+            stages = stages[1:]
     if stages == ["pretrain", "sft"] and "sft" not in started and _chats_are_unasked_for(settings, given):
         return ["pretrain"]
     return stages
+
+
+def _text_is_unasked_for(settings: Settings, given: set[str]) -> bool:
+    """Tell whether the user brought chats of their own, and pretraining would read only the demo's text."""
+    has_own_chats = any(source.path for source in settings.sft.sources.values())
+    kinds = {kind_of(name, source) for name, source in settings.pretrain.sources.items()}
+    return has_own_chats and kinds == {"stdlib"} and not any(key.startswith("pretrain.sources") for key in given)
 
 
 def _chats_are_unasked_for(settings: Settings, given: set[str]) -> bool:

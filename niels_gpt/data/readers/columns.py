@@ -94,6 +94,9 @@ def table_columns(sample: list[Row], source: SourceSettings, named: bool) -> Col
         return None  # the flags are for another of the command's files
     if source.column:
         return Columns(messages=[plain_name(source.column)])
+    for row in sample if not prompts else ():  # Only the user can say that the text is the whole prompt.
+        if isinstance(row.values, dict):
+            refuse_media({name: cell for name, cell in row.values.items() if name not in asked}, row.origin)
     rest = [name for name in names if name not in (*asked, *fields.SYSTEM, "username") and not _ID.fullmatch(name)]
     offered = [name for name in rest if name in (*TOOLS, "function") and _lists_tools(sample, name)]
     rest = [name for name in rest if name not in offered]
@@ -122,7 +125,10 @@ def table_columns(sample: list[Row], source: SourceSettings, named: bool) -> Col
 def refuse_media(values: dict[str, Any], origin: str) -> None:
     """Refuse a row with pictures or sound, from whose text alone a model would learn to make things up."""
     if name := next((name for name in fields.MEDIA if not fields.is_blank(fields.parsed_cell(values.get(name)))), None):
-        cure = "Remove the rows that need them, or remove the column if the text is enough."
+        cure = (
+            "Remove the rows that need them. If the text is enough, remove the column, "
+            "or name a table's columns with --prompt-column and --answer-column."
+        )
         raise UserError(f"{origin} has pictures or recordings under {name!r}, and only text can be trained on. {cure}")
 
 
