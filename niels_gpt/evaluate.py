@@ -14,7 +14,7 @@ from niels_gpt.common.cli import run_command
 from niels_gpt.common.console import log, printable
 from niels_gpt.common.paths import PathLike, Paths, as_strings, user_path
 from niels_gpt.common.storage import reserve_output
-from niels_gpt.config.flags import add_reading_flags
+from niels_gpt.config.flags import add_model_code_flag, add_reading_flags
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.config.stages import Content
 from niels_gpt.runs.folder import Run
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 def evaluate(
     *,
     model: PathLike | None = None,
+    model_code: PathLike | None = None,
     text: Paths = None,
     chat: Paths = None,
     preferences: Paths = None,
@@ -61,7 +62,7 @@ def evaluate(
     from niels_gpt.evaluation.held_out import from_files, from_run
     from niels_gpt.evaluation.loss import loss_metrics
     from niels_gpt.evaluation.tasks import TASKS, parse_tasks, read_task, score_choices, task_metrics
-    from niels_gpt.formats.load import open_model
+    from niels_gpt.formats.load import open_as_trained
     from niels_gpt.runs.provenance import weights_sha256
     from niels_gpt.runtime.devices import device_of
     from niels_gpt.runtime.precision import use_profile
@@ -76,7 +77,7 @@ def evaluate(
         raise UserError(f"Unknown quantization {quantize!r}. Use one of: {', '.join(QUANTIZATIONS)}.")
     tasks, place = parse_tasks(as_strings(task)), device_of(device, quantize)
     name = os.fspath(model or Run.newest().path)
-    saved, path = open_model(name, strict=True), user_path(name)
+    saved, path = open_as_trained(name, model_code, strict=True), user_path(name)
     saved.model.to(place)
     tune_allocator(place)
     results: dict[str, Any] = {"weights_sha256": weights_sha256(saved.model)}
@@ -206,6 +207,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("niels-gpt evaluate", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--model", metavar="M", help="a run (default: the newest), checkpoint, bundle, Transformers folder or hub id")
+    add_model_code_flag(parser)
     for flag, metavar, what in (
         ("--text", "PATH", "files or folders of text"),
         ("--chat", "PATH", "files or folders of chats"),

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from niels_gpt.common.cli import run_command
 from niels_gpt.common.console import log, printable
 from niels_gpt.common.paths import PathLike, user_path
+from niels_gpt.config.flags import add_model_code_flag
 from niels_gpt.runs.folder import Run, StageFolder, checkpoint_of
 from niels_gpt.runtime.errors import UserError
 
@@ -31,6 +32,7 @@ def export(
     *,
     run_dir: PathLike | None = None,
     model: PathLike | None = None,
+    model_code: PathLike | None = None,
     out: PathLike | None = None,
     format: str = "bundle",
     dtype: str | None = None,
@@ -50,13 +52,16 @@ def export(
     # These imports take seconds, so `--help` and a mistake in the flags are answered before them.
     from niels_gpt.formats.bundle import export_bundle
     from niels_gpt.formats.hf.writer import export_adapter, export_transformers
-    from niels_gpt.formats.load import open_model
+    from niels_gpt.formats.load import open_as_trained
     from niels_gpt.formats.model_card import PRIVATE_WARNING, labels_notice
+    from niels_gpt.runs.probe import refuse_changed_model
     from niels_gpt.runs.provenance import holds_private_data
     from niels_gpt.runs.scores import read_scores
 
     measured = None if scores is None else read_scores(user_path(scores))
-    saved = open_model(name, strict=True, for_export=True)
+    saved = open_as_trained(name, model_code, strict=True, for_export=True)
+    if format != "bundle":
+        refuse_changed_model(saved.model.config, format)
     _check_scores(measured, saved, path)
     if holds_private_data(saved.provenance):
         log(PRIVATE_WARNING)
@@ -145,6 +150,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("--run-dir", metavar="DIR", help="default: the newest run in runs/")
     add("--model", metavar="M", help="in its place, a run, checkpoint, bundle, Transformers folder or hub id")
+    add_model_code_flag(parser)
     add("--out", metavar="DIR", help="default: bundle, or bundle-FORMAT")
     add("--format", choices=DTYPES, default="bundle", help="default: bundle")
     add("--dtype", choices=DTYPES["gguf"], help="for Transformers (the first three) and GGUF; default: f32")

@@ -55,7 +55,7 @@ def fit(
                 release_host_memory()
                 summarise_stage(planner.run_config, stage, summaries[stage], stream)
             if stream:
-                print_conclusion(run_config.run, run_config.stages[-1], stream)
+                print_conclusion(run_config, stream)
         launcher.announce(summaries)
     return summaries
 

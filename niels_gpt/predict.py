@@ -13,6 +13,7 @@ from niels_gpt.common.cli import run_command
 from niels_gpt.common.console import log, printable, progress
 from niels_gpt.common.paths import PathLike, as_strings, user_path
 from niels_gpt.common.storage import reserve_output
+from niels_gpt.config.flags import add_model_code_flag
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.runs.folder import Run
 from niels_gpt.runtime.errors import UserError
@@ -26,6 +27,7 @@ CHUNK_ROWS = 1024
 def predict(
     *,
     model: PathLike | None = None,
+    model_code: PathLike | None = None,
     input: PathLike,
     out: PathLike,
     prompt_column: str | Sequence[str] | None = None,
@@ -46,13 +48,13 @@ def predict(
     from niels_gpt.data.table_writer import check_rows_fit, check_table_name, write_extended_parquet, write_table
     from niels_gpt.evaluation.answers import PREDICTED, Answerer, Prediction
     from niels_gpt.evaluation.questions import question_of
-    from niels_gpt.formats.load import open_model
+    from niels_gpt.formats.load import open_as_trained
     from niels_gpt.formats.model_card import has_learned_to_answer
     from niels_gpt.runtime.devices import device_of
 
     check_table_name(out, "--out", [path])
     name = os.fspath(model or Run.newest().path)
-    saved = open_model(name, strict=True)
+    saved = open_as_trained(name, model_code, strict=True)
     if not has_learned_to_answer(saved):
         raise UserError(f"{name} was only pretrained, and cannot answer. Teach it with fit --stage sft --chat TABLE.")
 
@@ -132,6 +134,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("niels-gpt predict", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--model", metavar="M", help="a run (default: the newest), checkpoint, bundle, Transformers folder or hub id")
+    add_model_code_flag(parser)
     add("--input", metavar="FILE", required=True, help="a table: CSV, Excel, JSON, JSON Lines or Parquet")
     add("--out", metavar="FILE", required=True, help="its name ends in .csv, .xlsx, .jsonl or .parquet")
     add("--prompt-column", metavar="C", action="append", help="the user's turn (default: as in training)")

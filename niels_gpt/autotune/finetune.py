@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from niels_gpt.config.files import flattened, merged, overridden, without_withdrawn
-from niels_gpt.config.settings import Settings, check_together, validated
+from niels_gpt.config.settings import Settings, check_together
 from niels_gpt.config.stages import STAGES, UNITS, StageName
 from niels_gpt.data.examples import even_picks
 from niels_gpt.data.labels import are_labels, label_key, stage_chats
@@ -43,14 +43,14 @@ def plan_finetuning(
     given = {key: value for key, value in flattened(values).items() if key in run_config.given}
     earlier = {key: value for key, value in run_config.auto.chosen.items() if key in (stage, "model")}
     values = without_withdrawn(values, earlier, overridden({}, given))
-    settings = validated(values).in_run(run_config.settings.run_dir)
+    settings = run_config.settings.with_values(values)
     assert start
     rule = _Rule(settings, stage, start, given, spent)
     rule.choose()
     if kept := sorted(rule.values.keys() & given.keys()):
         rule.reasons.append("As you set them: " + ", ".join(f"{key}={given[key]}" for key in kept) + ".")
     values = {key: value for key, value in rule.values.items() if key not in given}
-    settings = validated(overridden(settings.model_dump(), values)).in_run(settings.run_dir)
+    settings = settings.with_values(overridden(settings.model_dump(), values))
     check_together(settings, run_config.stages)
     record = AutoRecord(chosen=merged(run_config.auto.chosen, overridden({"auto": True}, values)), reasons=rule.reasons)
     return replace(run_config, settings=settings, auto=record), rule.speed
@@ -81,7 +81,8 @@ class _Rule:
             return self._add_classifier()
         if is_task and len({str(chat[-1]) for chat in self.chats}) == 1 < len(self.chats):
             raise UserError("Every row has the same answer, so there is nothing to learn. Check --answer-column.")
-        may_specialise = is_task and not ("sft.label_layers" in self.given or self.given.get("sft.lora_rank"))
+        ruled_out = "sft.label_layers" in self.given or self.given.get("sft.lora_rank") or self.settings.code
+        may_specialise = is_task and not ruled_out
         if may_specialise and are_labels(self.chats):
             return self._add_classifier()
         if may_specialise:

@@ -13,7 +13,7 @@ import torch
 from niels_gpt.autotune.pretrain_rule import Machine, Plan, Rule
 from niels_gpt.common.memory import free_memory_bytes, release_memory
 from niels_gpt.config.files import flattened, overridden, without_withdrawn
-from niels_gpt.config.settings import Settings, check_together, model_config, sequence_length, validated
+from niels_gpt.config.settings import Settings, check_together, model_config, sequence_length
 from niels_gpt.data.records import Dropped
 from niels_gpt.data.sources import BYTES_PER_TOKEN, KINDS, active_sources, kind_of, published_bytes
 from niels_gpt.data.sources.read import read_source
@@ -83,7 +83,7 @@ class ModelSizer:
         settings = self.run_config.settings
         kept = overridden({"auto": True}, self.given)  # whatever else an earlier plan chose takes its default again
         values = without_withdrawn(settings.model_dump(), self.run_config.auto.chosen, kept)
-        settings = validated(overridden(values, plan.values)).in_run(settings.run_dir)
+        settings = settings.with_values(overridden(values, plan.values))
         check_together(settings, self.run_config.stages)
         return settings
 

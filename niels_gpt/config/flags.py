@@ -14,6 +14,7 @@ from niels_gpt.config.files import parse_yaml
 from niels_gpt.config.settings import BUDGETS, Values, validated
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.model_code import ModelCode
 
 MAX_SEPARATE_PATHS = 10
 NOTES_WEIGHT = 0.1
@@ -52,6 +53,7 @@ class Flags(TypedDict, total=False):
     steps: int | None
     time: str | float | None
     init: PathLike | None
+    model_code: PathLike | None
     restart: bool
     overrides: Mapping[str, Any] | Sequence[str] | None  # by dotted key, or as `--set` spells them
 
@@ -62,6 +64,14 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     add("--answer-column", metavar="C", action="append", help="of a table of chats: the answer (several: as JSON)")
     add("--system", metavar="TEXT", help="a system turn for chats that have none")
     add("--encoding", metavar="NAME", help="of the files named, where the detected one is wrong")
+
+
+def add_model_code_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model-code", metavar="FILE", help="a Python file whose modify(model) changes the model")
+
+
+def read_model_code(path: PathLike | None) -> ModelCode | None:
+    return None if path is None else ModelCode.read(user_path(path))
 
 
 def training_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -79,6 +89,7 @@ def training_parser(name: str, description: str | None) -> argparse.ArgumentPars
     add("--steps", metavar="N", type=int, help="optimizer steps of each stage")
     add("--time", metavar="90s|30m|8h", help="time for all the command's work, summed over resumes")
     add("--init", metavar="M", help="start from a run, checkpoint, bundle, Transformers folder or hub id")
+    add_model_code_flag(parser)
     add("--restart", action="store_true", help="move the run aside and start anew (with --stage sft, that stage)")
     add("--set", dest="overrides", metavar="KEY=VALUE", action="append", help="such as model.n_layers=4")
     return parser

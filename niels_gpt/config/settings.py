@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 from niels_gpt.config.stages import StageName
 from niels_gpt.runtime.config import IMPORTED_KEYS, ModelConfig
 from niels_gpt.runtime.errors import UserError, is_nested_too_deeply
+from niels_gpt.runtime.model_code import ModelCode
 
 BUDGETS = ("steps", "time", "epochs")
 SOURCE_LISTS = ("sources", "val_sources")
@@ -221,6 +222,7 @@ class Settings(Section):
     dpo: DPOSettings = DPOSettings()
     export: ExportSettings = ExportSettings()
     _run_dir: Path = Path("runs/quickstart")  # never stored, since a run may be moved
+    _code: ModelCode | None = None  # never stored either, since code runs only if the command itself names it
 
     def stage(self, name: str) -> StageSettings:
         return getattr(self, name)
@@ -228,10 +230,19 @@ class Settings(Section):
     def with_stage(self, name: str, **changes: Any) -> Self:
         return self.model_copy(update={name: self.stage(name).model_copy(update=changes)})
 
-    def in_run(self, run_dir: Path) -> Self:
+    def in_run(self, run_dir: Path, code: ModelCode | None = None) -> Self:
         settings = self.model_copy()
-        settings._run_dir = run_dir
+        settings._run_dir, settings._code = run_dir, code
         return settings
+
+    def with_values(self, values: Values, origin: object = None) -> "Settings":
+        """Return other settings for the same command."""
+        return validated(values, origin).in_run(self.run_dir, self.code)
+
+    @property
+    def code(self) -> ModelCode | None:
+        """The file that `--model-code` names."""
+        return self._code
 
     @property
     def run_dir(self) -> Path:

@@ -1,4 +1,4 @@
-"""Writes and opens bundles, the folders that run without the trainer. Opening one never runs its code."""
+"""Writes and opens bundles, the folders that run without the trainer. Opening one never runs its code unasked."""
 
 import hashlib
 import json
@@ -20,8 +20,9 @@ from niels_gpt.formats.hf.tokenizer import keeping_text_as_text, read_tokenizer_
 from niels_gpt.formats.model_card import model_card
 from niels_gpt.formats.model_folder import ModelFolder
 from niels_gpt.formats.weights import map_weights, write_weights
-from niels_gpt.runs.checkpoint import SavedModel
+from niels_gpt.runs.checkpoint import SavedModel, probe_of
 from niels_gpt.runs.folder import Run
+from niels_gpt.runs.probe import check_probe
 from niels_gpt.runs.provenance import checked_provenance
 from niels_gpt.runs.scores import Scores
 from niels_gpt.runtime.bundle import SUMS_FILE, WEIGHTS_FILE, load_bundle, read_sums, verify
@@ -30,6 +31,7 @@ from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError, parse_json
 from niels_gpt.runtime.generation import generate
 from niels_gpt.runtime.model import GPT
+from niels_gpt.runtime.model_code import BUNDLED_FILE, ModelCode
 from niels_gpt.runtime.request import checked_cap
 from niels_gpt.runtime.tokenizer import chat_format_of
 
@@ -70,6 +72,8 @@ def _write(saved: SavedModel, folder: Path, scores: Scores | None) -> None:
     (folder / "src").mkdir()
     for name, source in copied_files().items():
         shutil.copyfile(source, folder / name)
+    if saved.code:
+        (folder / BUNDLED_FILE).write_bytes(saved.code.source)
     with (folder / "README.md").open("ab") as readme:
         readme.write(f"\n{model_card(saved, scores)}".encode())
     chat_format, name_of = saved.tokenizer.chat_format, saved.tokenizer.runtime.id_to_token
@@ -82,7 +86,11 @@ def _write(saved: SavedModel, folder: Path, scores: Scores | None) -> None:
     (folder / "special_tokens_map.json").write_bytes(json_bytes(special_tokens))
     (folder / "config.json").write_bytes(json_bytes(saved.model.config.to_dict()))
     (folder / "tokenizer.json").write_bytes(saved.tokenizer.definition.encode())
-    write_weights(folder, saved.model.state_dict(), {PROVENANCE_KEY: json.dumps(saved.provenance)})
+    weights = saved.model.state_dict()
+    if saved.code:  # safetensors refuses tensors that share memory
+        weights = {name: x.clone(memory_format=torch.contiguous_format) for name, x in weights.items()}
+    record = {**saved.provenance, **({"probe": saved.probe.model_dump()} if saved.probe else {})}
+    write_weights(folder, weights, {PROVENANCE_KEY: json.dumps(record)})
     write_sums(folder)
 
 
@@ -107,21 +115,26 @@ def _check_in_fresh_process(saved: SavedModel, folder: Path) -> None:
         problem = f"differs from its checkpoint in its {' and '.join(differing)}"
     else:
         return
-    raise UserError(f"The new bundle {problem}, so nothing was replaced. Check the disk, or reinstall niels-gpt.")
+    cure = "Model code may import only torch and numpy" if saved.code else "Check the disk, or reinstall niels-gpt"
+    raise UserError(f"The new bundle {problem}, so nothing was replaced. {cure}.")
 
 
-def import_bundle(folder: ModelFolder) -> SavedModel:
+def import_bundle(folder: ModelFolder, code: ModelCode | None) -> SavedModel:
     folder.fetch([SUMS_FILE, WEIGHTS_FILE, "inference.py", "src/*.py"])  # the checksums cover the code too
-    model, tokenizer = load_bundle(folder.path)
+    model, tokenizer = load_bundle(folder.path, code=code)
     model.config = replace(model.config, max_new_tokens=None)  # it is the bundle's, and not the model's
     tokenizer_file, weights = folder.path / "tokenizer.json", folder.path / WEIGHTS_FILE
     definition = tokenizer_file.read_bytes().decode("utf-8-sig", errors="replace")
     text_tokenizer = TextTokenizer(definition, chat_format_of(tokenizer), origin=tokenizer_file)
     with safe_open(weights, "pt") as file:
         stored = (file.metadata() or {}).get(PROVENANCE_KEY)
+    saved = SavedModel(model, text_tokenizer, folder.credit(), code=code if model.config.model_code else None)
     if stored is None:
-        return SavedModel(model, text_tokenizer, folder.credit())
-    return SavedModel(model, text_tokenizer, **checked_provenance(parse_json(stored.encode(), str(weights)), weights))
+        return saved
+    record = parse_json(stored.encode(), str(weights))
+    saved = replace(saved, **checked_provenance(record, weights), probe=probe_of(record)).checked(folder.path)
+    check_probe(model, saved.probe, folder.path)  # its own copy of the runtime may differ from ours
+    return saved
 
 
 def import_petitgpt(folder: ModelFolder, values: dict[str, Any]) -> SavedModel:

@@ -9,6 +9,7 @@ from niels_gpt.formats.reproduction import reproduction_section
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.provenance import Stage, holds_private_data, is_private
 from niels_gpt.runs.scores import TASK_LEGEND, Scores, score_tables
+from niels_gpt.runtime.model_code import BUNDLED_FILE
 
 PRIVATE_WARNING = (
     "Private files were in the training data, and a small model can recite them. "
@@ -45,6 +46,8 @@ def _introduction(saved: SavedModel) -> list[str]:
         f"and a context of {config.max_seq_len:,} tokens.\n"
         "A model this small knows little, and states wrong things with confidence. It can recite its training text."
     )
+    if config.model_code:
+        blocks.append(f"Its layers were changed by `{BUNDLED_FILE}`, which `inference.py` runs.")
     if notice := labels_notice(saved):
         blocks.append(notice)
     if saved.base:

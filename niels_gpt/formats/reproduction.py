@@ -83,7 +83,7 @@ def _with_settings(stage: Stage, settings: Settings, which: Any, progress: float
 def reproduction_section(saved: SavedModel) -> list[str]:
     """Return the model card's paragraphs with a config for each stage after the last whose settings are unknown."""
     stages = list(takewhile(lambda stage: "reproduction" in stage, saved.stages[::-1]))[::-1]
-    if not stages:
+    if not stages or saved.code:  # the earlier stages may have had other code, or none
         return []
     blocks = [
         "### Training it again",

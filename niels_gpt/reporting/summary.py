@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from niels_gpt.common.console import format_duration, log, printable
 from niels_gpt.common.storage import write_json
+from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES
 from niels_gpt.data.display import print_table, warn_of_limits
 from niels_gpt.data.stage_data import StageData
@@ -79,7 +80,7 @@ def warn_after_training(job: TrainingJob, values: dict[str, Any]) -> None:
             f"{format_duration(summary.train_seconds)} to reach step {summary.steps:,}, and the rest of its "
             f"{format_duration(summary.seconds)} went into starting, preparing data, validating and saving. "
             f"To train on, close other programs and run:\n"
-            f"  niels-gpt {_fit_command(job.settings.run_dir, stage)} {_larger_time(summary)}"
+            f"  niels-gpt {_fit_command(job.settings.run_dir, stage)} {_larger_time(summary)}{_code_flag(job.settings)}"
         )
 
 
@@ -111,7 +112,7 @@ def try_out(run_config: RunConfig, stage: str) -> None:
     folder = run_config.run.stage(stage)
     try:
         path = folder.checkpoint()
-        saved = saved_model(checkpoint := read_checkpoint(path), path)
+        saved = saved_model(checkpoint := read_checkpoint(path), path, run_config.settings.code)
         data, _ = next(data_of_stages(saved, path))
         outcome: dict[str, Any] = {"checkpoint": path.name, "step": checkpoint["global_step"]}
         if STAGES[stage].content == "text":
@@ -155,8 +156,9 @@ def _answers(saved: SavedModel, data: StageData, trained_tokens: int) -> dict[st
     return answer_metrics(saved, questions, trained, cap)[0]
 
 
-def print_conclusion(run: Run, stage: str, stream: TextIO) -> None:
-    """Print the report's findings on the stage, and the commands to run next."""
+def print_conclusion(run_config: RunConfig, stream: TextIO) -> None:
+    """Print the report's findings on the last stage, and the commands to run next."""
+    run, stage, code = run_config.run, run_config.stages[-1], _code_flag(run_config.settings)
     try:
         (history,) = (history for history in read_histories([run]) if history.stage == stage)
     except ValueError:  # the report has failed in the same way, and said so
@@ -173,7 +175,7 @@ def print_conclusion(run: Run, stage: str, stream: TextIO) -> None:
         lines.append(f"  {blocker}.")
     else:
         commands |= _model_commands(history, shlex.quote(str(run.path)))
-    lines += [f"  niels-gpt {command}  # {purpose}" for command, purpose in commands.items()]
+    lines += [f"  niels-gpt {command}{code}  # {purpose}" for command, purpose in commands.items()]
     print(printable("\n".join(lines)), file=stream, flush=True)
 
 
@@ -188,6 +190,10 @@ def _blocker(run: Run) -> str | None:
 
 def _fit_command(run_dir: Path, stage: str) -> str:
     return f"fit --run-dir {shlex.quote(str(run_dir))} --stage {stage}"
+
+
+def _code_flag(settings: Settings) -> str:
+    return f" --model-code {shlex.quote(str(settings.code.path))}" if settings.code else ""
 
 
 def _larger_time(summary: Summary) -> str:

@@ -1,6 +1,7 @@
 """Reading and checking a checkpoint, and the model that it holds."""
 
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -13,11 +14,13 @@ from niels_gpt.config.files import RECORD_KEY
 from niels_gpt.config.settings import Settings, validated
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runs.migrations import FORMAT_VERSION, migrate
+from niels_gpt.runs.probe import Probe, check_probe
 from niels_gpt.runs.provenance import Base, ChatTask, Provenance, Stage, checked_provenance
 from niels_gpt.runs.records import Count, StageRecord, TrainState
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError, check_format_version
 from niels_gpt.runtime.model import GPT
+from niels_gpt.runtime.model_code import ModelCode
 
 
 @dataclass
@@ -31,6 +34,8 @@ class SavedModel:
     untrained_ids: list[int] = field(default_factory=list)
     task: ChatTask = field(default_factory=ChatTask)
     hashes: str | None = None  # of its file and its weights, if a later stage of the same run starts from it
+    code: ModelCode | None = None  # if the model needs some
+    probe: Probe | None = None  # what it gave in training
 
     @property
     def provenance(self) -> Provenance:
@@ -48,6 +53,13 @@ class SavedModel:
         if not all(bound.isfinite() for weight in self.model.parameters() for bound in weight.detach().aminmax()):
             raise UserError(f"{origin} has weights that are not finite numbers. Use an earlier checkpoint.")
         return self
+
+    def refuse_unneeded(self, code: ModelCode | None, origin: object) -> None:
+        if code and not self.code:
+            raise UserError(
+                f"{origin} was trained without --model-code. Leave that out or, to train a changed model, "
+                "use another --run-dir."
+            )
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -68,6 +80,7 @@ class _Entries(BaseModel, arbitrary_types_allowed=True):
     global_step: Count = Field(strict=True)
     settings: _StoredSettings
     tally: TrainState
+    probe: Probe | None = None
 
 
 def read_checkpoint(path: Path, cure: str = "Use another checkpoint.") -> dict[str, Any]:
@@ -106,19 +119,33 @@ def _archive_damage(path: Path) -> str | None:
     return altered and f"{altered} in it was altered"
 
 
-def saved_model(checkpoint: dict[str, Any], origin: object) -> SavedModel:
-    """Return the checkpoint's model, with any LoRA adapters merged in."""
+def saved_model(checkpoint: dict[str, Any], origin: object, code: ModelCode | None = None) -> SavedModel:
+    """Return the model that was trained, with any LoRA adapters merged in. `code` is applied only if it is needed."""
     config = ModelConfig.from_dict(checkpoint["model_config"], origin)
-    try:
-        state = checkpoint["state_dict"]  # a user's subclass may hold more than the model
-        weights = merge_adapters({key.removeprefix("model."): state[key] for key in state if key.startswith("model.")})
-    except (ValueError, KeyError, IndexError, RuntimeError) as error:
-        raise UserError(f"{origin} has damaged weights ({error}). Use another checkpoint.") from None
-    return SavedModel(
-        GPT.from_weights(config, weights, origin, own=True),
+    if code and not config.model_code:  # a subclass or a hook may have changed it, and those leave no name
+        with suppress(UserError):
+            return saved_model(checkpoint, origin)
+    saved = SavedModel(
+        GPT.from_weights(config, model_weights(checkpoint, origin), origin, own=True, code=code),
         TextTokenizer.from_dict(checkpoint.get("tokenizer"), origin),
         **checked_provenance(checkpoint.get("provenance"), origin),
+        code=code,
+        probe=probe_of(checkpoint),
     ).checked(origin)
+    check_probe(saved.model, saved.probe, origin)
+    return saved
+
+
+def model_weights(checkpoint: dict[str, Any], origin: object) -> dict[str, Tensor]:
+    state = checkpoint["state_dict"]  # a user's subclass may hold more than the model
+    try:
+        return merge_adapters({key.removeprefix("model."): state[key] for key in state if key.startswith("model.")})
+    except (ValueError, KeyError, IndexError, RuntimeError) as error:
+        raise UserError(f"{origin} has damaged weights ({error}). Use another checkpoint.") from None
+
+
+def probe_of(stored: dict[str, Any]) -> Probe | None:
+    return Probe.model_validate(stored["probe"]) if stored.get("probe") else None
 
 
 def settings_of(checkpoint: dict[str, Any]) -> Settings:

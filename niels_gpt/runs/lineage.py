@@ -45,9 +45,9 @@ def is_stale(run: Run, stage: StageName) -> bool:
     if not (hashes := str(values.get(RECORD_KEY, {}).get("pretraining") or "").split()):
         return starting_checkpoint(run, stage, values.get("init")) is not None
     if sha256_file(best) not in hashes:  # the file's hash is quicker to check, but that of the weights decides
-        from niels_gpt.runs.checkpoint import read_checkpoint, saved_model  # a report needs no torch until here
+        from niels_gpt.runs.checkpoint import model_weights, read_checkpoint  # a report needs no torch until here
 
-        if weights_sha256(saved_model(read_checkpoint(best), best).model) not in hashes:
+        if weights_sha256(model_weights(read_checkpoint(best), best)) not in hashes:
             return True
     return is_stale(run, parent)
 

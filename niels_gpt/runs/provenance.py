@@ -1,6 +1,7 @@
 """Where a model's weights come from. It travels in checkpoints and bundles, for the model card."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired
 
 from pydantic import Field, FiniteFloat, JsonValue, StringConstraints, TypeAdapter, ValidationError
@@ -11,6 +12,8 @@ from niels_gpt.data.records import Credit, TableColumns
 from niels_gpt.runtime.errors import UserError
 
 if TYPE_CHECKING:  # a report reads these records without torch
+    from torch import Tensor
+
     from niels_gpt.runtime.model import GPT
 
 PRIVATE_TAG = "trained-on-private-notes"  # in the front matter of a Transformers export, which records no stages
@@ -102,10 +105,10 @@ def holds_private_data(provenance: Provenance) -> bool:
     return bool(provenance["base"] and provenance["base"].get("private")) or any(map(is_private, sources))
 
 
-def weights_sha256(model: "GPT") -> str:
+def weights_sha256(model: "GPT | Mapping[str, Tensor]") -> str:
     """Hash a model's weights. A checkpoint, its bundle and its Transformers folder all give the same hash."""
     digest = hashlib.sha256()
-    for name, weight in sorted(model.state_dict().items()):
+    for name, weight in sorted((model if isinstance(model, Mapping) else model.state_dict()).items()):
         digest.update(name.encode())
-        digest.update(weight.cpu().contiguous().numpy().data)
+        digest.update(weight.cpu().float().contiguous().numpy().data)
     return digest.hexdigest()

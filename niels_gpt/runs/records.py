@@ -73,6 +73,7 @@ class StageRecord(BaseModel):
     explicit_mask: bool
     compiled: bool = False
     model: dict[str, Any]
+    model_code_sha256: str | None = None
     parameters: str | None = None
     seq_len: int
     micro_batch_size: PositiveInt

@@ -15,7 +15,7 @@ from niels_gpt.config.settings import Settings, Values
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.preparation import recorded_sources
 from niels_gpt.data.stage_caches import Reader
-from niels_gpt.runs.checkpoint import read_checkpoint, settings_of
+from niels_gpt.runs.checkpoint import read_checkpoint, saved_model, settings_of
 from niels_gpt.runs.folder import Run, StageFolder
 from niels_gpt.runs.records import Summary
 from niels_gpt.runtime.errors import NewerFormatError, UserError, read_json_object
@@ -41,6 +41,8 @@ def checkpoint_to_resume(settings: Settings, stage: StageName) -> dict[str, Any]
         raise UserError(f"{folder.last} holds no training state. Put the run's own file back, or use {restart}.")
     if checkpoint:
         refuse_changes(checkpoint, settings, stage, f", use another --run-dir, or start anew with {restart}")
+    if checkpoint and (settings.code or checkpoint["model_config"].get("model_code")):  # even if it has finished
+        saved_model(checkpoint, folder.last, settings.code).refuse_unneeded(settings.code, folder.path)
     return checkpoint
 
 

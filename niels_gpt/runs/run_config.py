@@ -22,7 +22,15 @@ from niels_gpt.config.files import (
     read_config,
     without_withdrawn,
 )
-from niels_gpt.config.flags import SOURCE_FLAGS, Flags, apply_data_flags, budget_overrides, check_flags, overrides_of
+from niels_gpt.config.flags import (
+    SOURCE_FLAGS,
+    Flags,
+    apply_data_flags,
+    budget_overrides,
+    check_flags,
+    overrides_of,
+    read_model_code,
+)
 from niels_gpt.config.settings import BUDGETS, SOURCE_LISTS, Settings, check_together, trains_on_primer_alone, validated
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.labels import refuse_another_job
@@ -69,7 +77,7 @@ class RunConfig:
             values = overridden(values, {key: value for key, value in kept.items() if key not in self.changed})
         if stage == "sft" and is_stale(self.run, stage):  # the earlier stages have trained on, so its model is outdated
             values["sft"]["continues"] = None
-        return replace(self, settings=validated(values, self.run.path).in_run(self.run.path))
+        return replace(self, settings=self.settings.with_values(values, self.run.path))
 
     def store(self) -> None:
         """Write `run.json`, so that later commands on this run start from these settings."""
@@ -118,7 +126,7 @@ def resolve(config_name: PathLike | None, flags: Flags) -> RunConfig:
         if not any(values[each][budget] for budget in BUDGETS):
             values[each] |= STAGES[each].budget
 
-    settings = validated(values).in_run(run.path)
+    settings = validated(values).in_run(run.path, read_model_code(flags.get("model_code")))
     if not settings.auto or started:  # else its choices come first
         check_together(settings, stages)
     if adds_chats and not repeats_a_file:

@@ -1,4 +1,4 @@
-"""Loading a bundle, and its `SHA256SUMS`. The files are verified and read as data; none is executed.
+"""Loading a bundle, and its `SHA256SUMS`. The files are verified and read as data. No other folder's code is run.
 
 torch takes seconds to import, so that happens late: after the quick checks, and while the weights are being read.
 """
@@ -21,6 +21,7 @@ from tokenizers import Tokenizer
 from .chat_format import NATIVE_FORMAT, ChatFormat
 from .config import ModelConfig
 from .errors import UserError, read_bytes, read_json_object
+from .model_code import BUNDLED_FILE, ModelCode
 from .tokenizer import load_tokenizer, vocab_size_of
 
 if TYPE_CHECKING:
@@ -33,10 +34,10 @@ SUMS_FILE = "SHA256SUMS"
 _SUMS_LINE = re.compile(r"([0-9a-fA-F]{64}) [ *](?:\./)?([^\x00]+)")
 
 
-def load_bundle(path: str | Path, quantize: str | None = None) -> tuple[GPT, Tokenizer]:
+def load_bundle(path: str | Path, quantize: str | None = None, code: ModelCode | None = None) -> tuple[GPT, Tokenizer]:
     """Return the model, on the CPU and in eval mode, and its tokenizer. A damaged bundle raises ValueError."""
     config, tokenizer = load_config_and_tokenizer(Path(path))
-    return load_model(Path(path), config, quantize), tokenizer
+    return load_model(Path(path), config, quantize, code), tokenizer
 
 
 def load_config_and_tokenizer(folder: Path) -> tuple[ModelConfig, Tokenizer]:
@@ -57,8 +58,8 @@ def load_config_and_tokenizer(folder: Path) -> tuple[ModelConfig, Tokenizer]:
     return config, tokenizer
 
 
-def load_model(folder: Path, config: ModelConfig, quantize: str | None = None) -> GPT:
-    path = folder / WEIGHTS_FILE
+def load_model(folder: Path, config: ModelConfig, quantize: str | None = None, code: ModelCode | None = None) -> GPT:
+    path, code = folder / WEIGHTS_FILE, (code or _own_code(folder)) if config.model_code else None
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(_read_verified, path)
         import torch
@@ -72,7 +73,18 @@ def load_model(folder: Path, config: ModelConfig, quantize: str | None = None) -
     for name, like in mapped.items():
         raw = data[slice(*entries[name]["data_offsets"])]
         weights[name] = torch.frombuffer(raw, dtype=like.dtype).view_as(like) if len(raw) else like
-    return quantize_model(GPT.from_weights(config, weights, path, own=True), quantize)
+    return quantize_model(GPT.from_weights(config, weights, path, own=True, code=code), quantize)
+
+
+def _own_code(folder: Path) -> ModelCode:
+    """Return the bundle's model code, if this very file belongs to that bundle."""
+    if (folder / "src").resolve() != Path(__file__).parent.resolve():
+        raise UserError(
+            f"{folder} has model code of its own, which is never run unasked. If you trust it, use that folder's "
+            f"inference.py, or give niels-gpt --model-code {folder / BUNDLED_FILE}"
+        )
+    verify(folder, read_sums(folder), [BUNDLED_FILE])
+    return ModelCode.read(folder / BUNDLED_FILE)
 
 
 def _read_verified(path: Path) -> tuple[np.ndarray, np.ndarray]:

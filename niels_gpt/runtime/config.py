@@ -8,8 +8,11 @@ from .errors import UserError, check_format_version
 FORMAT_VERSION = 1
 LLAMA3_ROPE_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 FAMILIES = ("qwen2", "mistral", "granite", "granitemoehybrid", "gemma3_text")  # besides Llama and Qwen3
-# Only imported models and bundles have these keys; no setting does.
-IMPORTED_KEYS = ("family", "sliding_window", "sliding_layers", "sliding_theta", "multipliers", "max_new_tokens")
+# Only imported models, changed models and bundles have these keys; no setting does.
+IMPORTED_KEYS = (
+    *("family", "sliding_window", "sliding_layers", "sliding_theta", "multipliers"),
+    *("max_new_tokens", "model_code"),
+)
 SMALLEST, LARGEST = 1e-20, 1e20  # bounds on the keys that are floats; beyond them, FP32 gives infinities
 LIMITS = {
     "vocab_size": 2**22,
@@ -46,6 +49,7 @@ class ModelConfig:
     sliding_theta: float | None = None  # their RoPE base, if they have their own
     multipliers: dict[str, float] | None = None  # folded into the weights already; an export takes them out again
     max_new_tokens: int | None = None  # the highest cap that a bundle accepts, if it is not 384
+    model_code: str | None = None  # the name of the file whose `modify` has changed the model. It is never opened
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
@@ -76,6 +80,7 @@ class ModelConfig:
             self.sliding_layers is None or _is_window(self.sliding_window, self.sliding_layers, self.n_layers),
             "sliding_layers must list layers of the model, and needs a sliding_window of 1 or more",
         )
+        _require(isinstance(self.model_code, str | None), "model_code must be a file's name")
         _require(isinstance(self.multipliers, dict | None), "multipliers must be an object")
         for name, value in {"sliding_theta": self.sliding_theta or 1, **(self.multipliers or {})}.items():
             _require(_is_positive(value), f"{name:.40} must be a positive number, {SMALLEST}..{LARGEST}")

@@ -73,7 +73,7 @@ class Decoder:
         self.config, self.device = model.config, model.device
         self.profile = choose_profile(profile, self.device)
         self.dtype = torch.bfloat16 if self.profile == "bf16_native" else torch.float32
-        if (dtype := model.norm_f.weight.dtype) != torch.float32 and self.profile != "bf16_native":
+        if (dtype := model.dtype) != torch.float32 and self.profile != "bf16_native":
             raise UserError(f"The profile {self.profile} needs FP32 weights, not {dtype}. Use bf16_native.")
         self.model = for_decoding(model, self.profile)
         self.cache = KVCache(self.config, 0, self.device, self.dtype, batch_size=0)

@@ -15,7 +15,16 @@ from torch import Tensor, nn
 
 from .kv_cache import KVCache
 from .model import GPT, Attention, Block, GeGLU, GemmaBlock, Mask, RMSNorm, RoPE, SwiGLU
-from .quantization import BAG_IS_THREADED, EMBEDDING_BAG, TILE, Int8Linear, TiedInt8Embedding, tile_bags, tile_fields
+from .quantization import (
+    BAG_IS_THREADED,
+    EMBEDDING_BAG,
+    TILE,
+    Int8Linear,
+    TiedInt8Embedding,
+    is_customised,
+    tile_bags,
+    tile_fields,
+)
 
 ONEDNN_LINEAR: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)  # a private operator
 ONEDNN_LARGE_BATCH = 8
@@ -38,7 +47,7 @@ def for_decoding(model: GPT, profile: str) -> GPT:
 
     def swapped(module: Any) -> Any:
         kind = type(module)
-        if module is not model and _is_customised(module):
+        if module is not model and is_customised(module):
             return module
         if module is model or kind in (nn.ModuleList, Block, GemmaBlock, Attention, SwiGLU, GeGLU, nn.Dropout):
             twin = copy.copy(module)
@@ -79,13 +88,7 @@ def _bag_beats_expanding() -> bool:
 
 def _has_stock_layers(block: nn.Module) -> bool:
     kinds = Block, Attention, SwiGLU, RMSNorm, Int8Linear, nn.Dropout, nn.Identity
-    return all(type(layer) in kinds and not _is_customised(layer) for layer in block.modules())
-
-
-def _is_customised(layer: nn.Module) -> bool:
-    """Tell whether `layer` has a hook, a `forward` of its own or a bias, which a replacement would lose."""
-    hooked = bool(layer._forward_hooks or layer._forward_pre_hooks)
-    return hooked or "forward" in vars(layer) or getattr(layer, "bias", None) is not None
+    return all(type(layer) in kinds and not is_customised(layer) for layer in block.modules())
 
 
 class BF16Linear(nn.Module):

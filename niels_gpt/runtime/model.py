@@ -8,6 +8,7 @@ Shapes: B batch size, T sequence length, C model width, H heads, D head width, V
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from .activation_checkpointing import checkpointed
 from .config import ModelConfig
 from .errors import UserError
 from .kv_cache import KVCache
+from .model_code import ModelCode
 
 RoPE = tuple[Tensor, Tensor]  # cosines and sines, (..., T, 1, D)
 # None means causal. A tensor is True where a query may see a key. A function is an attention kernel with its own mask.
@@ -35,7 +37,7 @@ class GPT(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        # A new kind of block is chosen here. Training's speed-ups and the exports know the layers of `Block` by name.
+        # To try other layers, give `--model-code` a file that swaps them in: see `modify`.
         block_class = GemmaBlock if config.family == "gemma3_text" else Block
         self.tok_emb = None if config.tie_embeddings else _embedding(config)
         self.blocks = nn.ModuleList(block_class(config, layer) for layer in range(config.n_layers))
@@ -61,7 +63,7 @@ class GPT(nn.Module):
         `positions` (B, T) are for packed rows: they restart at 0 with each sequence, which then sees only itself.
         `cache` holds the tokens that came before `ids`, and is extended. `mask` (B, 1, T, T) replaces the causal one.
         """
-        dtype = self.residual_dtype if self.training and self.residual_dtype else self.norm_f.weight.dtype
+        dtype = self.residual_dtype if self.training and self.residual_dtype else self.dtype
         x = self.embed(ids).to(dtype)
         ropes_and_masks = self._ropes_and_masks(ids, positions, cache, mask)
         for block, (rope, block_mask) in zip(self.blocks, ropes_and_masks, strict=True):
@@ -95,26 +97,48 @@ class GPT(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.norm_f.weight.device
+        return self.frequencies.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.frequencies.dtype
+
+    def modify(self, code: ModelCode, seed: int = 0) -> None:
+        """Let a user's file swap or add layers. The config then records that the model needs it."""
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            code.modify(self)
+        self.config = replace(self.config, model_code=self.config.model_code or code.path.name)
+        self.train(self.training)
 
     @classmethod
     def from_weights(
-        cls, config: ModelConfig, weights: Mapping[str, Tensor], origin: object, own: bool = False
+        cls,
+        config: ModelConfig,
+        weights: Mapping[str, Tensor],
+        origin: object,
+        own: bool = False,
+        code: ModelCode | None = None,
     ) -> "GPT":
         """Build an FP32 model in eval mode. It copies `weights`, unless it may `own` them. Errors name `origin`."""
-        with torch.device("meta"):
+        if config.model_code and not code:
+            raise UserError(f"{origin} was trained with {config.model_code!r:.100}. Give that file as --model-code.")
+        with torch.device("cpu" if code else "meta"), torch.random.fork_rng([]):  # a user's code may read weights
             model = cls(config)
+        if code:
+            model.modify(code)
         wanted = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
         found = {name: list(tensor.shape) for name, tensor in weights.items()}
         for name in sorted(wanted.keys() | found.keys()):
             if wanted.get(name) != found.get(name):
                 raise UserError(
                     f"{origin} does not match its config: {name} is {found.get(name, 'absent')} "
-                    f"but should be {wanted.get(name, 'absent')}"
+                    f"but should be {wanted.get(name, 'absent')}. If the model was changed, give --model-code "
+                    "with a file that makes the same changes."
                 )
         # Alignment changes how BLAS rounds, so a tensor is copied unless it is aligned to 64 bytes.
         aligned = {name: x.to(torch.float32, copy=not own or x.data_ptr() % 64 > 0) for name, x in weights.items()}
-        model.load_state_dict(aligned, assign=True)
+        model.load_state_dict(aligned, assign=not code)  # copying keeps a user's tied weights and integer buffers
         return model.eval()
 
 

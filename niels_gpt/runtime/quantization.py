@@ -20,24 +20,30 @@ BAG_IS_THREADED = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def quantize_model(model: GPT, kind: str | None) -> GPT:
-    """Round every matrix of `model`, in place, and return it. None leaves it as it is."""
+    """Round the plain linear layers of `model`, in place, and return it. None leaves it as it is."""
     if kind is None:
         return model
     if kind not in QUANTIZATIONS:
         raise UserError(f"Unknown quantization {kind!r}. Use one of: {', '.join(QUANTIZATIONS)}.")
     for name, layer in list(model.named_modules()):
-        if isinstance(layer, nn.Linear):
+        if type(layer) is nn.Linear and not is_customised(layer):
             model.set_submodule(name, Int8Linear(layer.weight.detach()))
     if model.device.type == "cpu":  # numpy asks for huge pages for one block of all tiles, which reads a tenth faster
         layers = [layer for layer in model.modules() if isinstance(layer, Int8Linear)]
         sizes = [layer.tiles.numel() for layer in layers]
         for layer, place in zip(layers, torch.from_numpy(np.empty(sum(sizes), np.uint8)).split(sizes), strict=True):
             layer.tiles = place.view_as(layer.tiles).copy_(layer.tiles)
-    if model.tok_emb is None:
+    if model.tok_emb is None and isinstance(model.lm_head, Int8Linear):
         model.tok_emb = TiedInt8Embedding(model.lm_head)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # a view would keep a bundle's FP32 weights in memory
     return model.requires_grad_(False).eval()
+
+
+def is_customised(layer: nn.Module) -> bool:
+    """Tell whether `layer` has a hook, a `forward` of its own or a bias, which a replacement would lose."""
+    hooked = bool(layer._forward_hooks or layer._forward_pre_hooks)
+    return hooked or "forward" in vars(layer) or getattr(layer, "bias", None) is not None
 
 
 class Int8Linear(nn.Module):

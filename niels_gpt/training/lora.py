@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from niels_gpt.runtime.model import GPT
+from niels_gpt.training.own_layers import own_layers
 
 HUGE_VOCABULARY = 2**18
 
@@ -26,13 +27,15 @@ class LoRALinear(nn.Module):
 
 
 def add_adapters(model: GPT, rank: int, trained_ids: list[int], seed: int = 0) -> None:
-    """Freeze the model, except for the new adapters and the embedding rows of `trained_ids`."""
-    model.requires_grad_(False)
+    """Freeze the model, except for the new adapters, the embedding rows of `trained_ids` and a user's own layers."""
+    own = {weight for layer in own_layers(model) for weight in layer.parameters()}
+    for weight in set(model.parameters()) - own:
+        weight.requires_grad_(False)
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         for parent in list(model.blocks.modules()):
             for name, child in parent.named_children():
-                if isinstance(child, nn.Linear):
+                if isinstance(child, nn.Linear) and child.weight not in own:
                     setattr(parent, name, LoRALinear(child.weight, rank))
     freeze_embeddings(model, trained_ids)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import replace
 
 import torch
@@ -22,20 +23,26 @@ from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.lora import cast_frozen_weights
+from niels_gpt.training.own_layers import check_changed_model
+
+# `load_from_checkpoint` hands its model over here, since a subclass's constructor may take nothing but the settings.
+being_restored: ContextVar[SavedModel | None] = ContextVar("being_restored", default=None)
 
 
 def starting_model(settings: Settings, stage: str, accept_labels: bool = False) -> SavedModel | None:
     """The trained model that the stage starts from: that of the run's earlier stage, or `init`. None is a new one."""
     run = Run(settings.run_dir)
-    if earlier := getattr(settings.stage(stage), "continues", None):
+    if restored := being_restored.get():
+        start = restored
+    elif earlier := getattr(settings.stage(stage), "continues", None):
         folder = run.stage(earlier if (run.path / earlier).exists() else stage)  # it is moved once this is planned
-        start = saved_model(checkpoint := read_checkpoint(folder.best), folder.best)
+        start = saved_model(checkpoint := read_checkpoint(folder.best), folder.best, settings.code)
         start.hashes = checkpoint["settings"][RECORD_KEY]["pretraining"]
     elif path := starting_checkpoint(run, stage, settings.init):
-        start = saved_model(read_checkpoint(path), path)
+        start = saved_model(read_checkpoint(path), path, settings.code)
         start.hashes = f"{sha256_file(path)} {weights_sha256(start.model)}"
     elif settings.init:
-        start = open_model(settings.init, enable_thinking=settings.enable_thinking)
+        start = open_model(settings.init, settings.code, enable_thinking=settings.enable_thinking)
     else:
         check_can_start(run, stage, None)
         return None
@@ -50,11 +57,16 @@ def starting_model(settings: Settings, stage: str, accept_labels: bool = False) 
 def build_model(settings: Settings, start: SavedModel | None) -> tuple[Settings, GPT]:
     """The model, and the settings with its shape. Of a trained model, the settings choose only the dropout."""
     if start is None:
-        return settings, new_model(model_config(settings), settings.seed)
-    model, config = start.model, replace(start.model.config, dropout=settings.model.dropout)
-    if config != model.config:
-        model = GPT.from_weights(config, model.state_dict(), "The model")
-    return with_shape(settings, config), model.train()
+        model = new_model(model_config(settings), settings.seed)
+    else:
+        model, config = start.model, replace(start.model.config, dropout=settings.model.dropout)
+        if config != model.config:
+            model = GPT.from_weights(config, model.state_dict(), "The model", code=start.code)
+        settings = with_shape(settings, replace(config, model_code=None))
+    if settings.code and not model.config.model_code:
+        model.modify(settings.code, settings.seed)
+        check_changed_model(model)
+    return settings, model.train()
 
 
 def with_shape(settings: Settings, config: ModelConfig) -> Settings:

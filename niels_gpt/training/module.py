@@ -18,6 +18,7 @@ from niels_gpt.training.lora import add_adapters
 from niels_gpt.training.model_setup import build_model, eager_mode, prepare_for_device, starting_model
 from niels_gpt.training.module_state import StatefulModule
 from niels_gpt.training.optim import Recipe, build_optimizer, clip_gradients, default_recipe
+from niels_gpt.training.own_layers import has_stock_attention, own_layers, take_extra_losses
 from niels_gpt.training.trainer_options import adapt_trainer, check_accumulation
 from niels_gpt.training.validation import ValidationMeter
 from niels_gpt.training.varlen import supports_varlen
@@ -82,8 +83,10 @@ class StageModule(StatefulModule):
         self.tokenizer = datamodule.tokenizer
         self.precision = PrecisionConfig.of_trainer(trainer)
         prepare_for_device(self.model, self.precision, self.compiled)
-        # Compiled blocks would be compiled again for every new length.
-        datamodule.pads = self.compiled or not supports_varlen(self.model, self.precision)
+        # Compiled blocks would be compiled again for every new length, and a user's attention expects a plain mask.
+        takes_varlen = supports_varlen(self.model, self.precision) and has_stock_attention(self.model)
+        datamodule.pads = self.compiled or not takes_varlen
+        self._own_layers = own_layers(self.model)
         self._step_loss: Any = 0.0
         if stage == "fit":
             self.begin_stage()
@@ -116,9 +119,12 @@ class StageModule(StatefulModule):
             return torch.zeros((), device=self.device, requires_grad=True)
         if self.model.config.dropout:
             torch.manual_seed(batch.seed)
+        take_extra_losses(self._own_layers)  # any that an earlier pass has left
         # Dividing by the whole step's count makes the update the same however the step is split.
         loss = self.compute_loss(batch) / batch.step.loss_count
         self._step_loss = self._step_loss + loss.detach()
+        for extra in take_extra_losses(self._own_layers):
+            loss = loss + extra * batch.supervised / max(batch.step.supervised, 1)
         return loss * batch.step.micro_batches  # Lightning and DDP take the mean over the micro-batches
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

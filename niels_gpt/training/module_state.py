@@ -13,12 +13,14 @@ from lightning.pytorch import LightningModule, Trainer
 from niels_gpt import __version__
 from niels_gpt.common.paths import PathLike, user_path
 from niels_gpt.config.files import RECORD_KEY
+from niels_gpt.config.flags import read_model_code
 from niels_gpt.config.settings import Settings, StageSettings
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.data.tokenizer_store import pin_tokenizer
-from niels_gpt.runs.checkpoint import read_checkpoint, settings_of
+from niels_gpt.runs.checkpoint import probe_of, read_checkpoint, saved_model, settings_of
 from niels_gpt.runs.folder import RUNS, Run
 from niels_gpt.runs.migrations import FORMAT_VERSION, migrate
+from niels_gpt.runs.probe import LONG, SHORT, Probe, check_probe, take_probe
 from niels_gpt.runs.provenance import ChatTask, Provenance, Stage, checked_provenance
 from niels_gpt.runs.records import StageRecord, TrainState
 from niels_gpt.runtime.errors import UserError, check_format_version
@@ -26,7 +28,9 @@ from niels_gpt.runtime.model import GPT
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.lora import cast_frozen_weights, describe_parameters
+from niels_gpt.training.model_setup import being_restored, eager_mode
 from niels_gpt.training.optim import Recipe, is_our_optimizer
+from niels_gpt.training.own_layers import is_changed
 
 LIBRARIES = ("torch", "lightning", "sentencepiece", "tokenizers", "safetensors", "numpy", "datasets")
 
@@ -49,6 +53,7 @@ class StatefulModule(LightningModule):
     reproducible = False  # `fit` sets this where the settings alone decide the weights
     loaded_from: dict[str, Any] | None = None  # what `load_from_checkpoint` read, without the tensors
     _provenance_at_end: Provenance | None = None
+    _expected: Probe | None = None  # of the checkpoint whose weights are about to be loaded
 
     @property
     def options(self) -> StageSettings:
@@ -80,14 +85,30 @@ class StatefulModule(LightningModule):
             "provenance": self._provenance_so_far(),
             "settings": self.resolved_settings(),
             "tally": self.state.model_dump(),
+            "probe": self._probe(checkpoint["state_dict"]).model_dump() if self.trainer.is_global_zero else None,
         }
         given = checkpoint.get("hyper_parameters", {})  # a subclass's. The settings are there already, as plain values
         checkpoint["hyper_parameters"] = {key: value for key, value in given.items() if not isinstance(value, Settings)}
         if self.trainer.is_global_zero:
             pin_tokenizer(self.datamodule.settings.data_folder)
 
+    def _probe(self, state_dict: dict[str, Any]) -> Probe:
+        """The model's outputs with the weights that are being saved, which a callback may have averaged."""
+        weights = {key.removeprefix("model."): x for key, x in state_dict.items() if key.startswith("model.")}
+        with eager_mode(self.compiled):
+            return take_probe(self.model, min(self.seq_len, LONG if is_changed(self.model) else SHORT), weights)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Load the weights and, if they are a checkpoint's, require the model that they were saved from."""
+        expected, self._expected = self._expected, None
+        result = super().load_state_dict(*args, **kwargs)
+        with eager_mode(self.compiled):
+            check_probe(self.model, expected, "The checkpoint")
+        return result
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if not self._trainer:  # `load_from_checkpoint` calls this only for the sake of a subclass
+        self._expected = probe_of(checkpoint)
+        if not self._trainer:  # as in `load_from_checkpoint`
             return
         check_format_version(checkpoint.get("format_version"), FORMAT_VERSION, "The checkpoint")
         migrate(checkpoint)
@@ -109,16 +130,26 @@ class StatefulModule(LightningModule):
         map_location: Any = None,
         strict: bool = True,
         weights_only: Any = True,
+        model_code: PathLike | None = None,
         **kwargs: Any,
     ) -> Self:
         """A module with the checkpoint's weights, from that file alone. It is always read with `weights_only`."""
         path = user_path(checkpoint_path).absolute()
         checkpoint, run = read_checkpoint(path), Run(path.parent.parent)
-        stored = settings_of(checkpoint).in_run(run.path if run.exists() else RUNS / path.stem)
-        settings = kwargs.pop("settings", stored)
+        settings = kwargs.pop("settings", None) or settings_of(checkpoint).in_run(
+            run.path if run.exists() else RUNS / path.stem
+        )
+        settings = settings.in_run(settings.run_dir, read_model_code(model_code) or settings.code)
         from_this_file = settings.with_stage("sft", continues=None).model_copy(update={"init": str(path)})
-        module = cls(from_this_file, **checkpoint.get("hyper_parameters", {}) | kwargs)
-        if checkpoint["provenance"]["stages"][-1]["stage"] == cls.stage:
+        same_stage = checkpoint["provenance"]["stages"][-1]["stage"] == cls.stage
+        # A subclass has yet to make its changes, so then the outputs are compared later, in `load_state_dict`.
+        unchecked = same_stage and not settings.code
+        token = being_restored.set(saved_model(checkpoint | {"probe": None}, path) if unchecked else None)
+        try:
+            module = cls(from_this_file, **checkpoint.get("hyper_parameters", {}) | kwargs)
+        finally:
+            being_restored.reset(token)
+        if same_stage:
             module.settings = settings
             module.loaded_from = {key: checkpoint[key] for key in ("settings", "global_step")}
             module.on_load_checkpoint(checkpoint)
@@ -161,6 +192,7 @@ class StatefulModule(LightningModule):
             "explicit_mask": self.model.explicit_mask,
             "compiled": self.compiled,
             "model": self.model.config.to_dict(),
+            **({"model_code_sha256": self.settings.code.sha256} if self.settings.code else {}),
             "parameters": describe_parameters(self),
             "seq_len": self.seq_len,
             "micro_batch_size": datamodule.micro_batch_size,

@@ -37,7 +37,7 @@ def _nesterov(gradient: Tensor, average: Tensor, momentum: float, taken: Tensor,
 def _descend(weight: Tensor, update: Tensor, lr: Tensor, weight_decay: float) -> None:
     if weight_decay:
         weight.mul_(1 - lr * weight_decay)
-    weight.sub_(update.float() * (lr * max(1, weight.size(0) / weight.size(1)) ** 0.5))
+    weight.sub_(update.float() * (lr * max(1, weight.size(-2) / weight.size(-1)) ** 0.5))
 
 
 class MuonAdamW(torch.optim.AdamW):
@@ -82,7 +82,8 @@ class MuonAdamW(torch.optim.AdamW):
         lr, momentum = group["lr"] * taken, group.get("momentum", MOMENTUM)
         for weights in by_shape.values():
             directions = torch.stack([self._direction(weight, momentum, taken) for weight in weights])
-            for weight, update in zip(weights, self._orthogonalised(directions), strict=True):
+            updates = self._orthogonalised(directions.flatten(0, -3)).unflatten(0, directions.shape[:-2])
+            for weight, update in zip(weights, updates, strict=True):  # a weight may itself be a stack of matrices
                 self._descend(weight, update, lr, group["weight_decay"])
 
     def _direction(self, weight: Tensor, momentum: float, taken: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def _move_run_aside(run_config: RunConfig) -> None:
         if path.exists() and path.resolve().is_relative_to(run.path.resolve()):
             raise UserError(f"--restart would move {path.resolve()} away with the run. Use another --run-dir.")
     if settings.init:
-        open_model(settings.init)  # a mistyped name must not cost the run its place
+        open_model(settings.init, settings.code)  # a mistyped name must not cost the run its place
     with locked(run.path, "run", wait=False):
         pass  # no other command works there. Windows cannot rename a folder while the lock in it is held
     log(f"Moved the earlier run to {move_aside(run.path)}")

@@ -27,7 +27,7 @@ def build_module(
 ) -> StageModule:
     """The module of a new stage, or of the one that `checkpoint` resumes. `start` saves opening that model again."""
     if checkpoint:
-        saved = saved_model(checkpoint, Run(settings.run_dir).stage(stage).last)
+        saved = saved_model(checkpoint, Run(settings.run_dir).stage(stage).last, settings.code)
         kind = ClassifierModule if has_labels(saved) else MODULES[stage]
         return kind(settings, replace(saved, stages=saved.stages[:-1]))
     start = start or starting_model(settings, stage, accept_labels=stage == "sft")

@@ -38,6 +38,7 @@ from niels_gpt.training.distributed import RankEnvironment
 from niels_gpt.training.execution import Execution
 from niels_gpt.training.loggers import open_loggers
 from niels_gpt.training.module import StageModule
+from niels_gpt.training.own_layers import is_changed
 from niels_gpt.training.stages import build_module
 
 
@@ -101,7 +102,7 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
             accelerator=precision.device.type,
             devices=[torch.cuda.current_device()] if precision.device.type == "cuda" else 1,
             num_nodes=world_size,  # to Lightning, each rank is a node with one device
-            strategy=DDPStrategy(broadcast_buffers=False, gradient_as_bucket_view=True) if world_size > 1 else "auto",
+            strategy=_ddp(module) if world_size > 1 else "auto",
             plugins=[precision.plugin(), AtomicCheckpointIO(), RankEnvironment(rank)],
             accumulate_grad_batches=math.ceil(options.batch_size / world_size / (job.execution.micro_batch_size or 1)),
             max_epochs=-1,
@@ -124,6 +125,11 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
         raise Interrupted(stop.received)
     assert module.state.summary
     return module.state.summary
+
+
+def _ddp(module: StageModule) -> DDPStrategy:
+    may_skip_layers = is_changed(module.model)  # such as an expert that gets no tokens
+    return DDPStrategy(broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=may_skip_layers)
 
 
 def _fit_or_resume(trainer: Trainer, module: StageModule, job: TrainingJob) -> None:

@@ -20,6 +20,7 @@ import torch
 from helpers import (
     GPT,
     ROOT,
+    TINY,
     add_callback,
     before_step,
     command,
@@ -306,7 +307,7 @@ def with_memory_for(monkeypatch, tokens):
     hidden_states = GPT.hidden_states
 
     def allocating(self, ids, *args, **options):
-        if ids.numel() > tokens:
+        if ids.numel() > tokens and self.config.vocab_size == TINY["tokenizer.vocab_size"]:  # not a self-check's model
             torch.empty(2**60, dtype=torch.uint8)
         hidden = hidden_states(self, ids, *args, **options)
         if torch.is_grad_enabled() and ids.numel() > tokens / 2:  # by now the head has its gradient

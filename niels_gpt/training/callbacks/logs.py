@@ -22,6 +22,7 @@ from niels_gpt.training.callbacks.base import StepCallback
 from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.lora import split_weight
 from niels_gpt.training.measure import flops_per_token, peak_flops
+from niels_gpt.training.own_layers import counted_block_flops, is_changed
 
 LOGGED_BY_THE_MODULE = ("step", "train_loss", "lr", "grad_norm")
 
@@ -73,9 +74,13 @@ class MetricsWriter(JsonlLogger):
         self._line: dict[str, Any] = {}  # it waits for the validation that may follow its step
         self._step_started: float | None = None  # None while validating or saving, which is no step's time
         self._flops = 0  # of the steps so far, on all ranks
+        self._added_flops = 0  # of a token, in a changed model
 
     def on_fit_start(self, *_: Any) -> None:
         self._measured, self._peak = self._totals(), peak_flops(self.module.precision) * self.trainer.world_size
+        if is_changed(model := self.module.model):
+            with self.module.eager():
+                self._added_flops = 3 * counted_block_flops(model) - flops_per_token(model.config, 0, 0)
         super().on_fit_start()
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -117,7 +122,7 @@ class MetricsWriter(JsonlLogger):
         head_rows = len(batch.negatives.ids) if batch.negatives else model.config.vocab_size
         head = (6 if split_weight(model.lm_head)[0].requires_grad else 4) * model.config.d_model * head_rows
         blocks = flops_per_token(model.config, 0, step.mean_length, frozen=bool(self.module.options.lora_rank))
-        return (step.tokens - step.shared) * blocks + step.supervised * head
+        return (step.tokens - step.shared) * (blocks + self._added_flops) + step.supervised * head
 
     def _totals(self) -> tuple[float, ...]:
         return self.module.state.tokens, self._flops, self.module.state.train_seconds

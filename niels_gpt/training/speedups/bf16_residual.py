@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
+from niels_gpt.common.console import log
 from niels_gpt.training.amp import PrecisionConfig
+from niels_gpt.training.own_layers import is_changed
 
 
 def residual_dtype(precision: PrecisionConfig) -> torch.dtype | None:
@@ -16,7 +18,11 @@ def residual_dtype(precision: PrecisionConfig) -> torch.dtype | None:
 
 class BF16Residual(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module.model.residual_dtype = residual_dtype(pl_module.precision)
+        dtype = residual_dtype(pl_module.precision)
+        if dtype and is_changed(pl_module.model):
+            log("The model has changed layers, so its residual stream stays in FP32.")
+        else:
+            pl_module.model.residual_dtype = dtype
 
     def teardown(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         pl_module.model.residual_dtype = None

@@ -12,10 +12,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
+from niels_gpt.common.console import log
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.optim import Recipe, width_scale
+from niels_gpt.training.own_layers import is_changed
 from niels_gpt.training.speedups.induction_head import free_channels, look_back, wire_induction_head
 
 COUNTED_TOKENS = 2**25  # about half a GB of memory while they are sorted
@@ -23,6 +25,7 @@ DISCOUNT = 0.75  # Kneser-Ney's
 EMPHASIS = 0.4  # the power of a token's count in how closely it is fitted
 BIAS_SHARE = 0.1  # of an embedding's squared length, for the channel that is the same in all
 NOISE = 0.1  # tells apart the tokens that were never counted
+NEW_HEAD_LIMIT = 0.01  # ten times the spread of a new head's weights
 SPARE_COLUMNS, ROUNDS = 16, 2  # of the randomised SVD
 
 
@@ -30,8 +33,8 @@ class BigramInit(Callback):
     """Initialises a new model from its training text."""
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        is_new = not pl_module.model.blocks[0].mlp.w2.weight.any()  # the first step ends those zeros
-        if stage == "fit" and is_new:
+        is_new = pl_module.model.lm_head.weight.abs().max() < NEW_HEAD_LIMIT
+        if stage == "fit" and is_new and isinstance(pl_module.model.tok_emb, nn.Embedding):
             bigram_init(pl_module.model, pl_module.datamodule.data.sample_ids(COUNTED_TOKENS), pl_module.settings.seed)
 
 
@@ -47,7 +50,8 @@ def bigram_init(model: GPT, ids: np.ndarray, seed: int) -> None:
     counts = torch.from_numpy(np.bincount(ids, minlength=vocabulary)).float() + 0.5
     emphasis = (counts / counts.mean()) ** EMPHASIS
     base, pairs, lifts = _bigram_model(ids, vocabulary)
-    free, generator = free_channels(model.config), torch.Generator().manual_seed(seed)
+    changed, generator = is_changed(model), torch.Generator().manual_seed(seed)
+    free = width if changed else free_channels(model.config)
     guess = torch.randn(vocabulary, free + SPARE_COLUMNS, generator=generator)
     left, values, right = _leading_factors(pairs, lifts * emphasis[pairs].prod(0), guess, free - 1)
     before, after = (side * values.sqrt() / emphasis[:, None] for side in (left, right))
@@ -60,7 +64,9 @@ def bigram_init(model: GPT, ids: np.ndarray, seed: int) -> None:
     embedding[:, free:] = 0
     embedding.copy_(F.rms_norm(embedding, (width,)))
     head[:, 0], head[:, channels] = (base - base.mean()) / bias, after * scale
-    if free < width:
+    if changed:
+        log("The model has changed layers, so it starts without the wired induction head.")
+    elif free < width:
         wire_induction_head(model, counts, generator)
     else:
         look_back(model, float(embedding[:, 0] @ counts / counts.sum()))

@@ -9,9 +9,13 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 
+from niels_gpt.common.console import log
+from niels_gpt.runs.probe import gives, take_probe
+from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.kernels import ONEDNN_LINEAR
 from niels_gpt.runtime.model import GPT, Attention, Mask, RMSNorm, RoPE
 from niels_gpt.training.amp import PrecisionConfig
+from niels_gpt.training.own_layers import own_layers
 
 BAND = 128  # queries at a time. A band never looks at the keys after it, which saves up to half of the work
 LONGEST = 1024  # the probabilities are kept for the backward pass, and grow with the square of the length
@@ -25,9 +29,15 @@ class CPUKernels(Callback):
 
     def __init__(self) -> None:
         self._swaps: Swapped | None = None
+        self._fit = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._fit = pl_module.device.type == "cpu" and _kernels_match_the_model()
+        if pl_module.device.type == "cpu" and not self._fit:
+            log("The fast CPU kernels are off, because they compute something else than runtime/model.py does.")
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
-        if self._swaps is None:
+        if self._swaps is None and self._fit:
             self._swaps = use_cpu_kernels(pl_module.model, pl_module.precision, pl_module.seq_len, pl_module.compiled)
 
     def on_validation_start(self, *_: Any) -> None:
@@ -36,6 +46,16 @@ class CPUKernels(Callback):
         self._swaps = None
 
     on_train_end = on_exception = on_validation_start  # type: ignore[assignment]
+
+
+@torch.random.fork_rng([])
+def _kernels_match_the_model() -> bool:
+    """Compare a tiny model with and without them. They repeat arithmetic of `model.py`, which users may edit."""
+    model = GPT(ModelConfig(32, 1, 16, 2, 1, 16, max_seq_len=LONGEST, head_dim=8))
+    plain = take_probe(model, 2 * BAND)
+    for layer in model.modules():
+        layer.__class__ = {RMSNorm: FusedRMSNorm, Attention: BandedFusedRoPEAttention}.get(type(layer), type(layer))
+    return gives(model, plain)
 
 
 def use_cpu_kernels(model: GPT, precision: PrecisionConfig, seq_len: int, compiled: bool) -> Swapped:
@@ -49,13 +69,9 @@ def use_cpu_kernels(model: GPT, precision: PrecisionConfig, seq_len: int, compil
     if precision.precision == "bf16" and seq_len <= LONGEST and not torch.cpu.get_capabilities().get("amx_bf16"):
         faster[Attention] = BandedAttention if compiled else BandedFusedRoPEAttention
     swaps = {layer: faster[type(layer)] for layer in model.modules() if type(layer) in faster}
-    if (
-        not compiled
-        and model.norm_f.weight.dtype == torch.float32
-        and precision.precision == "fp32"
-        and ONEDNN_IS_FASTER
-    ):
-        linears = (layer for layer in model.blocks.modules() if type(layer) is nn.Linear)
+    if not compiled and model.dtype == torch.float32 and precision.precision == "fp32" and ONEDNN_IS_FASTER:
+        own = {part for layer in own_layers(model) for part in layer.modules()}  # their inputs may have any shape
+        linears = (layer for layer in model.blocks.modules() if type(layer) is nn.Linear and layer not in own)
         swaps |= {layer: OneDNNLinear for layer in linears if layer.weight.requires_grad and layer.bias is None}
     plain = {layer: type(layer) for layer in swaps}
     for layer, subclass in swaps.items():

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.model import GPT, rope_frequencies
+from niels_gpt.training.own_layers import is_changed
 
 SHORTEST_CODE = 16  # at a width of 64, the channels are worth more than the head
 EMBEDDING_CODE, HEAD_CODE = 0.15, 0.04  # small enough not to disturb the other layers, or the rounding to int8
@@ -67,7 +68,7 @@ class HoldInductionHead(Callback):
     """Keeps the wired weights as they are through each optimizer step, if the model has them."""
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.head = InductionHead.of(pl_module.model)
+        self.head = None if is_changed(pl_module.model) else InductionHead.of(pl_module.model)
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         if self.head:

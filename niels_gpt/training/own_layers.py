@@ -1,0 +1,102 @@
+"""Training a model with layers of the user's own: finding them, checking them, and their losses and FLOPs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.utils.flop_counter import FlopCounterMode
+
+from niels_gpt.runs.probe import SHORT, evaluating, fixed_ids, is_close
+from niels_gpt.runtime.decoder import ragged_step
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.kv_cache import KVCache
+from niels_gpt.runtime.model import GPT
+
+STOCK_TORCH_LAYERS = (nn.Linear, nn.Embedding, nn.Dropout, nn.Identity, nn.ModuleList, nn.ModuleDict)
+MATRIX_PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten.baddbmm)
+
+
+def own_layers(model: nn.Module) -> list[nn.Module]:
+    """The layers of a kind that no stock model has, whether `--model-code` or a subclass has put them there."""
+    return [layer for layer in model.modules() if not _is_stock(layer)]
+
+
+def _is_stock(layer: nn.Module) -> bool:
+    kind = parametrize.type_before_parametrizations(layer)
+    is_known = kind in (*STOCK_TORCH_LAYERS, parametrize.ParametrizationList) or kind.__module__.startswith(
+        "niels_gpt."
+    )
+    return is_known and getattr(layer, "bias", None) is None
+
+
+def is_changed(model: GPT) -> bool:
+    return bool(model.config.model_code or own_layers(model))
+
+
+def has_stock_attention(model: GPT) -> bool:
+    return all(_is_stock(block) and _is_stock(block.attn) for block in model.blocks)  # type: ignore[arg-type]
+
+
+def take_extra_losses(layers: list[nn.Module]) -> list[Tensor]:
+    """Return and clear what the layers have left in their attribute `extra_loss`."""
+    losses = (vars(layer).pop("extra_loss", None) for layer in layers)
+    return [loss for loss in losses if loss is not None]
+
+
+def check_changed_model(model: GPT) -> None:
+    """Refuse a model, which is on the CPU, if training or decoding would compute something else than its `forward`."""
+    if type(model.lm_head) is not nn.Linear or model.lm_head.bias is not None:
+        raise UserError("--model-code must leave lm_head a Linear without a bias, since the losses read its weight.")
+    length = min(SHORT, model.config.max_seq_len) // 2
+    ids = fixed_ids(model.config, 2 * length)
+    with evaluating(model), _without_zero_weights(model):
+        first, second = model(ids[:, :length]), model(ids[:, length:])
+        if not is_close(F.linear(model.hidden_states(ids[:, :length]), model.lm_head.weight), first):
+            problem = "change the logits after norm_f, since the losses read lm_head's weight"
+        elif not is_close(_packed(model, ids), torch.cat((first, second), dim=1)):
+            problem = "mix positions except through attention with the given rope and mask, since rows are packed"
+        elif not is_close(_decoded(model, ids[:, :length]), first[:, -1]):
+            problem = "ignore the KV cache, or treat a token differently when it is decoded alone"
+        else:
+            return
+    raise UserError(f"The layers of --model-code must not {problem}. docs/own-model.md gives their signatures.")
+
+
+def _packed(model: GPT, ids: Tensor) -> Tensor:
+    """The logits of a row that holds two sequences of equal length."""
+    positions = torch.arange(ids.size(1) // 2).repeat(1, 2)
+    return model.lm_head(model.hidden_states(ids, positions))
+
+
+def _decoded(model: GPT, ids: Tensor) -> Tensor:
+    """The logits after the last id, which is decoded with the others in a cache."""
+    last = ids.size(1) - 1
+    cache = KVCache(model.config, last + 1, ids.device, torch.float32)
+    if last:
+        model.hidden_states(ids[:, :last], cache=cache)
+    return ragged_step(model, cache, torch.tensor([[ids[0, last], last]]))
+
+
+@contextmanager
+def _without_zero_weights(model: GPT) -> Iterator[None]:
+    """A new block's output projections are zero, which would hide whatever comes before them."""
+    zeros = [weight for weight in model.parameters() if not weight.any()]
+    for weight in zeros:
+        weight.normal_(std=model.config.d_model**-0.5)
+    try:
+        yield
+    finally:
+        for weight in zeros:
+            weight.zero_()
+
+
+def counted_block_flops(model: GPT) -> int:
+    """The FLOPs of a token's matrix products in the blocks' forward pass, as counted while they run."""
+    ids = fixed_ids(model.config, SHORT).to(model.device)
+    with evaluating(model), FlopCounterMode(display=False) as counter:
+        model.hidden_states(ids)
+    counts = counter.get_flop_counts().get("Global", {})
+    return sum(counts.get(product, 0) for product in MATRIX_PRODUCTS) // SHORT
