@@ -12,6 +12,7 @@ import argparse
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from pkgutil import resolve_name
@@ -25,6 +26,7 @@ from niels_gpt import api
 RATES = {False: (1e-4, 3e-4, 1e-3), True: (3e-4, 1e-3, 3e-3)}  # without and with LoRA
 SEARCH_SECONDS, SEARCH_ROWS, TEST_ROWS = 40, 32, 500
 TIMED_CHATS, DPO_STEPS, TIMED_PAIRS, PER_STEP = 32, 100, 64, 8
+GPT2_CHARACTERS = 3000  # such a chat fits into GPT-2's context; a longer one would crash TRL
 
 
 def apart(function: str, *args: Any) -> Any:
@@ -117,14 +119,18 @@ def ours(stage: str, steps: int, run: Path, flags: dict[str, Any]) -> tuple[floa
     return summary[stage]["train_seconds"], watch.before_steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def sft(work: Path, dolly: Path) -> None:
+def sft(work: Path, dolly: Path, model: str) -> None:
     """Both sides train for one epoch on the same chats."""
-    held_out, *sample = even_sample(read_lines(dolly), 1 + TIMED_CHATS)
+    chats = read_lines(dolly)
+    if model != BASE:
+        model = str(api.export(model=model, format="transformers", out=work / "start"))  # with a chat template
+        chats = [row for row in chats if len(str(row)) <= GPT2_CHARACTERS]
+    held_out, *sample = even_sample(chats, 1 + TIMED_CHATS)
     rows = [{"prompt": instruction(row), "completion": assistant_turn(row["response"])} for row in sample]
     files = {"chat": write_lines(work / "train.jsonl", rows), "val_chat": write_lines(work / "val.jsonl", [held_out])}
-    seconds, _, _ = apart("against_trl:ours", "sft", TIMED_CHATS // PER_STEP, work / "ours", files)
-    for at_once in (1, 2):
-        theirs, tokens = apart("trl_peer:sft_seconds", used_bf16(work / "ours/sft"), rows, at_once, PER_STEP)
+    seconds, _, _ = apart("against_trl:ours", "sft", TIMED_CHATS // PER_STEP, work / "ours", files | {"init": model})
+    for at_once in (1, 2, 4):
+        theirs, tokens = apart("trl_peer:sft_seconds", used_bf16(work / "ours/sft"), rows, at_once, PER_STEP, model)
         speeds = f"ours {tokens / seconds:.1f} besides its replay, TRL {tokens / theirs:.1f} with {at_once} at once"
         print(f"Supervised tokens a second: {speeds}. Ours is {theirs / seconds:.2f} times that", flush=True)
 
@@ -158,5 +164,6 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["sql", "sft", "dpo"])
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--model", default=BASE, help="for sft, another one, such as openai-community/gpt2")
     args = parser.parse_args()
-    {"sql": sql, "sft": sft, "dpo": dpo}[args.what](args.work, *args.files)  # type: ignore[operator]
+    {"sql": sql, "sft": partial(sft, model=args.model), "dpo": dpo}[args.what](args.work, *args.files)  # type: ignore[operator]

@@ -12,6 +12,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl.trainer.utils import disable_dropout_in_model
 
 # Its defaults are for a GPU. Without recomputation, it is much faster.
 AT_ITS_BEST: dict[str, Any] = {
@@ -27,8 +28,10 @@ AT_ITS_BEST: dict[str, Any] = {
 }
 
 
-def _model(dtype: torch.dtype = torch.float32) -> Any:
-    return AutoModelForCausalLM.from_pretrained(BASE, dtype=dtype)
+def _model(dtype: torch.dtype = torch.float32, name: str = BASE) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    disable_dropout_in_model(model)  # as on our side. GPT-2's would slow it down
+    return model
 
 
 class _ByTheClock(TrainerCallback):
@@ -67,11 +70,11 @@ def sft_for(
     return result
 
 
-def sft_seconds(bf16: bool, rows: list[Any], at_once: int, per_step: int) -> tuple[float, int]:
+def sft_seconds(bf16: bool, rows: list[Any], at_once: int, per_step: int, name: str) -> tuple[float, int]:
     """Return the seconds of one epoch, and its supervised tokens."""
     sizes: Any = {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": per_step // at_once}
     config = SFTConfig(**AT_ITS_BEST, bf16=bf16, **sizes, max_length=None, train_sampling_strategy="group_by_length")
-    trainer: Any = SFTTrainer(_model(), config, train_dataset=Dataset.from_list(rows))
+    trainer: Any = SFTTrainer(_model(name=name), config, train_dataset=Dataset.from_list(rows))
     tokens = sum(int((trainer.data_collator([row])["labels"] != -100).sum()) for row in trainer.train_dataset)
     return trainer.train().metrics["train_runtime"], tokens
 

@@ -19,7 +19,7 @@ def chat(args: argparse.Namespace) -> None:
     from niels_gpt.formats.load import open_as_trained
     from niels_gpt.runs.folder import Run
     from niels_gpt.runtime.conversation import Conversation, talk
-    from niels_gpt.runtime.decoder import Decoder
+    from niels_gpt.runtime.decoder import decoder_for
     from niels_gpt.runtime.devices import device_of
     from niels_gpt.runtime.quantization import quantize_model
 
@@ -27,7 +27,7 @@ def chat(args: argparse.Namespace) -> None:
     if not saved.base and all(STAGES[stage["stage"]].content == "text" for stage in saved.stages):
         log("This model was only pretrained, and has not learned to answer. `fit --stage sft` teaches it.")
     device = device_of(args.device, args.quantize, args.profile, sum(each.numel() for each in saved.model.parameters()))
-    decoder = Decoder(quantize_model(saved.model, args.quantize).to(device), args.profile)
+    decoder = decoder_for(quantize_model(saved.model, args.quantize).to(device), args.profile)
     talk(Conversation(decoder, saved.tokenizer.runtime, args.max_new_tokens, sampling, unbound=True))
 
 

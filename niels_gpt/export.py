@@ -60,6 +60,12 @@ def export(
 
     measured = None if scores is None else read_scores(user_path(scores))
     saved = open_as_trained(name, model_code, strict=True, for_export=True)
+    if format in ("bundle", "gguf") and not saved.runs_in_a_bundle:
+        part = "family" if saved.model.config.transformers else "chat template"
+        raise UserError(
+            f"--format {format} cannot hold this model's {part}. "
+            "Use --format transformers. llama.cpp's convert_hf_to_gguf.py can make a GGUF of that folder."
+        )
     if format != "bundle":
         refuse_changed_model(saved.model.config, format)
     _check_scores(measured, saved, path)

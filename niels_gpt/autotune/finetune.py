@@ -82,7 +82,7 @@ class _Rule:
         if is_task and len({str(chat[-1]) for chat in self.chats}) == 1 < len(self.chats):
             raise UserError("Every row has the same answer, so there is nothing to learn. Check --answer-column.")
         ruled_out = "sft.label_layers" in self.given or self.given.get("sft.lora_rank") or self.settings.code
-        may_specialise = is_task and not ruled_out
+        may_specialise = is_task and self.start.runs_in_a_bundle and not ruled_out
         if may_specialise and are_labels(self.chats):
             return self._add_classifier()
         if may_specialise:

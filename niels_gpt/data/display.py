@@ -76,7 +76,7 @@ def warn_of_limits(data: StageData) -> None:
     if not data.held_out:
         log("There is too little data to hold any out, so the validation figures are those of the training data.")
     limit = data.settings.max_repeats
-    if data.planned_draws > sum(data.limits.values()):
+    if data.planned_draws >= sum(data.limits.values()) + data.settings.batch_size:  # a last step is always whole
         repeats = max(use["repeats"] for use in data.usage(data.planned_draws).values())
         log(
             f"All sources are spent before the budget is: the data will be repeated about "

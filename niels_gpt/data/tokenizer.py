@@ -20,6 +20,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from niels_gpt.common.storage import write_bytes, write_json
 from niels_gpt.config.settings import TokenizerSettings
 from niels_gpt.data.records import cut_into_blocks
+from niels_gpt.data.template_format import stored_chat_format
 from niels_gpt.runtime.chat_format import (
     ASSISTANT,
     BOS,
@@ -63,7 +64,7 @@ class TextTokenizer:
         self.vocab_size: int = self.runtime.get_vocab_size()
         if max(self.runtime.get_vocab().values(), default=0) >= self.vocab_size:
             raise UserError(f"{origin} has gaps among its token ids")
-        ChatFormat.from_dict(chat_format.to_dict(), self.vocab_size, origin)
+        stored_chat_format(chat_format.to_dict(), self.vocab_size, origin)
         self.sha256 = hashlib.sha256(definition.encode()).hexdigest()
         self.sentinels: dict[int, str] = {}
         self._spm = None if spm_model is None else self._load_sentencepiece(spm_model, origin)
@@ -164,7 +165,7 @@ class TextTokenizer:
 
     @classmethod
     def _checked(cls, definition: str, chat_format: Any, spm_model: bytes | None, origin: object) -> Self:
-        return cls(definition, ChatFormat.from_dict(chat_format, LIMITS["vocab_size"], origin), spm_model, origin)
+        return cls(definition, stored_chat_format(chat_format, LIMITS["vocab_size"], origin), spm_model, origin)
 
 
 def token_dtype(vocab_size: int) -> np.dtype:

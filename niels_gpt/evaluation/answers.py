@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from niels_gpt.evaluation.novelty import NOTED_BELOW, familiarity
 from niels_gpt.evaluation.questions import Question, answer_text
 from niels_gpt.runs.checkpoint import SavedModel
-from niels_gpt.runtime.decoder import Answer, Decoder, repeated_4gram_fraction
+from niels_gpt.runtime.decoder import Answer, decoder_for, repeated_4gram_fraction
 from niels_gpt.runtime.precision import use_profile
 from niels_gpt.runtime.request import Request
 
@@ -84,7 +84,7 @@ class Answerer:
         for prompt in prompts:
             cap = min(self.cap or self.context, self.context - len(prompt))
             answers.append(_ScoredAnswer(Request(list(prompt), cap, stop_id, open_ended=not self.cap)))
-        for _ in Decoder(self.model, self.profile).run(answers):
+        for _ in decoder_for(self.model, self.profile).run(answers):
             start = done
             while done < len(answers) and answers[done].done:
                 done += 1

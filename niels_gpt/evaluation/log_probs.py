@@ -22,21 +22,22 @@ Nodes = dict[tuple[int, int], int]  # (parent node, token id) -> node; a parent 
 
 
 @torch.no_grad()
-def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+def token_losses(model: GPT, hidden: Tensor, targets: Tensor) -> Tensor:
     """Return the cross-entropy (N) of hidden states (N, C). It is 0 where the target is ignored."""
+    head = model.lm_head.weight
     size = chunk_rows(hidden.device.type, len(head)) // 2 or 1  # with whole chunks, a small model's memory peaks here
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
-    return torch.cat([_scored(rows, head, ids)[1] for rows, ids in chunks])
+    return torch.cat([_scored(model.finish_logits(rows @ head.T), ids)[1] for rows, ids in chunks])
 
 
-def log_probability_chunks(hidden: Tensor, head: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def log_probability_chunks(model: GPT, hidden: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield each chunk's slice of the rows, their log-probabilities in FP32, and their losses."""
-    for rows in row_chunks(hidden, head):
-        yield rows, *_scored(hidden[rows], head, targets[rows])
+    for rows in row_chunks(hidden, head := model.lm_head.weight):
+        yield rows, *_scored(model.finish_logits(hidden[rows] @ head.T), targets[rows])
 
 
-def _scored(hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    log_probabilities = (hidden @ head.T).log_softmax(-1, dtype=torch.float32)
+def _scored(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
     return log_probabilities, F.nll_loss(log_probabilities, targets, reduction="none", ignore_index=IGNORE_INDEX)
 
 
@@ -97,7 +98,7 @@ def _score_tree(
     wanted = sorted(set().union(*predictions.values()))
     places, targets = torch.tensor(wanted, device=model.device).T.contiguous()
     chosen, best = dict[tuple[int, int], float](), dict[tuple[int, int], bool]()
-    for rows, log_probabilities, losses in log_probability_chunks(hidden[places], model.lm_head.weight, targets):
+    for rows, log_probabilities, losses in log_probability_chunks(model, hidden[places], targets):
         runners_up = log_probabilities.scatter_(1, targets[rows, None], -math.inf).amax(1)
         chosen.update(zip(wanted[rows], (-losses).tolist(), strict=True))
         best.update(zip(wanted[rows], (runners_up < -losses).tolist(), strict=True))

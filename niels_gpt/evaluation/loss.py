@@ -89,5 +89,5 @@ def _losses(model: GPT, examples: list[Example], seq_len: int) -> Iterator[tuple
     for inputs, targets, positions in pack(examples, seq_len).micro_batches(BATCH_TOKENS):
         hidden = model.hidden_states(inputs.to(model.device), None if positions is None else positions.to(model.device))
         scored = targets != IGNORE_INDEX
-        losses = token_losses(hidden[scored], model.lm_head.weight, targets[scored].to(model.device))
+        losses = token_losses(model, hidden[scored], targets[scored].to(model.device))
         yield losses.cpu(), targets[scored]

@@ -1,5 +1,6 @@
 """The model families that niels-gpt knows, and their Transformers `config.json` to and from ours."""
 
+import json
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -41,6 +42,10 @@ _FEATURES: dict[str, tuple[str, list[Any]]] = {
 }
 _FEATURES_BY_KEY_WORD = {"mamba": "state-space layers", "state_size": "state-space layers", "experts": "experts"}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+
+
+class OtherFamilyError(UserError):
+    """Our model cannot stand for the one that a config describes."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,8 @@ ARCHITECTURES = {
 
 
 def model_type_of(config: ModelConfig) -> str:
+    if config.transformers:
+        return str(json.loads(config.transformers)["model_type"])
     return config.family or ("qwen3" if config.qk_norm else "llama")
 
 
@@ -256,7 +263,8 @@ def _rope(values: dict[str, Any], origin: object, scales: bool = True) -> dict[s
 
 
 def _unsupported(origin: object, feature: str, key: str, value: Any) -> UserError:
-    return UserError(
-        f"{origin}: the model uses {feature} ({key} is {value!r:.120}), which niels-gpt does not compute. "
-        f"Choose a plain model of one of these types: {', '.join(ARCHITECTURES)}."
+    if key in ("architectures", "quantization_config"):  # Transformers would not help
+        return UserError(f"{origin}: the model uses {feature} ({key} is {value!r:.120}). Choose another model.")
+    return OtherFamilyError(
+        f"{origin}: the model uses {feature} ({key} is {value!r:.120}), which niels-gpt does not compute itself."
     )

@@ -4,7 +4,7 @@ import re
 
 from niels_gpt.common.console import printable
 from niels_gpt.config.stages import STAGES
-from niels_gpt.formats.architectures import architecture_of
+from niels_gpt.formats.architectures import architecture_of, model_type_of
 from niels_gpt.formats.reproduction import reproduction_section
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.provenance import Stage, holds_private_data, is_private
@@ -38,10 +38,11 @@ def labels_notice(saved: SavedModel) -> str | None:
 
 def _introduction(saved: SavedModel) -> list[str]:
     config = saved.model.config
+    family = _escaped(model_type_of(config)) if config.transformers else architecture_of(config).title
     parameters = sum(weight.numel() for weight in saved.model.parameters())
     blocks = [f"**{PRIVATE_WARNING}**"] if holds_private_data(saved.provenance) else []
     blocks.append(
-        f"A {architecture_of(config).title}-type decoder with {parameters:,} parameters: "
+        f"A {family}-type decoder with {parameters:,} parameters: "
         f"{config.n_layers} layers of width {config.d_model}, a vocabulary of {config.vocab_size:,} "
         f"and a context of {config.max_seq_len:,} tokens.\n"
         "A model this small knows little, and states wrong things with confidence. It can recite its training text."

@@ -13,7 +13,8 @@ from niels_gpt.common.console import log
 from niels_gpt.common.paths import user_path
 from niels_gpt.runs.folder import RUNS
 from niels_gpt.runs.provenance import PRIVATE_TAG, TASK_FILE, Base
-from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.bundle import WEIGHTS_FILE
+from niels_gpt.runtime.errors import UserError, read_json_object
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 MODEL_KINDS = "a run directory, a checkpoint, a bundle, a Transformers or PEFT folder or a hub id (owner/name)"
@@ -60,6 +61,17 @@ class ModelFolder:
         if self.hub_id:
             log(f"Loading {self.hub_id} from {'the cache of ' if self.offline else ''}the Hugging Face hub")
             _snapshot(self.hub_id, patterns, self.path.name, self.offline)
+
+    def fetch_weights(self) -> list[str]:
+        """Bring the safetensors files, and return their names."""
+        files, index = [WEIGHTS_FILE], self.path / f"{WEIGHTS_FILE}.index.json"
+        if index.exists() and not (self.path / WEIGHTS_FILE).exists():
+            files = sorted(set(map(str, read_json_object(index)["weight_map"].values())))
+        for file in files:
+            if not re.fullmatch(r"[\w.-]+\.safetensors", file):
+                raise UserError(f"{index} names {file!r:.100}, which is no safetensors file in its folder")
+        self.fetch(files)
+        return files
 
     def credit(self) -> Base:
         """Return the model's name and what its card says about its licence and private data."""

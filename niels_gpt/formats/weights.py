@@ -79,15 +79,19 @@ def write_weights(folder: Path, weights: dict[str, Tensor], metadata: dict[str, 
     shutil.copymode(folder / "tokenizer.json", folder / name)
 
 
+def check_is_there(weights: Path) -> None:
+    if not weights.is_file():
+        raise UserError(
+            f"{weights} is missing. Only safetensors weights are read, never pickles such as pytorch_model.bin: "
+            "download the model again, or convert it with Transformers' save_pretrained."
+        )
+
+
 def map_weights(folder: Path, files: list[str], tied: tuple[str, str] | None) -> StoredWeights:
     """Return the tensors of all files, unread. A `tied` embedding may have either name, and gets the first."""
     weights = StoredWeights()
     for file in (folder / name for name in files):
-        if not file.is_file():
-            raise UserError(
-                f"{file} is missing. Only safetensors weights are read, never pickles such as pytorch_model.bin: "
-                "download the model again, or convert it with Transformers' save_pretrained."
-            )
+        check_is_there(file)
         for name, tensor in read_weights(file).items():
             if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
                 raise UserError(f"{folder} holds {name} as {tensor.dtype}. Choose a model in F32, F16 or BF16.")

@@ -135,7 +135,7 @@ def _settings_in_effect(history: History) -> dict[str, Any]:
         "init": resolved.init,
         "device": record.device_name,
         "tokenizer": ({} if resolved.init else resolved.tokenizer) | {"sha256": record.tokenizer_sha256[:HASH_DIGITS]},
-        "model": record.model | {"format_version": None},
+        "model": record.model | {"format_version": None, "transformers": None},
         "model_code": {"sha256": record.model_code_sha256 and record.model_code_sha256[:HASH_DIGITS]},
         history.stage: options,
     }

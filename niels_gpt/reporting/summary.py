@@ -229,4 +229,5 @@ def _model_commands(history: History, run: str) -> dict[str, str]:
         commands[f"predict --model {run} --input NEW.csv --out answered.csv"] = "answer every row of a table"
     if not answers or answers.macro_f1 is None:
         commands[f"chat --model {run}"] = "talk to it"
-    return commands | {f"export --run-dir {run}": "write a folder that runs without the trainer"}
+    format = " --format transformers" if history.record.model.get("transformers") else ""
+    return commands | {f"export --run-dir {run}{format}": "write a folder that runs without the trainer"}

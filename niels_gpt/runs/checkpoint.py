@@ -12,7 +12,9 @@ from torch import Tensor
 
 from niels_gpt.config.files import RECORD_KEY
 from niels_gpt.config.settings import Settings, validated
+from niels_gpt.data.template_format import TemplateFormat
 from niels_gpt.data.tokenizer import TextTokenizer
+from niels_gpt.other_families.model import TransformersModel
 from niels_gpt.runs.migrations import FORMAT_VERSION, migrate
 from niels_gpt.runs.probe import Probe, check_probe
 from niels_gpt.runs.provenance import Base, ChatTask, Provenance, Stage, checked_provenance
@@ -44,6 +46,11 @@ class SavedModel:
     @property
     def trained(self) -> bool:
         return bool(self.base or self.stages)
+
+    @property
+    def runs_in_a_bundle(self) -> bool:
+        """Whether `runtime/` is enough for it, without Transformers and without Jinja."""
+        return not (self.model.config.transformers or isinstance(self.tokenizer.chat_format, TemplateFormat))
 
     def checked(self, origin: object) -> Self:
         """Return this model, unless its token ids exceed its embedding or its weights are not finite."""
@@ -125,13 +132,16 @@ def saved_model(checkpoint: dict[str, Any], origin: object, code: ModelCode | No
     if code and not config.model_code:  # a subclass or a hook may have changed it, and those leave no name
         with suppress(UserError):
             return saved_model(checkpoint, origin)
-    saved = SavedModel(
-        GPT.from_weights(config, model_weights(checkpoint, origin), origin, own=True, code=code),
-        TextTokenizer.from_dict(checkpoint.get("tokenizer"), origin),
-        **checked_provenance(checkpoint.get("provenance"), origin),
-        code=code,
-        probe=probe_of(checkpoint),
-    ).checked(origin)
+    weights, provenance = model_weights(checkpoint, origin), checked_provenance(checkpoint.get("provenance"), origin)
+    model: GPT
+    if config.transformers:
+        model, adapted = TransformersModel.from_checkpoint(config, weights, provenance["untrained_ids"], origin)
+        if adapted:
+            adapted.merge_and_unload().requires_grad_()
+    else:
+        model = GPT.from_weights(config, weights, origin, own=True, code=code)
+    tokenizer = TextTokenizer.from_dict(checkpoint.get("tokenizer"), origin)
+    saved = SavedModel(model, tokenizer, **provenance, code=code, probe=probe_of(checkpoint)).checked(origin)
     check_probe(saved.model, saved.probe, origin)
     return saved
 

@@ -16,6 +16,7 @@ from niels_gpt.runtime.precision import use_profile
 
 SHORT, LONG = 16, 1024  # tokens. The long input shows changes such as a sliding window
 POSITIONS, CHANNELS, TOP_LOGITS = 8, 16, 4  # how much of the outputs is kept
+OWN_TENSORS = {"recurse": False, "remove_duplicate": False}
 TOLERANCE = 1e-3  # relative; rounding in FP32 differs between machines by about 1e-6
 
 # What `_sine_logit` gives for a Llama and for a Gemma. Other tests compare both with Transformers.
@@ -30,10 +31,14 @@ class Probe(BaseModel):
 
 def take_probe(model: GPT, length: int, weights: Mapping[str, Tensor] | None = None) -> Probe:
     """Run `model` in FP32 on the CPU, wherever it is. `weights` stand in for its own."""
-    tensors = dict(model.named_parameters()) | dict(model.named_buffers()) | dict(weights or {})
+    tensors = {  # a layer that is used twice counts once, or `functional_call` would not give it its weights back
+        name: (weights or {}).get(name, x)
+        for prefix, layer in model.named_modules()
+        for name, x in (*layer.named_parameters(prefix, **OWN_TENSORS), *layer.named_buffers(prefix, **OWN_TENSORS))
+    }
     on_cpu = {name: x.cpu().float() if x.is_floating_point() else x.cpu() for name, x in tensors.items()}
     hidden: list[Tensor] = []
-    with evaluating(model), model.norm_f.register_forward_hook(lambda _, inputs, output: hidden.append(output)):
+    with evaluating(model), model.lm_head.register_forward_pre_hook(lambda _, inputs: hidden.extend(inputs)):
         logits = functional_call(model, on_cpu, fixed_ids(model.config, length), tie_weights=False)
     positions = torch.linspace(0, length - 1, POSITIONS).long()
     channels = torch.linspace(1, model.config.d_model - 1, CHANNELS).long()
@@ -84,7 +89,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def refuse_changed_model(config: ModelConfig, format: str) -> None:
     """Refuse an export to a format that names an architecture and holds no code, unless the model is that one."""
     family = config.family if config.family in STANDARD_LOGITS else None
-    if config.model_code or not math.isclose(_sine_logit(family), STANDARD_LOGITS[family], rel_tol=TOLERANCE):
+    is_standard = config.transformers or math.isclose(_sine_logit(family), STANDARD_LOGITS[family], rel_tol=TOLERANCE)
+    if config.model_code or not is_standard:
         change = "--model-code" if config.model_code else "an edit of runtime/model.py"
         raise UserError(f"--format {format} cannot hold a model that {change} has changed. Export a bundle.")
 

@@ -11,7 +11,7 @@ FAMILIES = ("qwen2", "mistral", "granite", "granitemoehybrid", "gemma3_text")  #
 # Only imported models, changed models and bundles have these keys; no setting does.
 IMPORTED_KEYS = (
     *("family", "sliding_window", "sliding_layers", "sliding_theta", "multipliers"),
-    *("max_new_tokens", "model_code"),
+    *("max_new_tokens", "model_code", "transformers"),
 )
 SMALLEST, LARGEST = 1e-20, 1e20  # bounds on the keys that are floats; beyond them, FP32 gives infinities
 LIMITS = {
@@ -50,6 +50,7 @@ class ModelConfig:
     multipliers: dict[str, float] | None = None  # folded into the weights already; an export takes them out again
     max_new_tokens: int | None = None  # the highest cap that a bundle accepts, if it is not 384
     model_code: str | None = None  # the name of the file whose `modify` has changed the model. It is never opened
+    transformers: str | None = None  # the `config.json` of a model that only Transformers computes
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
@@ -80,7 +81,8 @@ class ModelConfig:
             self.sliding_layers is None or _is_window(self.sliding_window, self.sliding_layers, self.n_layers),
             "sliding_layers must list layers of the model, and needs a sliding_window of 1 or more",
         )
-        _require(isinstance(self.model_code, str | None), "model_code must be a file's name")
+        for name in ("model_code", "transformers"):
+            _require(isinstance(getattr(self, name), str | None), f"{name} must be a string")
         _require(isinstance(self.multipliers, dict | None), "multipliers must be an object")
         for name, value in {"sliding_theta": self.sliding_theta or 1, **(self.multipliers or {})}.items():
             _require(_is_positive(value), f"{name:.40} must be a positive number, {SMALLEST}..{LARGEST}")

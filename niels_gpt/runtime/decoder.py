@@ -169,6 +169,10 @@ class Decoder:
             self.cached_ids[target] = self.cached_ids[source].copy()
 
 
+def decoder_for(model: GPT, profile: str | None) -> Decoder:
+    return (model.decoder_class or Decoder)(model, profile)
+
+
 def ragged_step(model: GPT, cache: KVCache, inputs: Tensor) -> Tensor:
     """Return the logits (B, V) for `inputs` (B, 2), which holds each row's new id and its position."""
     ids, positions = inputs[:, :1], inputs[:, 1:]

@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from .chat_format import Message, calls_in
-from .decoder import Answer, Decoder, repeated_4gram_fraction
+from .decoder import Answer, Decoder, decoder_for, repeated_4gram_fraction
 from .errors import UserError
 from .model import GPT
 from .request import Request, chat_request, checked_cap, completion_request, encode_choices
@@ -65,7 +65,7 @@ def stream(
 def generate_ids(model: GPT, requests: Sequence[Request], profile: str | None) -> list[list[int]]:
     """Return the ids that answer each request. The stop id, if it comes, is the last."""
     answers = [Answer(request) for request in requests]
-    list(Decoder(model, profile).run(answers))
+    list(decoder_for(model, profile).run(answers))
     return [answer.ids for answer in answers]
 
 

@@ -33,6 +33,7 @@ class GPT(nn.Module):
     tok_emb: Any  # an nn.Embedding, or None when the head's weight is the embedding too
     frequencies: Tensor
     sliding_frequencies: Tensor
+    decoder_class: Any = None  # for a subclass that `Decoder` cannot run
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -74,6 +75,14 @@ class GPT(nn.Module):
         if cache is not None:
             cache.length += ids.size(1)
         return self.norm_f(x)
+
+    @property
+    def has_plain_logits(self) -> bool:
+        return True
+
+    def finish_logits(self, logits: Tensor) -> Tensor:
+        """Return the logits, given the products with the head's weight. Other families scale or cap those."""
+        return logits
 
     def embed(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.lm_head.weight) if self.tok_emb is None else self.tok_emb(ids)

@@ -25,6 +25,8 @@ def quantize_model(model: GPT, kind: str | None) -> GPT:
         return model
     if kind not in QUANTIZATIONS:
         raise UserError(f"Unknown quantization {kind!r}. Use one of: {', '.join(QUANTIZATIONS)}.")
+    if model.config.transformers:
+        raise UserError("Only the families that niels-gpt computes itself can be quantized. Leave out --quantize.")
     for name, layer in list(model.named_modules()):
         if type(layer) is nn.Linear and not is_customised(layer):
             model.set_submodule(name, Int8Linear(layer.weight.detach()))

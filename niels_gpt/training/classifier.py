@@ -118,8 +118,8 @@ def with_labels(start: SavedModel | None, settings: Settings) -> SavedModel:
     """A classifier for the stage's labels. One that is a classifier already keeps its weights, and gains new labels."""
     assert start  # SFT always starts from a trained model
     known = start.tokenizer.chat_format.labels or {}
-    if settings.code:
-        raise UserError("A specialist is built of the stock layers. Leave out --model-code or sft.label_layers.")
+    if settings.code or not start.runs_in_a_bundle:
+        raise UserError("A specialist needs the stock layers and a plain chat template. Leave out sft.label_layers.")
     if settings.sft.lora_rank:
         raise UserError("The starting model is a specialist, which trains whole layers. Leave out sft.lora_rank.")
     try:

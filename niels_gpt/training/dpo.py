@@ -127,7 +127,7 @@ class DPOModule(ChatModule):
     def score_batch(self, batch: PairBatch, hidden: Tensor) -> None:  # type: ignore[override]
         """Perplexity and bits per byte are those of the chosen answers."""
         targets = self.targets(batch)
-        token_loss = token_losses(hidden[: len(targets)], self.model.lm_head.weight, targets)
+        token_loss = token_losses(self.model, hidden[: len(targets)], targets)
         sides = [[True] * pair.chosen_tokens + [False] * pair.rejected_tokens for pair in batch.pairs]
         is_chosen = torch.tensor(list(chain.from_iterable(sides))).to(self.device)
         self.meter.add_losses(batch.source, token_loss * is_chosen, targets.where(is_chosen, IGNORE_INDEX))
@@ -192,7 +192,7 @@ class DPOModule(ChatModule):
         for collated in self.datamodule.collate(pairs, len(pairs)):
             batch: Any = collated.to(self.device)
             with self.eager(), self.precision.autocast():
-                losses = token_losses(batch.hidden_states(model), model.lm_head.weight, batch.targets)
+                losses = token_losses(model, batch.hidden_states(model), batch.targets)
             both = batch.sum_by_answer(-losses[: batch.supervised]).tolist()
             scored |= {key: values for (key, *_), values in zip(batch.pairs, both, strict=True)}
         model.train(training)

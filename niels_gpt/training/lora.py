@@ -1,5 +1,6 @@
 """Training few of the weights: LoRA adapters, frozen embeddings, and storing what is frozen in BF16."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from niels_gpt.other_families.model import TransformersModel
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.own_layers import own_layers
 
 HUGE_VOCABULARY = 2**18
+ADDED_WEIGHTS = re.compile(r"\.lora_|\.0\.rows$|\.trainable_tokens_delta\.")  # by their names, ours and PEFT's
 
 
 class LoRALinear(nn.Module):
@@ -26,26 +29,29 @@ class LoRALinear(nn.Module):
         return F.linear(x.type_as(self.weight), self.weight) + F.linear(F.linear(x, self.lora_a), self.lora_b)
 
 
+@torch.random.fork_rng([])
 def add_adapters(model: GPT, rank: int, trained_ids: list[int], seed: int = 0) -> None:
     """Freeze the model, except for the new adapters, the embedding rows of `trained_ids` and a user's own layers."""
+    torch.manual_seed(seed)
+    if isinstance(model, TransformersModel):
+        model.add_adapters(rank, trained_ids)
+        return
     own = {weight for layer in own_layers(model) for weight in layer.parameters()}
     for weight in set(model.parameters()) - own:
         weight.requires_grad_(False)
-    with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
-        for parent in list(model.blocks.modules()):
-            for name, child in parent.named_children():
-                if isinstance(child, nn.Linear) and child.weight not in own:
-                    setattr(parent, name, LoRALinear(child.weight, rank))
+    for parent in list(model.blocks.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, nn.Linear) and child.weight not in own:
+                setattr(parent, name, LoRALinear(child.weight, rank))
     freeze_embeddings(model, trained_ids)
 
 
 def describe_parameters(module: nn.Module) -> str:
     """The model's size in words. An export merges the adapters, so they do not count towards it."""
     weights = dict(module.named_parameters())
-    added = sum(weight.numel() for name, weight in weights.items() if name.endswith(("lora_a", "lora_b", ".0.rows")))
+    added = sum(weight.numel() for name, weight in weights.items() if ADDED_WEIGHTS.search(name))
     size = f"{sum(map(torch.numel, weights.values())) - added:,} parameters"
-    return f"{size}, and {added:,} that LoRA trains" if any(name.endswith("lora_a") for name in weights) else size
+    return f"{size}, and {added:,} that LoRA trains" if any(".lora_" in name for name in weights) else size
 
 
 class TrainedRows(nn.Module):
@@ -84,6 +90,8 @@ def embeddings_dominate(model: GPT) -> bool:
 
 def freeze_embeddings(model: GPT, trained_ids: list[int]) -> None:
     """Freeze the embedding and the head, except for the rows of `trained_ids`."""
+    if trained_ids and isinstance(model, TransformersModel):  # only its LoRA can train single rows
+        return
     for layer in filter(None, (model.tok_emb, model.lm_head)):
         layer.requires_grad_(False)
         if trained_ids:

@@ -20,23 +20,26 @@ VOCABULARY_SLICE = 16_384
 def next_token_loss(model: GPT, batch: MicroBatch, compiled: bool = False) -> Tensor:
     """The micro-batch's summed cross-entropy or, if it brings negatives, a sampled softmax's estimate of it."""
     hidden = batch.hidden_states(model)
+    if not model.has_plain_logits:
+        return -token_log_probs(model, hidden, batch.targets).sum()
     if batch.negatives:
         return summed_loss(hidden, *batch.negatives.restrict(model.lm_head.weight, batch.targets))
     head, trained_rows = split_weight(model.lm_head)
     return summed_loss(hidden, head, batch.targets, compiled=compiled, trained_rows=trained_rows)
 
 
-def logits(hidden: Tensor, head: Tensor) -> Tensor:
-    """The logits (N, V) in FP32."""
+def logits(model: GPT, hidden: Tensor, head: Tensor) -> Tensor:
+    """The logits (N, V) in FP32. The caller reads the `head`, since one with trained rows is made anew each time."""
     parts = [F.linear(hidden.type_as(head), part) for part in head.split(_slice_size(head))]
-    return (torch.cat(parts, dim=-1) if parts[1:] else parts[0]).float()
+    return model.finish_logits(torch.cat(parts, dim=-1) if parts[1:] else parts[0]).float()
 
 
-def token_log_probs(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+def token_log_probs(model: GPT, hidden: Tensor, targets: Tensor) -> Tensor:
     """The targets' log-probabilities (N). Large logits are computed a part at a time, and again for the gradients."""
+    head = model.lm_head.weight
 
     def log_probs(rows: slice) -> Tensor:
-        return -F.cross_entropy(logits(hidden[rows], head), targets[rows], reduction="none")
+        return -F.cross_entropy(logits(model, hidden[rows], head), targets[rows], reduction="none")
 
     chunks = row_chunks(hidden, head) or [slice(0)]
     if len(chunks) > 1 and hidden.requires_grad:

@@ -13,6 +13,7 @@ from niels_gpt.common.memory import tune_allocator
 from niels_gpt.config.files import RECORD_KEY
 from niels_gpt.config.settings import ModelSettings, Settings, model_config
 from niels_gpt.formats.load import open_model
+from niels_gpt.other_families.model import TransformersModel
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.lineage import check_can_start, starting_checkpoint
@@ -60,9 +61,13 @@ def build_model(settings: Settings, start: SavedModel | None) -> tuple[Settings,
         model = new_model(model_config(settings), settings.seed)
     else:
         model, config = start.model, replace(start.model.config, dropout=settings.model.dropout)
-        if config != model.config:
+        if isinstance(model, TransformersModel):
+            model = TransformersModel(config, model.network)
+        elif config != model.config:
             model = GPT.from_weights(config, model.state_dict(), "The model", code=start.code)
         settings = with_shape(settings, replace(config, model_code=None))
+    if settings.code and model.config.transformers:
+        raise UserError("--model-code changes only the families that niels-gpt computes itself. Leave it out.")
     if settings.code and not model.config.model_code:
         model.modify(settings.code, settings.seed)
         check_changed_model(model)

@@ -18,7 +18,7 @@ from niels_gpt.training.lora import add_adapters
 from niels_gpt.training.model_setup import build_model, eager_mode, prepare_for_device, starting_model
 from niels_gpt.training.module_state import StatefulModule
 from niels_gpt.training.optim import Recipe, build_optimizer, clip_gradients, default_recipe
-from niels_gpt.training.own_layers import has_stock_attention, own_layers, take_extra_losses
+from niels_gpt.training.own_layers import own_layers, take_extra_losses
 from niels_gpt.training.trainer_options import adapt_trainer, check_accumulation
 from niels_gpt.training.validation import ValidationMeter
 from niels_gpt.training.varlen import supports_varlen
@@ -83,9 +83,8 @@ class StageModule(StatefulModule):
         self.tokenizer = datamodule.tokenizer
         self.precision = PrecisionConfig.of_trainer(trainer)
         prepare_for_device(self.model, self.precision, self.compiled)
-        # Compiled blocks would be compiled again for every new length, and a user's attention expects a plain mask.
-        takes_varlen = supports_varlen(self.model, self.precision) and has_stock_attention(self.model)
-        datamodule.pads = self.compiled or not takes_varlen
+        # Compiled blocks would be compiled again for every new length.
+        datamodule.pads = self.compiled or not supports_varlen(self.model, self.precision)
         self._own_layers = own_layers(self.model)
         self._step_loss: Any = 0.0
         if stage == "fit":
@@ -101,7 +100,8 @@ class StageModule(StatefulModule):
 
     def logits(self, batch: MicroBatch) -> Tensor:
         """The logits (N, V) in FP32, at the N supervised positions."""
-        return losses.logits(batch.hidden_states(self.model)[: batch.supervised], self.model.lm_head.weight)
+        hidden = batch.hidden_states(self.model)[: batch.supervised]
+        return losses.logits(self.model, hidden, self.model.lm_head.weight)
 
     def targets(self, batch: MicroBatch) -> Tensor:
         """The token ids (N) that the supervised positions should predict."""
@@ -110,14 +110,14 @@ class StageModule(StatefulModule):
     def token_log_probs(self, batch: MicroBatch) -> Tensor:
         """The log-probabilities (N) of the targets. This takes far less memory than `logits`."""
         hidden = batch.hidden_states(self.model)[: batch.supervised]
-        return losses.token_log_probs(hidden, self.model.lm_head.weight, self.targets(batch))
+        return losses.token_log_probs(self.model, hidden, self.targets(batch))
 
     def training_step(self, batch: MicroBatch, batch_idx: int) -> Tensor:
         self.step_metrics, self._step_totals = {}, batch.step
         check_accumulation(self.trainer, batch.step.micro_batches)
         if not len(batch.inputs):  # the step's data fitted into fewer micro-batches
             return torch.zeros((), device=self.device, requires_grad=True)
-        if self.model.config.dropout:
+        if self.model.config.dropout or self._own_layers:  # those may draw random numbers too
             torch.manual_seed(batch.seed)
         take_extra_losses(self._own_layers)  # any that an earlier pass has left
         # Dividing by the whole step's count makes the update the same however the step is split.
@@ -163,7 +163,7 @@ class StageModule(StatefulModule):
 
     def score_batch(self, batch: MicroBatch, hidden: Tensor) -> None:
         """Add a validation batch to the meter. A stage with `extra_metrics` adds those too."""
-        each = token_losses(hidden, self.model.lm_head.weight, batch.targets)
+        each = token_losses(self.model, hidden, batch.targets)
         self.meter.add_losses(batch.source, each, batch.targets)
 
     def on_validation_epoch_end(self) -> None:

@@ -95,8 +95,9 @@ class StatefulModule(LightningModule):
     def _probe(self, state_dict: dict[str, Any]) -> Probe:
         """The model's outputs with the weights that are being saved, which a callback may have averaged."""
         weights = {key.removeprefix("model."): x for key, x in state_dict.items() if key.startswith("model.")}
+        length = LONG if is_changed(self.model) and not self.model.config.transformers else SHORT
         with eager_mode(self.compiled):
-            return take_probe(self.model, min(self.seq_len, LONG if is_changed(self.model) else SHORT), weights)
+            return take_probe(self.model, min(self.seq_len, length), weights)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Load the weights and, if they are a checkpoint's, require the model that they were saved from."""

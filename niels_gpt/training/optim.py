@@ -117,14 +117,15 @@ def default_recipe(options: StageSettings, config: ModelConfig, start: Provenanc
 def parameter_groups(module: nn.Module, model: GPT, recipe: Recipe) -> list[Group]:
     """The groups of `module`, which holds `model`. A checkpoint knows each weight's moments by its place in these."""
     weights: dict[str, list[nn.Parameter]] = {kind: [] for kind in ("blocks", "lora_a", "embedding", "norms", "head")}
+    of_blocks = set(model.blocks.parameters())
     embeddings = {layer.weight for layer in model.blocks.modules() if isinstance(layer, nn.Embedding)}  # a user's
     for name, weight in model.named_parameters():
         if weight.dim() not in (2, 3):  # neither a matrix nor a stack of them
             weights["norms"].append(weight)
         elif weight in embeddings:
             weights["embedding"].append(weight)
-        elif name.startswith("blocks."):
-            weights["lora_a" if name.endswith("lora_a") and recipe.lora_lr_ratio != 1 else "blocks"].append(weight)
+        elif weight in of_blocks:
+            weights["lora_a" if ".lora_a" in name.lower() and recipe.lora_lr_ratio != 1 else "blocks"].append(weight)
         else:
             weights["embedding" if name.startswith("tok_emb.") else "head"].append(weight)
     of_model = set(model.parameters())

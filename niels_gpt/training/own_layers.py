@@ -20,7 +20,7 @@ MATRIX_PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, 
 
 
 def own_layers(model: nn.Module) -> list[nn.Module]:
-    """The layers of a kind that no stock model has, whether `--model-code` or a subclass has put them there."""
+    """The layers of a kind that no stock model has, from `--model-code`, a subclass or Transformers."""
     return [layer for layer in model.modules() if not _is_stock(layer)]
 
 
@@ -37,6 +37,7 @@ def is_changed(model: GPT) -> bool:
 
 
 def has_stock_attention(model: GPT) -> bool:
+    """Any other attention expects a plain mask."""
     return all(_is_stock(block) and _is_stock(block.attn) for block in model.blocks)  # type: ignore[arg-type]
 
 
@@ -96,7 +97,7 @@ def _without_zero_weights(model: GPT) -> Iterator[None]:
 def counted_block_flops(model: GPT) -> int:
     """The FLOPs of a token's matrix products in the blocks' forward pass, as counted while they run."""
     ids = fixed_ids(model.config, SHORT).to(model.device)
-    with evaluating(model), FlopCounterMode(display=False) as counter:
+    with evaluating(model), torch.enable_grad(), FlopCounterMode(display=False) as counter:  # it hooks gradients
         model.hidden_states(ids)
     counts = counter.get_flop_counts().get("Global", {})
     return sum(counts.get(product, 0) for product in MATRIX_PRODUCTS) // SHORT

@@ -79,7 +79,7 @@ class SFTModule(ChatModule):
     def _exact_matches(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
         """Whether greedy decoding would give each answer. It would if all its tokens are the likeliest."""
         targets = self.targets(batch)
-        chunks = log_probability_chunks(hidden[: len(targets)], self.model.lm_head.weight, targets)
+        chunks = log_probability_chunks(self.model, hidden[: len(targets)], targets)
         wrong = torch.cat([log_probs.argmax(-1) for _, log_probs, _ in chunks]) != targets
         # An answer ends at its stop token, and is right if the count of wrong tokens has not grown since the last.
         wrong_so_far = wrong.cumsum(0)[targets == self.stop_id]
@@ -95,6 +95,6 @@ class SFTModule(ChatModule):
         for batch in collate_chats(examples, 1, self.seq_len, len(examples), self.datamodule.pads):
             batch = batch.to(self.device)
             with self.eager(), self.precision.autocast():
-                losses = token_losses(batch.hidden_states(self.model), self.model.lm_head.weight, batch.targets)
+                losses = token_losses(self.model, batch.hidden_states(self.model), batch.targets)
             total, count = total + float(losses.sum()), count + batch.supervised
         return total / count

@@ -113,7 +113,8 @@ def test_a_tied_embedding_may_be_stored_twice_unless_the_copies_differ(folder):
         ({"intermediate_size": 64}, r"mlp.down_proj.weight is \[32, 48\] but should be \[32, 64\]"),
     ],
 )
-def test_what_we_do_not_compute_is_refused_by_name(folder, changes, named):
+def test_without_transformers_what_we_do_not_compute_is_refused_by_name(folder, changes, named, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
     edit_json(folder / "config.json", **changes)
     with pytest.raises(UserError, match=named):
         open_model(str(folder))

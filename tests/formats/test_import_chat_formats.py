@@ -317,11 +317,9 @@ def test_a_base_model_gets_the_tokens_and_rows_that_it_lacks(tmp_path, padding, 
 @pytest.mark.parametrize(
     ("template", "reason"),
     [
-        (CHATML.replace("m['role']", "m['role'] ~ loop.index"), "same text around every turn"),
-        (CHATML.replace("m['content']", "m['content'].replace('\t', ' ')"), "alters what the turns say"),
-        (CHATML.replace("in messages", "in messages[-8:]"), "same text around every turn"),
+        (CHATML.replace("in messages", "in messages[-8:]"), "drops, moves or alters a user turn"),
         (CHATML.replace("in messages", "in messages if m.role != 'system'"), "alters a system turn"),
-        (CHATML.replace("'<|im_end|>", "' <|im_end|>"), "does not end an answer with a control token"),
+        (CHATML.replace("'<|im_end|>", "' END<|im_end|>"), "does not end an answer with a control token"),
         ("{{ raise_exception('No system role') }}", "No system role"),
         ("{% for %}", "TemplateSyntaxError"),
         ("{{ messages.__class__.__mro__ }}", "SecurityError"),

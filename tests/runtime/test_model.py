@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -86,7 +87,8 @@ def test_the_chunked_loss_equals_torchs(device):
     hidden, head = (torch.randn(size, 8, device=device, requires_grad=True) for size in (5000, 50))
     targets = torch.randint(50, (5000,), device=device).masked_fill(torch.rand(5000, device=device) < 0.3, -100)
     expected = F.cross_entropy(hidden @ head.T, targets, reduction="none")
-    torch.testing.assert_close(token_losses(hidden, head, targets), expected)
+    model = SimpleNamespace(lm_head=SimpleNamespace(weight=head), finish_logits=lambda logits: logits)
+    torch.testing.assert_close(token_losses(model, hidden, targets), expected)
     gradients = [
         torch.autograd.grad(loss / 5000, (hidden, head))
         for loss in (summed_loss(hidden, head, targets), expected.sum())

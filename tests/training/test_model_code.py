@@ -163,6 +163,14 @@ def test_each_kind_of_layer_can_be_replaced(fit, code_file, tmp_path, source):
     torch.testing.assert_close(decoded_logits(model, IDS), trained, atol=1e-4, rtol=1e-4)
 
 
+def test_saving_leaves_the_training_of_a_shared_layer_alone(flags, code_file, tmp_path):
+    for every in (2, 100):
+        api.fit(
+            **flags(changes={"pretrain.checkpoint_every": every}, run=f"{every}"), model_code=code_file(SHARED_BLOCK)
+        )
+    torch.testing.assert_close(weights(tmp_path / "2/pretrain/last.ckpt"), weights(tmp_path / "100/pretrain/last.ckpt"))
+
+
 def test_int8_keeps_the_biases_of_a_users_layers(train, code_file):
     model = train(module=changed_by(code_file(OWN_NAMES))).lightning_module.model
     exact = logits_of(model)

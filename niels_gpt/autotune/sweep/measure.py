@@ -125,7 +125,7 @@ def measure_candidate(workload: Workload, candidate: Candidate, memory_cap: int,
 
     @precision.autocast()
     def score() -> None:
-        token_losses(model.hidden_states(ids).flatten(0, 1), model.lm_head.weight, ids.flatten())
+        token_losses(model, model.hidden_states(ids).flatten(0, 1), ids.flatten())
 
     with torch.no_grad(), eager_mode(candidate.compile):
         scoring = _timed(device, score)

@@ -10,7 +10,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from niels_gpt.formats.hf.template_sandbox import TODAY, TemplateError, render
+from niels_gpt.data.template_format import TemplateFormat
+from niels_gpt.data.template_sandbox import TODAY, TemplateError, render
 from niels_gpt.formats.string_templates import jinja_string
 from niels_gpt.runtime.chat_format import END_THINK, ROLES, THINK, ChatFormat, Encode, Message, OwnTemplate, Part
 from niels_gpt.runtime.tokenizer import encode_text
@@ -56,6 +57,10 @@ _CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _SERVER_VARIABLES = {"date_string": "fixed_date", "enable_thinking": "fixed_thinking"}
 
 
+class IrregularTemplateError(TemplateError):
+    """The template works, but no `ChatFormat` stands for it."""
+
+
 def read_template(template: str, tokenizer: Tokenizer, variables: dict[str, Any]) -> ChatFormat:
     """Return the format that gives the template's prompt ids, or raise a TemplateError.
 
@@ -68,11 +73,8 @@ def read_template(template: str, tokenizer: Tokenizer, variables: dict[str, Any]
         for messages, prompt in [*samples, *((chat, True) for chat in probes)]
     ]
     texts = render(template, contexts)
-    added = tokenizer.get_added_tokens_decoder()
-    added = {id_: token for id_, token in added.items() if token.content not in (THINK, END_THINK)}  # answers hold them
-    # Some models, such as DeepSeek's, do not flag their role markers as special.
-    controls = {token.content: id_ for id_, token in added.items() if token.special or _MARKUP.fullmatch(token.content)}
-    ordinary = {id_: token.content for id_, token in added.items() if not token.special}
+    controls = _controls(tokenizer)
+    ordinary = {id_: token.content for id_, token in tokenizer.get_added_tokens_decoder().items() if not token.special}
 
     def gaps(sample: int) -> list[Atoms]:
         return [_atoms(gap, controls) for gap in _gaps(texts[sample], samples[sample][0])]
@@ -88,7 +90,54 @@ def read_template(template: str, tokenizer: Tokenizer, variables: dict[str, Any]
         candidate = replace(guess, **dict(zip(options, values, strict=True)))
         if all(candidate.encode_prompt(chat, encode) == ids for chat, ids in expected):
             return replace(candidate, tools=read_tools(template, candidate, encode, variables))
-    raise TemplateError("does not put the same text around every turn of a role, or alters what the turns say")
+    raise IrregularTemplateError("does not put the same text around every turn of a role, or alters what the turns say")
+
+
+def _controls(tokenizer: Tokenizer) -> dict[str, int]:
+    """Return the tokens that may mark a turn. Some models, such as DeepSeek's, do not flag those as special."""
+    added = tokenizer.get_added_tokens_decoder()
+    marks = {token.content: id_ for id_, token in added.items() if token.special or _MARKUP.fullmatch(token.content)}
+    return {spelling: id_ for spelling, id_ in marks.items() if spelling not in (THINK, END_THINK)}  # answers hold them
+
+
+def rendering_format(template: str, tokenizer: Tokenizer, variables: dict[str, Any], end_ids: list[int]) -> ChatFormat:
+    """Return a format that renders the template for each chat, once that has passed the probes within the limits."""
+    marked, probes, jinja = _chat(None, _MARKS[1:]), _probe_chats(), _self_contained(template, variables)
+    long = _chat(None, [f"Q{number}q" for number in range(15)])
+    samples = [(marked, True), (marked, False), (long, True), *((chat, True) for chat in probes)]
+    contexts = [
+        {"messages": chat, "add_generation_prompt": ask, "tools": None, "documents": None} for chat, ask in samples
+    ]
+    asking, plain, whole, *texts = render(jinja, contexts)
+    _gaps(whole, long)
+    controls = _controls(tokenizer)
+    spellings = {
+        spelling: id_ for spelling, id_ in controls.items() if any(spelling in text for text in (asking, *texts))
+    }
+    after_answer = _joined(_atoms(_gaps(asking, marked)[2], spellings))
+    answer_end = after_answer.pop(0) if after_answer and isinstance(after_answer[0], str) else ""
+    if str(answer_end).strip() or not after_answer or not isinstance(stop_id := after_answer[0], int):
+        raise TemplateError("does not end an answer with a control token")
+    guess = TemplateFormat(
+        start=[],
+        before={role: [] for role in ROLES},
+        after={"system": [], "user": [], "assistant": [stop_id]},
+        stop_id=stop_id,
+        document_start=stop_id,
+        document_end=stop_id,
+        control_ids=sorted(spellings.values()),
+        generation_prompt=_joined(_atoms(asking.removeprefix(plain), spellings)),
+        cuts_thoughts="" if END_THINK in template else None,
+        own_template=OwnTemplate(jinja=jinja, default_system=None, end_ids=sorted({stop_id, *end_ids})),
+        spellings=spellings,
+        answer_end=str(answer_end),
+    )
+    encode = partial(encode_text, tokenizer)
+    for candidate in (replace(guess, lead_in=lead_in) for lead_in in _OPTIONS["lead_in"]):
+        pairs = zip(probes, texts, strict=True)
+        if all(candidate.encode_prompt(chat, encode) == encode(text) for chat, text in pairs if text):
+            return candidate
+    raise TemplateError("gives other ids than its text does between the control tokens")
 
 
 def _chat(system: str | None, turns: Sequence[str]) -> list[Message]:
@@ -130,7 +179,7 @@ def _guess(
     """
     (opening, user_to_answer, answer_to_user, user_to_prompt), (to_system, system_to_user) = gaps, around_system
     if not answer_to_user or not isinstance(stop_id := answer_to_user[0], int):
-        raise TemplateError("does not end an answer with a control token")
+        raise IrregularTemplateError("does not end an answer with a control token")
     after_user = _common_start(user_to_answer, after_question, user_to_prompt)
     answer_end = max(1, len(_common_start(answer_to_user, after_answer)))
     within = bool(opening) and to_system[: len(opening)] == opening
@@ -144,7 +193,7 @@ def _guess(
     middle = start[len(to_system) : len(start) - len(after_system)]
     if not within and (to_system or after_system) and start == [*to_system, *middle, *after_system]:
         if any(isinstance(atom, int) and atom not in ordinary for atom in middle):
-            raise TemplateError("has control tokens within its default system turn")
+            raise IrregularTemplateError("has control tokens within its default system turn")
         default_system = "".join(atom if isinstance(atom, str) else ordinary[atom] for atom in middle)
         start = [atom for atom in to_system[:1] if isinstance(atom, int) and atom not in user_to_answer]
 
@@ -212,19 +261,22 @@ def read_tools(template: str, chat: ChatFormat, encode: Encode, variables: dict[
 
 
 def own_template(template: str, variables: dict[str, Any], chat: ChatFormat, end_ids: list[int]) -> OwnTemplate | None:
-    """Return `template` for later exports, if it takes tools and `chat`, which was read from it, does not.
-
-    `variables` and the date are written into it, so that plain chats get the prompts of `chat` wherever it runs.
-    """
+    """Return `template` for later exports, if it takes tools and `chat`, which was read from it, does not."""
     if chat.tools or not re.search(r"\btools\b", template):
         return None
+    jinja = _self_contained(template, variables)
+    return OwnTemplate(jinja=jinja, default_system=chat.default_system, end_ids=sorted({chat.stop_id, *end_ids}))
+
+
+def _self_contained(template: str, variables: dict[str, Any]) -> str:
+    """Write `variables` and the date into the template, so that it gives the same prompts wherever it runs."""
     jinja = _CLOCK.sub(lambda call: jinja_string(TODAY.strftime(call[2])), template)
     jinja = jinja.replace("strftime_now is defined", "true")
-    for name, value in variables.items():
+    for name, value in (variables | {"bos_token": variables.get("bos_token", "")}).items():  # an export always has one
         literal = jinja_string(value) if isinstance(value, str) else str(value).lower()
         assignment = f"{{% set {name} = {literal} %}}\n"
         if name.isidentifier() and name in jinja and assignment not in jinja:
             jinja = assignment + jinja
     for name, other in _SERVER_VARIABLES.items():
         jinja = re.sub(rf"\b{name}\b", other, jinja)
-    return OwnTemplate(jinja=jinja, default_system=chat.default_system, end_ids=sorted({chat.stop_id, *end_ids}))
+    return jinja

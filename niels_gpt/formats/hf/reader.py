@@ -1,4 +1,4 @@
-"""Opens a Transformers folder and merges a PEFT adapter into it. No code of theirs is run."""
+"""Opens a Transformers folder and merges a PEFT adapter into it. No code of the folder's is run."""
 
 import math
 import re
@@ -11,7 +11,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from niels_gpt.formats.architectures import architecture_of, read_config
+from niels_gpt.formats.architectures import OtherFamilyError, architecture_of, read_config
+from niels_gpt.formats.hf.other_families import OtherFamily
 from niels_gpt.formats.hf.tokenizer import TokenizerConfig, import_tokenizer
 from niels_gpt.formats.model_folder import ModelFolder
 from niels_gpt.formats.weights import (
@@ -23,12 +24,10 @@ from niels_gpt.formats.weights import (
     transformers_shapes,
 )
 from niels_gpt.runs.checkpoint import SavedModel
-from niels_gpt.runtime.bundle import WEIGHTS_FILE
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError, read_json_object
 from niels_gpt.runtime.model import GPT
 
-INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 # Weights with at least this RMS over sqrt(width) bear the default learning rate. SmolLM2 has 0.008.
 FULL_LR_SIZE = 0.0025
 
@@ -102,35 +101,52 @@ class Adapter:
         )
 
 
+class OurFamily:
+    """What a `config.json` says about a model that `GPT` computes, before its weights are fetched."""
+
+    def __init__(self, values: dict[str, Any], folder: ModelFolder) -> None:
+        self.folder, self.config = folder, read_config(values, folder.path / "config.json")
+        self.shapes = transformers_shapes(self.config)
+        self.rows, self.parameters = self.config.vocab_size, sum(map(math.prod, self.shapes.values()))
+        self.tokenizer_class = architecture_of(self.config).tokenizer_class
+
+    def load(self, tokens: int, adapter: Adapter | None) -> GPT:
+        """Read the weights, give the embedding a row for each of the `tokens`, and merge an adapter in."""
+        weights = stored_tensors(self.folder, self.config)
+        _check_shapes(weights, self.shapes, self.folder.path)
+        if adapter:
+            _add_rows(weights, tokens)  # it may have trained those
+            adapter.merge_into(weights, self.config.tie_embeddings)
+        _add_rows(weights, tokens)
+        config = replace(self.config, vocab_size=len(weights[EMBEDDING]), tie_embeddings=HEAD not in weights)
+        return GPT.from_weights(config, from_transformers(weights, config), self.folder.path, own=True)
+
+
 def import_transformers(
     folder: ModelFolder, values: dict[str, Any], adapter: Adapter | None, thinking: bool | None
 ) -> SavedModel:
     """Open the model whose `config.json` holds `values`. All else is checked before the weights are fetched."""
-    config = read_config(values, folder.path / "config.json")
-    wanted = transformers_shapes(config)
-    _check_memory(wanted, folder)
+    family: OurFamily | OtherFamily
+    try:
+        family = OurFamily(values, folder)
+    except OtherFamilyError as reason:
+        family = OtherFamily(values, folder, reason)
+    _check_memory(family.parameters, folder)
 
     def folder_with(name: str) -> Path:
         """Return the folder to read a file from. An adapter's own file wins over its base's."""
         return adapter.folder if adapter and (adapter.folder / name).exists() else folder.path
 
-    end_ids = _end_ids(folder_with("generation_config.json"), values)
-    rows, kind = None if adapter else config.vocab_size, architecture_of(config).tokenizer_class
-    tokenizer, untrained_ids = import_tokenizer(folder_with("tokenizer_config.json"), end_ids, rows, kind, thinking)
-    if not adapter and not set(range(config.vocab_size, tokenizer.vocab_size)) <= set(untrained_ids):
+    end_ids, rows = _end_ids(folder_with("generation_config.json"), values.get("text_config", {}) | values), family.rows
+    tokenizer, untrained_ids = import_tokenizer(
+        folder_with("tokenizer_config.json"), end_ids, None if adapter else rows, family.tokenizer_class, thinking
+    )
+    if not adapter and not set(range(rows, tokenizer.vocab_size)) <= set(untrained_ids):
         raise UserError(
-            f"{folder.path}: the tokenizer has {tokenizer.vocab_size} tokens and the model only {config.vocab_size}. "
+            f"{folder.path}: the tokenizer has {tokenizer.vocab_size} tokens and the model only {rows}. "
             "Use the tokenizer that the model was trained with."
         )
-
-    weights = stored_tensors(folder, config)
-    _check_shapes(weights, wanted, folder.path)
-    if adapter:
-        _add_rows(weights, tokenizer.vocab_size)  # it may have trained those
-        adapter.merge_into(weights, config.tie_embeddings)
-    _add_rows(weights, tokenizer.vocab_size)
-    config = replace(config, vocab_size=len(weights[EMBEDDING]), tie_embeddings=HEAD not in weights)
-    model = GPT.from_weights(config, from_transformers(weights, config), folder.path, own=True)
+    model = family.load(tokenizer.vocab_size, adapter)
     base = folder.credit()
     if padding := TokenizerConfig.read(folder_with("tokenizer_config.json")).pad_token:
         base["pad_token"] = padding
@@ -147,13 +163,11 @@ def _lr_factor(model: GPT) -> float:
 
 
 def stored_tensors(folder: ModelFolder, config: ModelConfig) -> StoredWeights:
-    files = _weight_files(folder.path)
-    folder.fetch(files)
-    return map_weights(folder.path, files, (EMBEDDING, HEAD) if config.tie_embeddings else None)
+    return map_weights(folder.path, folder.fetch_weights(), (EMBEDDING, HEAD) if config.tie_embeddings else None)
 
 
-def _check_memory(wanted: dict[str, list[int]], folder: ModelFolder) -> None:
-    needed, memory = 4 * sum(map(math.prod, wanted.values())), psutil.virtual_memory().total
+def _check_memory(parameters: int, folder: ModelFolder) -> None:
+    needed, memory = 4 * parameters, psutil.virtual_memory().total
     if needed > memory:
         raise UserError(
             f"{folder.hub_id or folder.path} takes {needed / 2**30:,.1f} GiB in FP32, and this machine has "
@@ -167,16 +181,6 @@ def _end_ids(folder: Path, config: dict[str, Any]) -> list[int]:
         file.get("eos_token_id") for file in (read_json_object(generation) if generation.exists() else {}, config)
     ]
     return [token for ids in stated for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)]
-
-
-def _weight_files(folder: Path) -> list[str]:
-    if (folder / WEIGHTS_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [WEIGHTS_FILE]
-    shards = sorted(set(map(str, read_json_object(folder / INDEX_FILE)["weight_map"].values())))
-    for shard in shards:
-        if not re.fullmatch(r"[\w.-]+\.safetensors", shard):
-            raise UserError(f"{folder / INDEX_FILE} names {shard!r:.100}, which is no safetensors file in its folder")
-    return shards
 
 
 def _check_shapes(weights: StoredWeights, wanted: dict[str, list[int]], folder: Path) -> None:

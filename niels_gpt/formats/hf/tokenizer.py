@@ -12,9 +12,9 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from niels_gpt.common.console import log
+from niels_gpt.data.template_sandbox import TODAY, TemplateError
 from niels_gpt.data.tokenizer import SPACE_MARK, TextTokenizer
-from niels_gpt.formats.hf.chat_template import own_template, read_template
-from niels_gpt.formats.hf.template_sandbox import TODAY, TemplateError
+from niels_gpt.formats.hf.chat_template import IrregularTemplateError, own_template, read_template, rendering_format
 from niels_gpt.formats.string_templates import has_sentinels, without_sentinels
 from niels_gpt.runtime.chat_format import END_THINK, NATIVE_FORMAT, THINK, ChatFormat
 from niels_gpt.runtime.errors import UserError, read_bytes, read_json_object
@@ -226,7 +226,11 @@ def _chat_format(
         opens_with_bos = tokenizer.encode("a").tokens[:1] == [config.bos_token]
         template, variables = CHATML, {"start": variables["bos_token"] if opens_with_bos else ""}
     try:
-        chat = read_template(template, tokenizer, variables)
+        try:
+            chat = read_template(template, tokenizer, variables)
+            chat = replace(chat, own_template=own_template(template, variables, chat, end_ids))
+        except IrregularTemplateError:
+            chat = rendering_format(template, tokenizer, variables, end_ids)
     except TemplateError as error:
         raise UserError(
             f"{folder}: niels-gpt cannot reproduce the chat template, which {error}. "
@@ -234,7 +238,7 @@ def _chat_format(
         ) from None
     if "strftime_now" in template:
         log(f"The chat template would write today's date. It always gets {TODAY:%d %B %Y} instead.")
-    return replace(chat, own_template=own_template(template, variables, chat, end_ids))
+    return chat
 
 
 def _ids(tokenizer: Tokenizer, spellings: Iterable[str | None]) -> list[int]:

@@ -13,13 +13,15 @@ from niels_gpt.common.console import log
 from niels_gpt.common.storage import json_bytes
 from niels_gpt.formats.architectures import write_config
 from niels_gpt.formats.folder import check_replaceable, replacing, write_sums
+from niels_gpt.formats.hf.other_families import save_network, share_weights
 from niels_gpt.formats.hf.reader import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, TOKEN_ROWS, stored_tensors
 from niels_gpt.formats.hf.tokenizer import TEMPLATE_FILE
 from niels_gpt.formats.model_card import has_learned_to_answer, model_card
 from niels_gpt.formats.model_folder import HUB_ID, find_folder
 from niels_gpt.formats.string_templates import jinja_template, template_tokenizer
 from niels_gpt.formats.weights import EMBEDDING, HEAD, tensor_map, to_transformers, write_weights
-from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, settings_of
+from niels_gpt.other_families.model import TransformersModel
+from niels_gpt.runs.checkpoint import SavedModel, model_weights, read_checkpoint, settings_of
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.provenance import PRIVATE_TAG, TASK_FILE, holds_private_data
 from niels_gpt.runs.scores import Scores
@@ -88,17 +90,29 @@ def export_transformers(
 
 def write_model(saved: SavedModel, folder: Path, dtype: str = "f32") -> None:
     model, kind = saved.model, TORCH_DTYPES[dtype]
+    if isinstance(model, TransformersModel):
+        _check_range([weight.to(kind) for weight in model.parameters()], dtype)
+        save_network(model, folder, kind)
+        return write_tokenizer(saved, folder)
     stated = {"torch_dtype": str(kind).removeprefix("torch."), "transformers_version": TRANSFORMERS_VERSION}
     (folder / "config.json").write_bytes(json_bytes(write_config(model.config) | _ids(saved) | stated))
     write_tokenizer(saved, folder)
     weights = {name: tensor.to(kind) for name, tensor in to_transformers(model.state_dict(), model.config).items()}
-    if any(bound.isinf() for tensor in weights.values() for bound in tensor.aminmax()):
-        raise UserError(f"Some of this model's weights are too large for {dtype}. Use --dtype bf16 or f32.")
+    _check_range(list(weights.values()), dtype)
     write_weights(folder, weights, {"format": "pt"})
+
+
+def _check_range(weights: list[Tensor], dtype: str) -> None:
+    if any(bound.isinf() for tensor in weights for bound in tensor.aminmax()):
+        raise UserError(f"Some of this model's weights are too large for {dtype}. Use --dtype bf16 or f32.")
 
 
 def round_weights(model: GPT, dtype: str) -> None:
     """Round the weights in place as a file of `dtype` does, which holds Granite's and Gemma's without multipliers."""
+    if isinstance(model, TransformersModel):
+        for weight in model.parameters():
+            weight.data = weight.data.to(TORCH_DTYPES[dtype]).float()
+        return
     weights = model.state_dict()
     for parts in tensor_map(model.config).values():
         for part in parts:
@@ -190,9 +204,35 @@ def export_adapter(saved: SavedModel, path: Path, out: Path, scores: Scores | No
     check_replaceable(out, "a PEFT export", {ADAPTER_CONFIG, ADAPTER_WEIGHTS})
     checkpoint = read_checkpoint(path) if path.is_file() else {"state_dict": {}}
     state = {name.removeprefix("model."): tensor for name, tensor in checkpoint["state_dict"].items()}
-    layers = [name.removesuffix(".lora_a") for name in state if name.endswith(".lora_a")]
-    if not layers:
+    if not any(".lora_" in name for name in state):
         raise UserError(f"{path} has no LoRA adapters. Train with sft.lora_rank, or use --format transformers.")
+    with replacing(out, run) as folder:
+        write = _write_pefts_adapter if saved.model.config.transformers else _write_our_adapter
+        base = write(saved, checkpoint, state, folder)
+        write_readme(saved, folder, _ADAPTER_USAGE, scores, library_name="peft")
+        write_sums(folder)
+    log(f"The adapter's base is {base or out / 'base'}.")
+
+
+def _write_pefts_adapter(saved: SavedModel, checkpoint: dict[str, Any], state: dict[str, Tensor], folder: Path) -> None:
+    """Write the adapters that PEFT made, with their base beside them."""
+    weights = model_weights(checkpoint, "The checkpoint")
+    model, adapted = TransformersModel.from_checkpoint(
+        saved.model.config, weights, saved.untrained_ids, "The checkpoint"
+    )
+    adapted.active_peft_config.base_model_name_or_path = "base"
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    share_weights(folder)
+    write_tokenizer(saved, folder)
+    adapted.unload()
+    write_model(replace(saved, model=model), folder / "base")
+
+
+def _write_our_adapter(
+    saved: SavedModel, checkpoint: dict[str, Any], state: dict[str, Tensor], folder: Path
+) -> str | None:
+    """Write our adapters as PEFT's. Return the name of their base, unless that is written beside them."""
+    layers = [name.removesuffix(".lora_a") for name in state if name.endswith(".lora_a")]
     config, merged, ids = saved.model.config, saved.model.state_dict(), saved.untrained_ids
 
     # Q, K and V share their A, and each gets its rows of B. Two layers that Transformers stacks need twice the rank.
@@ -222,16 +262,13 @@ def export_adapter(saved: SavedModel, path: Path, out: Path, scores: Scores | No
         **({"rank_pattern": larger, "alpha_pattern": larger} if larger else {}),
         **({"trainable_token_indices": {name.split(".")[-2]: ids for name in embeddings}} if embeddings else {}),
     }
-    with replacing(out, run) as folder:
-        (folder / ADAPTER_CONFIG).write_bytes(json_bytes(values))
-        write_tokenizer(saved, folder)
-        write_weights(folder, {PREFIX + name: tensors[name] for name in tensors}, {"format": "pt"}, ADAPTER_WEIGHTS)
-        if not base:
-            (folder / "base").mkdir()
-            write_model(replace(saved, model=GPT.from_weights(config, frozen, path, own=True)), folder / "base")
-        write_readme(saved, folder, _ADAPTER_USAGE, scores, library_name="peft")
-        write_sums(folder)
-    log(f"The adapter's base is {base or out / 'base'}.")
+    (folder / ADAPTER_CONFIG).write_bytes(json_bytes(values))
+    write_tokenizer(saved, folder)
+    write_weights(folder, {PREFIX + name: tensors[name] for name in tensors}, {"format": "pt"}, ADAPTER_WEIGHTS)
+    if not base:
+        (folder / "base").mkdir()
+        write_model(replace(saved, model=GPT.from_weights(config, frozen, "The base", own=True)), folder / "base")
+    return base
 
 
 def _named_base(saved: SavedModel, init: str | None, frozen: dict[str, Tensor]) -> str | None:

@@ -42,7 +42,9 @@ class SelfCheck(Callback):
 def needs_explicit_mask(precision: PrecisionConfig, config: ModelConfig, seq_len: int, chats: bool = True) -> bool:
     """Whether attention is sound only with an explicit mask. It raises if the precision or the device is unsound."""
     torch.manual_seed(0)
-    config = replace(config, n_layers=1, dropout=0.0, vocab_size=min(config.vocab_size, MAX_VOCABULARY))
+    config = replace(
+        config, n_layers=1, dropout=0.0, transformers=None, vocab_size=min(config.vocab_size, MAX_VOCABULARY)
+    )
     model = GPT(config)  # random throughout: zeros would hide faults
     ids = torch.randint(config.vocab_size, (1 + chats, min(max(seq_len, 4), MAX_TOKENS) + 1))
     model.explicit_mask = True

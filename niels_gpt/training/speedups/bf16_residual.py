@@ -20,7 +20,7 @@ class BF16Residual(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         dtype = residual_dtype(pl_module.precision)
         if dtype and is_changed(pl_module.model):
-            log("The model has changed layers, so its residual stream stays in FP32.")
+            log("The model has other layers than the stock ones, so its residual stream stays in FP32.")
         else:
             pl_module.model.residual_dtype = dtype
 

@@ -9,7 +9,8 @@ import subprocess
 import sys
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from functools import cache
+from typing import Any, NoReturn
 
 MAX_CPU_SECONDS, MAX_WALL_SECONDS = 2, 30
 MAX_MEMORY_BYTES = 2**29
@@ -33,8 +34,17 @@ def render(template: str, contexts: list[dict[str, Any]]) -> list[str]:
     raise TemplateError(f"takes more than {MAX_CPU_SECONDS} s to render")
 
 
-def _render_here(template: str, contexts: list[dict[str, Any]]) -> list[str]:
-    """Render as Transformers does, but with a fixed date: a template must give the same prompt every day."""
+class RejectedChatError(Exception):
+    """The template has called `raise_exception`."""
+
+
+def _reject(message: str) -> NoReturn:
+    raise RejectedChatError(message)
+
+
+@cache
+def compiled_template(template: str) -> Any:
+    """Compile as Transformers does, but with a fixed date: a template must give the same prompt every day."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     # `{% generation %}` marks the assistant's text and adds nothing to it, like an empty `{% with %}`.
@@ -43,11 +53,13 @@ def _render_here(template: str, contexts: list[dict[str, Any]]) -> list[str]:
     jinja.filters["tojson"] = lambda value, ensure_ascii=False, **how: json.dumps(
         value, ensure_ascii=ensure_ascii, **how
     )
-    compiled = jinja.from_string(template, {"raise_exception": sys.exit, "strftime_now": TODAY.strftime})
+    return jinja.from_string(template, {"raise_exception": _reject, "strftime_now": TODAY.strftime})
 
+
+def _render_here(template: str, contexts: list[dict[str, Any]]) -> list[str]:
     def text_of(context: dict[str, Any]) -> str:
-        with suppress(*[SystemExit] * (context["messages"][0]["role"] == "system")):
-            return compiled.render(context)
+        with suppress(*[RejectedChatError] * (context["messages"][0]["role"] == "system")):
+            return compiled_template(template).render(context)
         return ""
 
     texts = list(map(text_of, contexts))

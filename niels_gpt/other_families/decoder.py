@@ -1,0 +1,57 @@
+"""Decoding with Transformers' `generate`, which knows each family's cache. Each `Answer` still chooses its tokens."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from niels_gpt.other_families.network import library
+from niels_gpt.runtime.decoder import MAX_BATCH_SIZE, Answer, Decoder
+from niels_gpt.runtime.precision import choose_profile, use_profile
+
+
+class TransformersDecoder(Decoder):
+    """Only prompts of equal length share a batch, since padding would enter the state of a recurrent layer."""
+
+    def __init__(self, model: Any, profile: str | None) -> None:
+        self.config, self.device, self.network = model.config, model.device, model.network
+        self.profile = choose_profile(profile, self.device)
+
+    def run(self, answers: Sequence[Answer]) -> Iterator[None]:
+        """Fill in `answers`, pausing after each batch."""
+        by_length = defaultdict(list)
+        for answer in answers:
+            by_length[len(answer.request.prompt)].append(answer)
+        for alike in by_length.values():
+            for start in range(0, len(alike), MAX_BATCH_SIZE):
+                with torch.no_grad(), use_profile(self.profile, self.device), np.errstate(all="ignore"):
+                    self._generate(alike[start : start + MAX_BATCH_SIZE])
+                yield
+
+    def _generate(self, answers: list[Answer]) -> None:
+        def choose(ids: Tensor, logits: Tensor) -> Tensor:
+            """Leave `generate` only the token that each answer has chosen."""
+            forced = torch.full_like(logits, -torch.inf)
+            for row, (answer, its_logits) in enumerate(zip(answers, logits.float().cpu().numpy(), strict=True)):
+                if not answer.done:
+                    answer.add(its_logits)
+                forced[row, answer.ids[-1]] = 0
+            return forced
+
+        def are_done(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.tensor([answer.done for answer in answers], device=ids.device)
+
+        transformers = library("transformers")
+        self.network.generation_config = transformers.GenerationConfig()  # without the model's own penalties and stops
+        prompts = torch.tensor([answer.request.prompt for answer in answers], device=self.device)
+        self.network.generate(
+            input_ids=prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=max(answer.request.cap for answer in answers),
+            logits_processor=transformers.LogitsProcessorList([choose]),
+            stopping_criteria=transformers.StoppingCriteriaList([are_done]),
+            use_cache=True,
+        )
