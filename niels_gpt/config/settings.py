@@ -1,4 +1,7 @@
-"""Every setting, typed and strict, and the checks that explain a wrong one."""
+"""Every setting, typed and strict, and the checks that explain a wrong one.
+
+The docstring under a field is its entry in docs/settings.md, which `make docs` writes.
+"""
 
 import re
 import reprlib
@@ -59,27 +62,45 @@ class Section(BaseModel):
 
 
 class SourceSettings(Section):
-    path: Texts = []  # files or folders; for a hub source, a local copy
-    weight: Annotated[float, Field(ge=0)] | None = None  # sources without one share a weight of 1, by size
-    kind: Literal[TextKind, ChatKind] | None = None  # default: its name if that is a kind, else `hub` or `files`
-    id: Text | None = None  # a hub data set, with the next three
+    path: Texts = []
+    """Files or folders. For a hub data set, a local copy to read instead."""
+    weight: Annotated[float, Field(ge=0)] | None = None
+    """The source's share of the mix. Sources without a weight split a weight of 1 by their size."""
+    kind: Literal[TextKind, ChatKind] | None = None
+    """How the source is read. Default: its name if that is a kind, else `hub` if it has an `id`, else `files`."""
+    id: Text | None = None
+    """A data set on the Hugging Face hub."""
     config: Text | None = None
+    """That data set's config."""
     split: Text | None = None
+    """Its split. Default: `train`."""
     revision: Text | None = None
-    column: Text | None = None  # of the text or the messages, in tables
-    prompt_columns: Texts = []  # of a table of chats, with the next
-    answer_column: Annotated[Text | list[Text] | None, BeforeValidator(_lone_item)] = None  # several: a JSON object
-    system: Text | None = None  # a system turn for chats that have none
-    encoding: Text | None = None  # of the files; default: detected
-    languages: Texts = ["en"]  # OASST1 only; empty keeps all
-    max_tokens: Count | None = None  # where a streamed source stops; default: what the budget needs
-    credit: Text | None = None  # for the model card
+    """Its branch or commit."""
+    column: Text | None = None
+    """The column that holds the text or the messages."""
+    prompt_columns: Texts = []
+    """Set by `--prompt-column`."""
+    answer_column: Annotated[Text | list[Text] | None, BeforeValidator(_lone_item)] = None
+    """Set by `--answer-column`."""
+    system: Text | None = None
+    """Set by `--system`."""
+    encoding: Text | None = None
+    """Set by `--encoding`."""
+    languages: Texts = ["en"]
+    """The languages to keep from OASST1. `[]` keeps all."""
+    max_tokens: Count | None = None
+    """Stop reading after about this many tokens. Default for hub text: what the budget needs."""
+    credit: Text | None = None
+    """The source's line in the model card. Your own files count as private unless they have one."""
 
 
 class TokenizerSettings(Section):
     vocab_size: Annotated[int, Field(ge=265, le=2**20)] = 16_000
+    """The size of the vocabulary."""
     type: Literal["unigram", "bpe"] = "unigram"
+    """The SentencePiece algorithm."""
     sample_bytes: Annotated[int, Field(ge=1000, le=32_000_000)] = 16_000_000
+    """How much text the tokenizer is trained on."""
 
 
 # A small model, where `ModelConfig` has no default. None follows from the tokenizer or from the other keys.
@@ -108,7 +129,9 @@ ModelSettings: Any = create_model(
 
 class DataSettings(Section):
     shard_tokens: Count = 2**24
+    """The approximate size of a cache shard."""
     on_sentinel: Literal["error", "skip"] = "error"
+    """What to do with text that spells one of this tokenizer's control tokens."""
 
 
 def _without_removed(sources: Any) -> Any:
@@ -125,43 +148,75 @@ Sources = Annotated[dict[SourceName, SourceSettings], BeforeValidator(_without_r
 
 class StageSettings(Section):
     sources: Sources = {}
-    val_sources: Sources = {}  # if given, nothing is held out of `sources`
+    """The training data, by name."""
+    val_sources: Sources = {}
+    """The validation data, by name. If given, nothing is held out of `sources`."""
     val_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.02
+    """The share of each source that is held out. Small data sets give up more."""
     max_repeats: Positive = 4.0
+    """The most epochs over one source while other sources still have data."""
 
     # The stage ends with the first of its budgets.
     steps: Count | None = None
+    """The budget in optimizer steps. With no budget, pretraining takes 1,000 steps, SFT 3 epochs and DPO one."""
     time: Seconds | None = None
+    """The budget in time, such as `90s` or `8h`."""
     epochs: Positive | None = None
-    max_epochs: Positive | None = None  # as `epochs`, but a new budget leaves it in force
+    """The budget in epochs."""
+    max_epochs: Positive | None = None
+    """A limit on epochs that stays in force when the budget changes."""
 
-    seq_len: Annotated[int, Field(ge=2)] | None = None  # default: the model's context, at most 2,048
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    """The sequence length. Default: the model's context, up to 2,048."""
     batch_size: Size = 16
-    micro_batch_size: Size | None = None  # default: from the device and the model
+    """Sequences, chats or pairs per optimizer step."""
+    micro_batch_size: Size | None = None
+    """Sequences per forward pass. Default: chosen to fit the device."""
     activation_checkpointing: bool = False
+    """Recompute activations to save memory."""
 
     # What is None here follows from where the weights come from: see `default_recipe` in `training/optim.py`.
     optimizer: Literal["muon", "adamw"] | None = None
+    """The optimizer of the blocks' matrices. Default: AdamW for open models and LoRA, else Muon."""
     lr: Positive | None = None
+    """The blocks' peak learning rate. Set alone, it scales the next two as well."""
     embedding_lr: Positive | None = None
+    """The embedding's learning rate."""
     head_lr: Positive | None = None
-    momentum: Beta | None = None  # of the blocks: Muon's, or AdamW's first beta
-    table_betas: Annotated[list[Beta], Field(min_length=2, max_length=2)] = [0.9, 0.95]  # AdamW's, outside the blocks
+    """The learning rate of the output head and the norms."""
+    momentum: Beta | None = None
+    """Muon's momentum, or AdamW's first beta, in the blocks."""
+    table_betas: Annotated[list[Beta], Field(min_length=2, max_length=2)] = [0.9, 0.95]
+    """AdamW's betas for the embedding, the head and the norms."""
     warmup_steps: Annotated[int, Field(ge=0)] | None = None
+    """Default: 10, or 0 for Muon from random weights."""
     decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.7
+    """The final fraction of the budget, over which the learning rate falls linearly to zero."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    table_decay_steps: Annotated[float, Field(ge=1)] | None = None  # weight decay of the embedding and head
+    """The weight decay of the blocks' matrices."""
+    table_decay_steps: Annotated[float, Field(ge=1)] | None = None
+    """Gives the embedding and the head a weight decay of 1 / (learning rate × this)."""
     grad_clip: Positive = 1.0
+    """The largest gradient norm."""
     lora_rank: Annotated[int, Field(ge=1, le=1024)] | None = None
-    lora_lr_ratio: Positive = 1.0  # LoRA+: the B matrices learn at `lr`, and the A matrices so many times slower
+    """Train LoRA adapters of this rank, and freeze the weights."""
+    lora_lr_ratio: Positive = 1.0
+    """LoRA+: the B matrices learn at `lr`, and the A matrices at `lr` divided by this."""
 
-    eval_every: Count | None = None  # default: up to ten times over the budget
-    eval_tokens: Count | None = 65_536  # an even sample of the validation data; None is all of it
-    checkpoint_every: Count | None = None  # besides each evaluation and `checkpoint_time`
+    eval_every: Count | None = None
+    """Steps between validations. Default: a tenth of the budget."""
+    eval_tokens: Count | None = 65_536
+    """Tokens scored per validation. `null` scores all."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints. Each validation also writes one."""
     checkpoint_time: Seconds = 600.0
+    """The longest time between checkpoints, in seconds."""
     log_every: Count = 10
+    """Steps between logged metrics."""
     sample_prompts: Texts = []
+    """Prompts that are sampled at each validation. On your own chats, the default is two held-out prompts."""
     sample_tokens: Size = 48
+    """The length of each sample."""
 
 
 class PretrainSettings(StageSettings):
@@ -170,50 +225,76 @@ class PretrainSettings(StageSettings):
 
     # Speed-ups that pay in small models and short runs. None of them leaves a trace in the exported model.
     start_from_counts: bool = False
-    sampled_softmax: Size | None = None  # how many rows of the head a step trains, besides those of its own tokens
-    short_context: Size | None = None  # three steps in four split their sequences to this length
+    """Initialise the embedding and the head from bigram counts, and build in an induction head."""
+    sampled_softmax: Size | None = None
+    """Use a sampled softmax with this many negatives."""
+    short_context: Size | None = None
+    """Split sequences to this length in three steps out of four."""
 
 
 class ChatSettings(StageSettings):
     sample_prompts: Texts = ["Who are you?", "What is the capital of France?"]
-    freeze_embeddings: bool | None = None  # and the head. Default: where a huge vocabulary takes most of the weights
+    freeze_embeddings: bool | None = None
+    """Freeze the embedding and the head. Default: only if a huge vocabulary holds most of the weights."""
 
 
 class SFTSettings(ChatSettings):
     sources: Sources = {"primer": SourceSettings()}
     last_turn_only: bool = False
-    sampled_softmax: Size | None = None  # as in pretraining
-    replay: Annotated[float, Field(ge=0, le=1)] = 0.25  # general sequences for each chat, against forgetting
-    task: bool = False  # `auto` then aims at accuracy on this one job, at the cost of all others
-    label_layers: Size | None = None  # train a specialist for labels, of so many of the starting model's layers
+    """Train only on the last answer of each chat."""
+    sampled_softmax: Size | None = None
+    """Use a sampled softmax with this many negatives."""
+    replay: Annotated[float, Field(ge=0, le=1)] = 0.25
+    """General examples mixed in per chat, against forgetting."""
+    task: bool = False
+    """Make `auto` plan for accuracy on this one task, as the `task` preset does."""
+    label_layers: Size | None = None
+    """Train a specialist (a classifier) from this many of the starting model's layers."""
     best_by: Literal["loss", "exact_match"] = "loss"
-    added: list[SourceName] = []  # the sources that joined a finished stage, oldest first. Their answers win
-    continues: Annotated[str, StringConstraints(pattern=r"^sft\.old-\d+$")] | None = None  # an earlier stage's folder
+    """The validation metric that chooses `best.ckpt`."""
+    added: list[SourceName] = []
+    """Set by `fit`: the sources that were added to a finished stage, oldest first."""
+    continues: Annotated[str, StringConstraints(pattern=r"^sft\.old-\d+$")] | None = None
+    """Set by `fit`: the folder of the earlier stage that this one continues."""
 
 
 class DPOSettings(ChatSettings):
     batch_size: Size = 8
     eval_tokens: Count | None = 16_384
     beta: Positive = 0.1
-    sft_weight: Annotated[float, Field(ge=0)] = 1.0  # of the chosen answer's mean loss
+    """A larger value keeps the model closer to where it started."""
+    sft_weight: Annotated[float, Field(ge=0)] = 1.0
+    """The weight of the SFT loss on the chosen answer. 0 gives plain DPO."""
 
 
 class ExportSettings(Section):
     checkpoint: Literal["best", "last"] = "best"
+    """Which checkpoint of a fine-tuning stage is the run's model."""
 
 
 class Settings(Section):
-    auto: bool = False  # choose what the config and `--set` leave open from the machine, the text and the budget
+    auto: bool = False
+    """Choose the settings that you leave open from the machine, the data and the budget."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Seeds the weights, the splits and the order of the data."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    devices: Annotated[int, Field(ge=1, le=256)] = 1  # of this machine
+    """Where to train."""
+    devices: Annotated[int, Field(ge=1, le=256)] = 1
+    """How many of this machine's GPUs to use, or how many CPU processes."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    self_check: Literal["auto", "always", "never"] = "auto"  # auto: on CUDA and MPS
-    compile: Literal["auto", True, False] = "auto"  # auto: where it pays back within the budget
+    """The precision of training."""
+    self_check: Literal["auto", "always", "never"] = "auto"
+    """Test the device's kernels before training. `auto` does so on CUDA and MPS."""
+    compile: Literal["auto", True, False] = "auto"
+    """Use `torch.compile`. `auto` does so for long pretraining runs on CUDA."""
     loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
+    """`tensorboard`, `wandb` or a list of both."""
     init: Text | None = None
-    enable_thinking: bool | None = None  # for the chat template of `init`; default: the template's own
-    data_dir: Text | None = None  # default: `data` in the run directory
+    """Set by `--init`."""
+    enable_thinking: bool | None = None
+    """Passed to the chat template of `init`. Use `false` to teach a Qwen3 plain answers."""
+    data_dir: Text | None = None
+    """Set by `--data-dir`."""
     tokenizer: TokenizerSettings = TokenizerSettings()
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
