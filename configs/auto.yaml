@@ -1,4 +1,5 @@
-# The best model for the time and the text: its size and its training are chosen on your machine. Give --time and --text.
+# The best new model for your text, your machine and your --time.
+# Its size and its training are chosen on your machine.
 auto: true
 pretrain:
   sources:

@@ -1,4 +1,5 @@
-# Teach an open chat model your own chats: fit --stage sft --config finetune --chat my.jsonl
+# Teach an open chat model (SmolLM2-135M-Instruct) your own chats.
+# fit --stage sft --config finetune --chat my.jsonl
 auto: true  # little data gets more passes than those below, and little time gets smaller batches and validations
 init: HuggingFaceTB/SmolLM2-135M-Instruct
 pretrain:

@@ -1,4 +1,5 @@
-# 124.6M parameters, for a day on a GPU with 24 GB. Not yet run on one: `sweep --config gpu-24gb` measures yours.
+# 124.6M parameters, for a day on a GPU with 24 GB.
+# Not yet run on one: `sweep --config gpu-24gb` measures yours.
 tokenizer:
   vocab_size: 32000
   sample_bytes: 32000000

@@ -1,4 +1,5 @@
-# 21.5M parameters, for a night on a laptop's GPU. Give --time or --steps for another budget.
+# 21.5M parameters, for a night on a laptop's GPU.
+# Give --time or --steps for another budget.
 tokenizer:
   vocab_size: 16000
 model:

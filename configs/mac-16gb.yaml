@@ -1,4 +1,5 @@
-# 31.5M parameters, for a day on a Mac with 16 GB. Not yet run on one: `sweep --config mac-16gb` measures yours.
+# 31.5M parameters, for a day on a Mac with 16 GB.
+# Not yet run on one: `sweep --config mac-16gb` measures yours.
 tokenizer:
   vocab_size: 16000
 model:

@@ -1,4 +1,5 @@
-# 345.4M parameters, for six hours on 8 GPUs of 40 GB or more. Not yet run on any: `sweep --config node-8gpu` measures one.
+# 345.4M parameters, for six hours on 8 GPUs of 40 GB or more.
+# Not yet run on any: `sweep --config node-8gpu` measures one.
 devices: 8
 tokenizer:
   vocab_size: 32000

@@ -1,4 +1,5 @@
-# Minutes on any laptop, with no download and no file: Python's own documentation, then the primer.
+# A demo that takes minutes on any laptop, and needs no download.
+# It reads Python's own documentation, then the primer.
 tokenizer:
   vocab_size: 4096
   sample_bytes: 4000000

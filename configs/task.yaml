@@ -1,4 +1,5 @@
-# The most accurate model for one narrow job, in the time given: fit --stage sft --config task --chat table.csv
+# The most accurate model for one narrow job, from a table of rows.
+# fit --stage sft --config task --chat table.csv
 auto: true
 init: HuggingFaceTB/SmolLM2-135M-Instruct
 pretrain:

@@ -5,6 +5,7 @@ import importlib
 import sys
 
 from niels_gpt import __version__
+from niels_gpt.common.cli import CommandParser
 
 COMMANDS = {
     "fit": "train; the same command again resumes",
@@ -20,9 +21,12 @@ COMMANDS = {
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("niels-gpt", description="Train a small chat model on your own text.")
+    examples = "fit --config auto --time 30m --text books/ --chat chats.jsonl", "chat", "export"
+    parser = CommandParser("", "Train a small chat model on your own text. Each command has a --help.", *examples)
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(
+        dest="command", metavar="COMMAND", required=True, parser_class=argparse.ArgumentParser
+    )
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(sys.argv[1:2]).command

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from niels_gpt.common.cli import run_command
+from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import log
 from niels_gpt.config.flags import add_model_code_flag
 from niels_gpt.config.stages import STAGES
@@ -31,13 +31,17 @@ def chat(args: argparse.Namespace) -> None:
     talk(Conversation(decoder, saved.tokenizer.runtime, args.max_new_tokens, sampling, unbound=True))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("niels-gpt chat", description=__doc__, allow_abbrev=False)
+def parser() -> CommandParser:
+    parser = CommandParser("chat", __doc__, "--model runs/auto")
     kinds = "a run (default: the newest), checkpoint, bundle, Transformers folder or hub id"
     parser.add_argument("--model", metavar="M", help=kinds)
     add_model_code_flag(parser)
     add_options(parser)
-    return run_command(parser, chat, argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(parser(), chat, argv)
 
 
 if __name__ == "__main__":

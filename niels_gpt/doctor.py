@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from textwrap import indent
 from typing import Any
 
-from niels_gpt.common.cli import run_command
+from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import printable
 
 
@@ -34,10 +34,14 @@ def _lines(found: dict[str, Any]) -> list[str]:
     return [*lines, "", f"Checks that failed: {failed}." if failed else "All checks passed.", *found["advice"]]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("niels-gpt doctor", description=__doc__, allow_abbrev=False)
+def parser() -> CommandParser:
+    parser = CommandParser("doctor", __doc__, "")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
-    return run_command(parser, doctor, argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(parser(), doctor, argv)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from niels_gpt.common.cli import run_command
+from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import log, printable
 from niels_gpt.common.paths import PathLike, Paths, as_strings, user_path
 from niels_gpt.common.storage import reserve_output
@@ -203,8 +203,10 @@ def _run(args: argparse.Namespace) -> None:
         _print_scores(Scores.model_validate(results))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("niels-gpt evaluate", description=__doc__, allow_abbrev=False)
+def parser() -> CommandParser:
+    parser = CommandParser(
+        "evaluate", __doc__, "--model runs/task --chat test.csv", "--model runs/auto --text unseen/ --task blimp"
+    )
     add = parser.add_argument
     add("--model", metavar="M", help="a run (default: the newest), checkpoint, bundle, Transformers folder or hub id")
     add_model_code_flag(parser)
@@ -221,7 +223,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--device", metavar="D", default="auto", help="auto (default), cpu, cuda, cuda:N or mps")
     add("--quantize", choices=["int8"], help="round the weights first, as a bundle's --quantize does")
     add("--json", action="store_true", help="print one JSON object instead of tables")
-    return run_command(parser, _run, argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(parser(), _run, argv)
 
 
 if __name__ == "__main__":

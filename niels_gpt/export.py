@@ -1,6 +1,5 @@
 """Write a model as a folder that runs without the trainer."""
 
-import argparse
 import os
 import sys
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from niels_gpt.common.cli import run_command
+from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import log, printable
 from niels_gpt.common.paths import PathLike, user_path
 from niels_gpt.config.flags import add_model_code_flag
@@ -151,18 +150,22 @@ def _rounding_cost(saved: "SavedModel", path: Path, format: str, dtype: str) -> 
     )
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("niels-gpt export", description=__doc__, allow_abbrev=False)
+def parser() -> CommandParser:
+    parser = CommandParser("export", __doc__, "--run-dir runs/auto --out bundle", "--format gguf --dtype q8_0")
     add = parser.add_argument
-    add("--run-dir", metavar="DIR", help="default: the newest run in runs/")
+    add("--run-dir", metavar="DIR", help="the run to export (default: the newest in runs/)")
     add("--model", metavar="M", help="in its place, a run, checkpoint, bundle, Transformers folder or hub id")
     add_model_code_flag(parser)
-    add("--out", metavar="DIR", help="default: bundle, or bundle-FORMAT")
-    add("--format", choices=DTYPES, default="bundle", help="default: bundle")
-    add("--dtype", choices=DTYPES["gguf"], help="for Transformers (the first three) and GGUF; default: f32")
+    add("--out", metavar="DIR", help="the folder to write (default: bundle, or bundle-FORMAT)")
+    add("--format", choices=DTYPES, default="bundle", help="what to write (default: bundle)")
+    add("--dtype", choices=DTYPES["gguf"], help="of Transformers (the first three) or GGUF weights (default: f32)")
     add("--max-new-tokens", metavar="N", type=int, help="a bundle's highest cap (default: 384)")
     add("--scores", metavar="FILE", help="what `evaluate --json` printed, for the model card")
-    return run_command(parser, lambda args: print(printable(str(export(**vars(args))))), argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(parser(), lambda args: print(printable(str(export(**vars(args))))), argv)
 
 
 if __name__ == "__main__":

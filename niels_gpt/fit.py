@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TextIO, Unpack
 
-from niels_gpt.common.cli import run_command
+from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.clock import clock, keeping_awake
 from niels_gpt.common.console import log
 from niels_gpt.common.paths import PathLike
@@ -103,10 +103,20 @@ def fit_stage(stage: str, planner: "Planner", launcher: "Launcher", started: flo
     return summary
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = training_parser("fit", __doc__)
+def parser() -> CommandParser:
+    parser = training_parser(
+        "fit",
+        __doc__,
+        "--config auto --time 30m --text books/ --chat chats.jsonl",
+        "--stage sft --config finetune --chat chats.jsonl",
+        "--stage sft --config task --chat table.csv --time 2m",
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the plan and its settings, and stop")
-    return run_command(parser, lambda args: fit(**vars(args), stream=sys.stdout), argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(parser(), lambda args: fit(**vars(args), stream=sys.stdout), argv)
 
 
 if __name__ == "__main__":

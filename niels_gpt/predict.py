@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from niels_gpt.common.cli import run_command
+from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import log, printable, progress
 from niels_gpt.common.paths import PathLike, as_strings, user_path
 from niels_gpt.common.storage import reserve_output
@@ -130,8 +130,8 @@ def _run(args: argparse.Namespace) -> None:
         print(printable(f"In {rows:,} of them, {note}."))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("niels-gpt predict", description=__doc__, allow_abbrev=False)
+def parser() -> CommandParser:
+    parser = CommandParser("predict", __doc__, "--model runs/task --input new.csv --out answered.csv")
     add = parser.add_argument
     add("--model", metavar="M", help="a run (default: the newest), checkpoint, bundle, Transformers folder or hub id")
     add_model_code_flag(parser)
@@ -142,7 +142,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--encoding", metavar="NAME", help="of the input, where the detected one is wrong")
     add("--max-new-tokens", metavar="N", type=int, help="the longest answer; default: all that the context holds")
     add("--device", metavar="D", default="auto", help="auto (default), cpu, cuda, cuda:N or mps")
-    return run_command(parser, _run, argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(parser(), _run, argv)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO, Unpack
 
-from niels_gpt.common.cli import run_command
+from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import log
 from niels_gpt.common.paths import PathLike
 from niels_gpt.config.flags import Flags, training_parser
@@ -49,10 +49,14 @@ def prepare(
     return {datamodule.stage: datamodule.data.table for datamodule in datamodules}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = training_parser("prepare", __doc__)
+def parser() -> CommandParser:
+    parser = training_parser("prepare", __doc__, "--text books/ --chat chats.jsonl --show 3")
     parser.add_argument("--show", metavar="N", type=int, default=0, help="print N examples of each source")
-    return run_command(parser, lambda args: prepare(**vars(args), stream=sys.stdout), argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(parser(), lambda args: prepare(**vars(args), stream=sys.stdout), argv)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from niels_gpt.common.cli import run_command
+from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import printable
 from niels_gpt.common.paths import user_path
 from niels_gpt.runtime.errors import UserError
@@ -30,12 +30,16 @@ def report(args: argparse.Namespace) -> None:
     print(printable(str(out)))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("niels-gpt report", description=__doc__, allow_abbrev=False)
+def parser() -> CommandParser:
+    parser = CommandParser("report", __doc__, "runs/auto", "runs/small runs/large --out comparison.html")
     parser.add_argument("runs", metavar="RUN", nargs="*", help="folders of runs or stages (default: the newest run)")
-    parser.add_argument("--out", metavar="FILE", help=f"default: RUN/report.html, or {COMPARISON} for several runs")
+    parser.add_argument("--out", metavar="FILE", help=f"the page (default: RUN/report.html, or {COMPARISON})")
     parser.add_argument("--samples", action="store_true", help="also show the samples of a model that read --notes")
-    return run_command(parser, report, argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(parser(), report, argv)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tempfile import TemporaryDirectory
 
 from niels_gpt.autotune.sweep.output import check_replaceable, print_ranking
-from niels_gpt.common.cli import run_command
+from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import log
 from niels_gpt.common.paths import user_path
 from niels_gpt.config.files import DEMO
@@ -72,8 +72,8 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("niels-gpt sweep", description=__doc__, allow_abbrev=False)
+def parser() -> CommandParser:
+    parser = CommandParser("sweep", __doc__, "--config laptop --time 8h")
     add = parser.add_argument
     add("--config", metavar="NAME|FILE", action="extend", nargs="+", help="presets or files (default: quickstart)")
     add("--set", dest="overrides", metavar="KEY=VALUE", action="append", default=[], help="it is then not varied")
@@ -85,7 +85,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--out", metavar="FILE", help="the config to write (default: <run-dir>/fastest.yaml)")
     add("--restart", action="store_true", help="move the earlier measurements aside and measure anew")
     add("--json", action="store_true", help="print one JSON object instead of a table")
-    return run_command(parser, sweep, argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(parser(), sweep, argv)
 
 
 if __name__ == "__main__":

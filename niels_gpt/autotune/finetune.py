@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from niels_gpt.common.console import format_count
 from niels_gpt.config.files import flattened, merged, overridden, without_withdrawn
 from niels_gpt.config.settings import Settings, check_together
 from niels_gpt.config.stages import STAGES, UNITS, StageName
@@ -52,8 +53,17 @@ def plan_finetuning(
     values = {key: value for key, value in rule.values.items() if key not in given}
     settings = settings.with_values(overridden(settings.model_dump(), values))
     check_together(settings, run_config.stages)
-    record = AutoRecord(chosen=merged(run_config.auto.chosen, overridden({"auto": True}, values)), reasons=rule.reasons)
+    chosen = merged(run_config.auto.chosen, overridden({"auto": True}, values))
+    record = AutoRecord(chosen=chosen, reasons=[_headline(settings, stage, start), *rule.reasons])
     return replace(run_config, settings=settings, auto=record), rule.speed
+
+
+def _headline(settings: Settings, stage: StageName, start: SavedModel) -> str:
+    """Return the plan's first line, which is for a newcomer."""
+    if stage == "sft" and settings.sft.label_layers:
+        return "A small classifier, which learns to choose one of your labels."
+    size = format_count(sum(each.numel() for each in start.model.parameters()))
+    return f"A trained model of {size} parameters, which goes on to learn from your {UNITS[STAGES[stage].content]}."
 
 
 @dataclass

@@ -47,7 +47,7 @@ class Planner:
                 self._datamodules.pop(stage, None)  # it was prepared for another batch size
             else:
                 self._size_new_model(started)
-            log("The plan:\n  " + "\n  ".join(self.run_config.auto.reasons))
+            log("The plan: " + "\n  - ".join(self.run_config.auto.reasons))
 
         module = build_module(self.run_config.settings, stage, checkpoint, start)
         execution = choose_execution(module.settings, stage, checkpoint)

@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from niels_gpt.autotune.pretrain_rule import Machine, Plan, Rule
+from niels_gpt.common.console import format_count
 from niels_gpt.common.memory import free_memory_bytes, release_memory
 from niels_gpt.config.files import flattened, overridden, without_withdrawn
 from niels_gpt.config.settings import Settings, check_together, model_config, sequence_length
@@ -76,8 +77,11 @@ class ModelSizer:
 
     def config_for(self, plan: Plan) -> RunConfig:
         flops, chosen = {self.machine.name: self.machine.flops}, overridden({"auto": True}, plan.values)
-        record = AutoRecord(flops=flops, given=sorted(self.given), chosen=chosen, reasons=plan.reasons)
-        return replace(self.run_config, settings=self._settings(plan), auto=record)
+        settings = self._settings(plan)
+        parameters = sum(each.numel() for each in meta_model(model_config(settings)).parameters())
+        headline = f"A model of {format_count(parameters)} parameters, for about {format_count(plan.tokens)} tokens."
+        record = AutoRecord(flops=flops, given=sorted(self.given), chosen=chosen, reasons=[headline, *plan.reasons])
+        return replace(self.run_config, settings=settings, auto=record)
 
     def _settings(self, plan: Plan) -> Settings:
         settings = self.run_config.settings

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from niels_gpt.common.console import format_duration
+from niels_gpt.common.console import format_count, format_duration
 from niels_gpt.config.settings import PretrainSettings
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.training.measure import flops_per_token, meta_model, peak_bytes
@@ -123,7 +123,7 @@ class Rule:
         seconds = tokens / plan.tokens_per_second
         plan.reasons.append(
             f"This machine ({self.machine.name}) trains at {self.machine.total_flops / 1e9:,.0f} GFLOP/s, "
-            f"so this is about {_short(tokens)} tokens in {format_duration(seconds)}."
+            f"so this is about {format_count(tokens)} tokens in {format_duration(seconds)}."
         )
         self._add_text(plan, size, seconds)
         self._add_model(plan, size, tokens)
@@ -132,8 +132,8 @@ class Rule:
         self._add_evaluation(plan, size, tokens, steps, seconds)
         if tokens > MEASURED_TOKENS or self.machine.kind != "cpu":
             plan.reasons.append(
-                f"This plan is extrapolated. The rule has been tried in CPU runs of up to {_short(MEASURED_TOKENS)} "
-                "tokens, and beyond them leads to nanochat's published sizes."
+                "This plan is extrapolated. The rule has been tried in CPU runs of up to "
+                f"{format_count(MEASURED_TOKENS)} tokens, and beyond them leads to nanochat's published sizes."
             )
         return plan
 
@@ -189,12 +189,11 @@ class Rule:
         why = "" if self._given_depth() else " A deeper one would get too few, or not fit in memory."
         values = {f"model.{key}": value for key, value in size.model_settings().items()}
         values["model.max_seq_len"] = max(size.context, self._seq_len(size))
-        embeddings = 1 if self.given.get("model.tie_embeddings") else 2
-        parameters = size.block_parameters + embeddings * size.width * plan.values["tokenizer.vocab_size"]
         plan.add(
             values,
-            f"Depth {size.depth}: {size.layers} layers of width {size.width}, {_short(parameters)} parameters. The "
-            f"{_short(size.block_parameters)} in its blocks get {tokens / size.block_parameters:.2g} tokens each.{why}",
+            f"Depth {size.depth}: {size.layers} layers of width {size.width}. Its blocks have "
+            f"{format_count(size.block_parameters)} parameters, which get {tokens / size.block_parameters:.2g} tokens "
+            f"each.{why}",
         )
 
     def _add_text(self, plan: Plan, size: Size, seconds: float) -> None:
@@ -214,8 +213,8 @@ class Rule:
             repeats = max(MAX_EPOCHS, min(self._max_epochs, 2 * epochs))
             plan.add(
                 {"model.dropout": DROPOUT, "pretrain.max_epochs": MAX_EPOCHS, "pretrain.max_repeats": repeats},
-                f"There is little text ({_short(self.text_bytes)} bytes), so it is read {epochs:.0f} times. Dropout "
-                "and a strong weight decay keep the model from learning it by heart.",
+                f"There is little text ({format_count(self.text_bytes)} bytes), so it is read {epochs:.0f} times. "
+                "Dropout and a strong weight decay keep the model from learning it by heart.",
             )
         if plan.tokens >= self._text_tokens * self._max_epochs:
             reason = f"Pretraining ends at pretrain.max_epochs={self._max_epochs:g}, whatever time is left."
@@ -243,8 +242,8 @@ class Rule:
         decay = float(f"{decay:.2g}")
         plan.add(
             {"pretrain.batch_size": sequences, "pretrain.lr": lr, "pretrain.weight_decay": decay},
-            f"About {_short(steps)} steps of {sequences * seq_len:,} tokens, at a learning rate of {lr:g} with a "
-            f"weight decay of {decay:g}. Longer runs take larger batches and lower learning rates.",
+            f"About {format_count(steps)} steps of {sequences * seq_len:,} tokens, at a learning rate of {lr:g} with "
+            f"a weight decay of {decay:g}. Longer runs take larger batches and lower learning rates.",
         )
         return steps
 
@@ -289,8 +288,3 @@ class Rule:
 
 def _between(table: dict[Any, Any], key: float) -> float:
     return float(np.exp(np.interp(math.log(key), np.log(list(table)), np.log(list(table.values())))))
-
-
-def _short(number: float) -> str:
-    scale, suffix = next(unit for unit in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0, "")) if number >= unit[0])
-    return f"{float(f'{number / (scale or 1):.2g}'):g}{suffix}"

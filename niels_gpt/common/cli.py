@@ -1,4 +1,4 @@
-"""How a command ends: its exit code after an error or a signal."""
+"""What the commands share: the form of their help, and their exit code after an error or a signal."""
 
 import argparse
 import gc
@@ -11,6 +11,19 @@ from contextlib import contextmanager
 
 from niels_gpt.common.console import log
 from niels_gpt.runtime.errors import UserError
+
+
+class CommandParser(argparse.ArgumentParser):
+    """A command's parser. Its help begins with `examples`, each of which is the arguments after `niels-gpt NAME`."""
+
+    def __init__(self, name: str, description: str | None, *examples: str) -> None:
+        super().__init__(f"niels-gpt {name}".strip(), description=description, allow_abbrev=False)
+        self.examples = [f"{self.prog} {example}".strip() for example in examples]
+        self.appendix = ""  # it ends the help, and unlike an epilog it keeps its lines
+
+    def format_help(self) -> str:
+        examples = "".join(f"  {example}\n" for example in self.examples)
+        return f"example{'s' * (len(self.examples) > 1)}:\n{examples}\n{super().format_help()}{self.appendix}"
 
 
 class _Terminated(SystemExit):

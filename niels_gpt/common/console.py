@@ -24,6 +24,12 @@ def format_duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
+def format_count(number: float) -> str:
+    """Return a number in two significant digits, such as 8.6M."""
+    scale, suffix = next(unit for unit in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0, "")) if number >= unit[0])
+    return f"{float(f'{number / (scale or 1):.2g}'):g}{suffix}"
+
+
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[float | None, str], None]]:
     """Yield `update(fraction, detail)`: a live bar on a terminal, and a plain line now and then in a log."""

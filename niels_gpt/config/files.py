@@ -85,6 +85,12 @@ def preset_names() -> list[str]:
     return sorted(file.stem for file in CONFIGS.glob("*.yaml"))
 
 
+def describe_presets() -> dict[str, str]:
+    """Return what each preset is for, which is the comment on the first line of its file."""
+    texts = {name: (CONFIGS / f"{name}.yaml").read_text(encoding="utf-8") for name in preset_names()}
+    return {name: text.partition("\n")[0].removeprefix("# ") for name, text in texts.items()}
+
+
 class Config(BaseModel):
     """A preset or a config file, with the values of the preset that it extends."""
 

@@ -9,8 +9,9 @@ from typing import Any, TypedDict
 
 from pydantic_core import to_jsonable_python
 
+from niels_gpt.common.cli import CommandParser
 from niels_gpt.common.paths import PathLike, Paths, absolute_path, as_strings, user_path
-from niels_gpt.config.files import parse_yaml
+from niels_gpt.config.files import describe_presets, parse_yaml
 from niels_gpt.config.settings import BUDGETS, Values, validated
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.runtime.errors import UserError
@@ -60,10 +61,10 @@ class Flags(TypedDict, total=False):
 
 def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prompt-column", metavar="C", action="append", help="of a table of chats: the user's turn")
-    add("--answer-column", metavar="C", action="append", help="of a table of chats: the answer (several: as JSON)")
+    add("--prompt-column", metavar="C", action="append", help="a table's column that holds the user's turn")
+    add("--answer-column", metavar="C", action="append", help="the column that holds the answer (several: as JSON)")
     add("--system", metavar="TEXT", help="a system turn for chats that have none")
-    add("--encoding", metavar="NAME", help="of the files named, where the detected one is wrong")
+    add("--encoding", metavar="NAME", help="the encoding of the files, where the detected one is wrong")
 
 
 def add_model_code_flag(parser: argparse.ArgumentParser) -> None:
@@ -74,12 +75,14 @@ def read_model_code(path: PathLike | None) -> ModelCode | None:
     return None if path is None else ModelCode.read(user_path(path))
 
 
-def training_parser(name: str, description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"niels-gpt {name}", description=description, allow_abbrev=False)
+def training_parser(name: str, description: str | None, *examples: str) -> CommandParser:
+    parser = CommandParser(name, description, *examples)
+    parser.usage = "%(prog)s [options]"
+    parser.appendix = "\npresets:\n" + "".join(f"  {name:12}{line}\n" for name, line in describe_presets().items())
     add = parser.add_argument
-    add("--stage", choices=[*STAGES, "all"], default="all", help="default: all")
-    add("--config", metavar="NAME|FILE", help="auto, another preset or a YAML file (default: quickstart)")
-    add("--run-dir", metavar="DIR", help="default: runs/<config name>")
+    add("--stage", choices=[*STAGES, "all"], default="all", help="what to train (default: all, one after the other)")
+    add("--config", metavar="NAME|FILE", help="a preset or a YAML file (default: quickstart)")
+    add("--run-dir", metavar="DIR", help="the folder of checkpoints and logs (default: runs/<config name>)")
     add("--data-dir", metavar="DIR", help="tokenizer and caches, which runs may share (default: <run-dir>/data)")
     for flag, what in SOURCE_FLAGS.items():
         add(
@@ -91,7 +94,7 @@ def training_parser(name: str, description: str | None) -> argparse.ArgumentPars
     add("--init", metavar="M", help="start from a run, checkpoint, bundle, Transformers folder or hub id")
     add_model_code_flag(parser)
     add("--restart", action="store_true", help="move the run aside and start anew (with --stage sft, that stage)")
-    add("--set", dest="overrides", metavar="KEY=VALUE", action="append", help="such as model.n_layers=4")
+    add("--set", dest="overrides", metavar="KEY=VALUE", action="append", help="a setting, such as model.n_layers=4")
     return parser
 
 

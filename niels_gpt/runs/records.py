@@ -22,7 +22,7 @@ class AutoRecord(BaseModel, allow_inf_nan=False):
     flops: dict[str, Annotated[float, Field(gt=1e3, lt=1e20)]] = {}  # by device and precision
     given: list[str] = []  # the keys that the user has set
     chosen: Values = {}
-    reasons: list[str] = []
+    reasons: list[str] = []  # the first is the plan in one plain line
 
 
 class RunFile(BaseModel):
