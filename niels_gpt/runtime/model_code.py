@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Any
 
 from .errors import UserError, read_bytes
 
@@ -20,7 +20,7 @@ class ModelCode:
     source: bytes
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path) -> "ModelCode":
         return cls(path, read_bytes(path))
 
     @property
