@@ -18,6 +18,7 @@ from niels_gpt.prepare import prepare as prepare
 from niels_gpt.runs.run_config import resolve
 
 if TYPE_CHECKING:
+    from niels_gpt.formats.loaded_model import LoadedModel
     from niels_gpt.training.public import *  # noqa: F403
 
 
@@ -26,6 +27,19 @@ def __getattr__(name: str) -> Any:
     if name[:1].isupper() and name in (public := resolve_name("niels_gpt.training.public")).__all__:
         return getattr(public, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def load(
+    model: PathLike | None = None,
+    *,
+    device: str = "auto",
+    quantize: str | None = None,
+    model_code: PathLike | None = None,
+) -> "LoadedModel":
+    """Load a run (default: the newest), checkpoint, bundle, Transformers folder or hub id, ready to `generate`."""
+    from niels_gpt.formats.loaded_model import LoadedModel
+
+    return LoadedModel(model, device, quantize, model_code)
 
 
 def load_settings(config: PathLike | None = None, **flags: Unpack[Flags]) -> Settings:

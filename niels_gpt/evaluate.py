@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -23,12 +22,13 @@ from niels_gpt.runtime.errors import UserError
 
 if TYPE_CHECKING:
     from niels_gpt.evaluation.held_out import ScoredData
+    from niels_gpt.formats.loaded_model import LoadedModel
     from niels_gpt.runs.checkpoint import SavedModel
 
 
 def evaluate(
     *,
-    model: PathLike | None = None,
+    model: "PathLike | LoadedModel | None" = None,
     model_code: PathLike | None = None,
     text: Paths = None,
     chat: Paths = None,
@@ -62,11 +62,11 @@ def evaluate(
     from niels_gpt.evaluation.held_out import from_files, from_run
     from niels_gpt.evaluation.loss import loss_metrics
     from niels_gpt.evaluation.tasks import TASKS, parse_tasks, read_task, score_choices, task_metrics
-    from niels_gpt.formats.load import open_as_trained
+    from niels_gpt.formats.loaded_model import LoadedModel, open_for_command
     from niels_gpt.runs.provenance import weights_sha256
     from niels_gpt.runtime.devices import device_of
     from niels_gpt.runtime.precision import use_profile
-    from niels_gpt.runtime.quantization import QUANTIZATIONS, quantize_model
+    from niels_gpt.runtime.quantization import QUANTIZATIONS, quantization_of, quantize_model
 
     out = None if predictions is None else user_path(predictions)
     if out:
@@ -76,14 +76,15 @@ def evaluate(
     if quantize not in (None, *QUANTIZATIONS):
         raise UserError(f"Unknown quantization {quantize!r}. Use one of: {', '.join(QUANTIZATIONS)}.")
     tasks, place = parse_tasks(as_strings(task)), device_of(device, quantize)
-    name = os.fspath(model or Run.newest().path)
-    saved, path = open_as_trained(name, model_code, strict=True), user_path(name)
+    saved, name = open_for_command(model, model_code)
+    path = user_path(name)
     saved.model.to(place)
     tune_allocator(place)
     results: dict[str, Any] = {"weights_sha256": weights_sha256(saved.model)}
     if quantize:  # after the hash, which ties the scores to the export that they describe
         quantize_model(saved.model, quantize)
-        results["quantize"] = quantize
+    if rounded := quantization_of(saved.model):
+        results["quantize"] = rounded
 
     with ExitStack() as cleanup:
         if out:
@@ -123,7 +124,8 @@ def evaluate(
         for key, source in sources.items()
         if key in data and key != "preferences"
     ]
-    _keep_in_run(saved, path, Scores.model_validate(results), unseen_files, sampled=limit is not None)
+    if not isinstance(model, LoadedModel):  # which may no longer be the run's
+        _keep_in_run(saved, path, Scores.model_validate(results), unseen_files, sampled=limit is not None)
     return results
 
 

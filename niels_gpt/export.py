@@ -1,6 +1,5 @@
 """Write a model as a folder that runs without the trainer."""
 
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from niels_gpt.runs.folder import Run, StageFolder, checkpoint_of
 from niels_gpt.runtime.errors import UserError
 
 if TYPE_CHECKING:
+    from niels_gpt.formats.loaded_model import LoadedModel
     from niels_gpt.runs.checkpoint import SavedModel
     from niels_gpt.runs.scores import Scores
 
@@ -30,7 +30,7 @@ ROUNDING_TOKENS = 8192  # both losses are of the same tokens, so a few show thei
 def export(
     *,
     run_dir: PathLike | None = None,
-    model: PathLike | None = None,
+    model: "PathLike | LoadedModel | None" = None,
     model_code: PathLike | None = None,
     out: PathLike | None = None,
     format: str = "bundle",
@@ -43,22 +43,22 @@ def export(
     _check_format(format, dtype, max_new_tokens)
     if run_dir and model:
         raise UserError("Give either --run-dir or --model, not both.")
-    name = os.fspath(model or run_dir or Run.newest().path)
-    path = user_path(name)
-    if run_dir and not checkpoint_of(path):
+    model = model or run_dir or Run.newest().path
+    if run_dir and not checkpoint_of(user_path(run_dir)):
         raise UserError(f"{run_dir} is not a run directory. Give the one that `fit` used, or use --model.")
 
     # These imports take seconds, so `--help` and a mistake in the flags are answered before them.
     from niels_gpt.formats.bundle import export_bundle
     from niels_gpt.formats.hf.writer import export_adapter, export_transformers
-    from niels_gpt.formats.load import open_as_trained
+    from niels_gpt.formats.loaded_model import open_for_command
     from niels_gpt.formats.model_card import PRIVATE_WARNING, labels_notice
     from niels_gpt.runs.probe import refuse_changed_model
     from niels_gpt.runs.provenance import holds_private_data
     from niels_gpt.runs.scores import read_scores
 
     measured = None if scores is None else read_scores(user_path(scores))
-    saved = open_as_trained(name, model_code, strict=True, for_export=True)
+    saved, name = open_for_command(model, model_code, format)
+    path = user_path(name)
     if format in ("bundle", "gguf") and not saved.runs_in_a_bundle:
         part = "family" if saved.model.config.transformers else "chat template"
         raise UserError(

@@ -15,18 +15,18 @@ from niels_gpt.common.paths import PathLike, as_strings, user_path
 from niels_gpt.common.storage import reserve_output
 from niels_gpt.config.flags import add_model_code_flag
 from niels_gpt.config.settings import SourceSettings
-from niels_gpt.runs.folder import Run
 from niels_gpt.runtime.errors import UserError
 
 if TYPE_CHECKING:
     from niels_gpt.data.readers.fields import Row
+    from niels_gpt.formats.loaded_model import LoadedModel
 
 CHUNK_ROWS = 1024
 
 
 def predict(
     *,
-    model: PathLike | None = None,
+    model: "PathLike | LoadedModel | None" = None,
     model_code: PathLike | None = None,
     input: PathLike,
     out: PathLike,
@@ -48,13 +48,12 @@ def predict(
     from niels_gpt.data.table_writer import check_rows_fit, check_table_name, write_extended_parquet, write_table
     from niels_gpt.evaluation.answers import PREDICTED, Answerer, Prediction
     from niels_gpt.evaluation.questions import question_of
-    from niels_gpt.formats.load import open_as_trained
+    from niels_gpt.formats.loaded_model import open_for_command
     from niels_gpt.formats.model_card import has_learned_to_answer
     from niels_gpt.runtime.devices import device_of
 
     check_table_name(out, "--out", [path])
-    name = os.fspath(model or Run.newest().path)
-    saved = open_as_trained(name, model_code, strict=True)
+    saved, name = open_for_command(model, model_code)
     if not has_learned_to_answer(saved):
         raise UserError(f"{name} was only pretrained, and cannot answer. Teach it with fit --stage sft --chat TABLE.")
 

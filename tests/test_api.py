@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from forking import forks, run_as_script
-from helpers import ROOT, TINY, chats, read_json, read_lines, weights, write_chats, write_documents
+from helpers import ROOT, TINY, chat, chats, read_json, read_lines, weights, write_chats, write_documents
 from lightning.pytorch.callbacks import (
     Callback,
     EarlyStopping,
@@ -23,6 +23,7 @@ from lightning.pytorch.callbacks import (
     TQDMProgressBar,
     WeightAveraging,
 )
+from tiny_transformers import save_model
 
 from niels_gpt import api
 
@@ -144,13 +145,18 @@ def test_an_example_runs(tmp_path, name, words):
     assert words in (tmp_path / "printed").read_text()
 
 
-def test_a_student_learns_from_a_teacher(tmp_path, chat_run, chat_file, monkeypatch, capsys):
+@pytest.mark.parametrize("same_tokenizer", [True, False])
+def test_a_student_learns_from_a_teacher(tmp_path, chat_run, bundle, monkeypatch, capsys, same_tokenizer):
     monkeypatch.chdir(tmp_path)
-    models = [str(chat_run / stage / "best.ckpt") for stage in ("sft", "pretrain")]
-    monkeypatch.setattr("sys.argv", ["distill.py", *models, str(chat_file), "3"])
+    student = chat_run / "pretrain" if same_tokenizer else save_model(tmp_path / "other")
+    taught = write_chats(tmp_path / "chats.jsonl", [chat(text, "No.") for text in ("Hello", "Who are you?")])
+    monkeypatch.setattr("sys.argv", ["distill.py", str(bundle), str(student), str(taught), "3"])
     runpy.run_path(str(ROOT / "examples/distill.py"))
     assert "val_loss" in capsys.readouterr().out
-    assert weights("distilled.ckpt").keys() == weights(models[1]).keys()
+    if same_tokenizer:
+        assert weights("distilled.ckpt").keys() == weights(student / "best.ckpt").keys()
+    else:
+        assert read_lines("distilled.jsonl")[0]["messages"] == chat("Hello", "Hello there!")
 
 
 def test_lightnings_own_callbacks_serve_each_stage(flags, tmp_path):

@@ -1,23 +1,19 @@
 """A model's greedy answers to many questions, each with its confidence."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from niels_gpt.evaluation.novelty import NOTED_BELOW, familiarity
 from niels_gpt.evaluation.questions import Question, answer_text
 from niels_gpt.runs.checkpoint import SavedModel
+from niels_gpt.runtime.confidence import Classifier, log_odds
 from niels_gpt.runtime.decoder import Answer, decoder_for, repeated_4gram_fraction
-from niels_gpt.runtime.precision import use_profile
 from niels_gpt.runtime.request import Request
 
 REPETITIVE = 1 / 3  # an answer repeats itself if more than this share of its 4-grams came before
-EPSILON = 1e-6  # a probability is taken to be at least this far from 0 and 1
+UNFAMILIAR_BELOW = 0.84  # of familiarity, which is about two spreads of novelty
 TOO_LONG, CUT_OFF = "the prompt is too long for the model", "the answer was cut off"
 UNFAMILIAR = "the prompt is unlike the training rows"
 BATCH_TOKENS = 1024
@@ -38,26 +34,14 @@ class Prediction(NamedTuple):
         return dict(zip(PREDICTED, (self.text, self.confidence and round(self.confidence, 6), self.note), strict=True))
 
 
-class _ScoredAnswer(Answer):
-    """A greedy answer that keeps the product of its tokens' probabilities."""
-
-    probability = 1.0
-
-    def add(self, logits: np.ndarray) -> None:
-        allowed = self.allowed(logits)
-        self.probability /= float(np.exp(allowed - allowed.max()).sum())
-        super().add(logits)
-
-
 class Answerer:
     """Answers questions in batches. A classifier picks a label, and any other model writes up to `cap` tokens."""
 
     def __init__(self, saved: SavedModel, profile: str = "fp32_native", cap: int | None = None) -> None:
-        self.model, self.tokenizer, self.task = saved.model, saved.tokenizer, saved.task
+        self.model, self.tokenizer = saved.model, saved.tokenizer
         self.profile, self.cap, self.context = profile, cap, saved.model.config.max_seq_len
-        labels = saved.tokenizer.chat_format.labels or {}
-        self.labels = list(labels)
-        self.label_rows = saved.model.lm_head.weight.detach()[[*labels.values()]].float().cpu() if labels else None
+        labels = saved.tokenizer.chat_format.labels
+        self.classifier = Classifier(saved.model, labels, saved.task, profile) if labels else None
 
     def __call__(
         self, questions: Sequence[Question], update: Update | None = None, before: int = 0, total: int = 0
@@ -65,7 +49,7 @@ class Answerer:
         """Answer each question. `update` shows the progress, among a `total` of which some came `before`."""
         prompts, total = self._prompts(questions), total or len(questions)
         predictions: list[Prediction] = []
-        for finished in self._classify(prompts) if self.labels else self._generate(prompts):
+        for finished in self._classify(self.classifier, prompts) if self.classifier else self._generate(prompts):
             predictions += finished
             if update:
                 rows = before + len(predictions) * len(questions) // len(prompts)
@@ -75,7 +59,7 @@ class Answerer:
 
     def _prompts(self, questions: Iterable[Question]) -> list[Prompt]:
         """Return the distinct prompts that leave room for an answer, sorted by length to save padding."""
-        longest = self.context - (LABEL_TOKENS if self.labels else 1)
+        longest = self.context - (LABEL_TOKENS if self.classifier else 1)
         return sorted(dict.fromkeys(tuple(one.prompt) for one in questions if 0 < len(one.prompt) <= longest), key=len)
 
     def _generate(self, prompts: list[Prompt]) -> Iterator[list[Prediction]]:
@@ -83,57 +67,41 @@ class Answerer:
         stop_id, answers, done = self.tokenizer.chat_format.stop_id, [], 0
         for prompt in prompts:
             cap = min(self.cap or self.context, self.context - len(prompt))
-            answers.append(_ScoredAnswer(Request(list(prompt), cap, stop_id, open_ended=not self.cap)))
+            answers.append(Answer(Request(list(prompt), cap, stop_id, open_ended=not self.cap, confidence=True)))
         for _ in decoder_for(self.model, self.profile).run(answers):
             start = done
             while done < len(answers) and answers[done].done:
                 done += 1
             yield [self._prediction(answer) for answer in answers[start:done]]
 
-    def _prediction(self, answer: _ScoredAnswer) -> Prediction:
+    def _prediction(self, answer: Answer) -> Prediction:
         ids, note = (answer.ids[:-1], None) if answer.stopped else (answer.ids, CUT_OFF)
         repetitive = repeated_4gram_fraction(ids) > REPETITIVE
         return Prediction(answer_text(self.tokenizer, ids), answer.probability, note, repetitive)
 
-    def _classify(self, prompts: list[Prompt]) -> Iterator[list[Prediction]]:
-        """Yield a classifier's predictions, a batch at a time. Only the labels' rows of the head are needed."""
-        assert self.label_rows is not None
-        for hidden in self._last_hidden_states(prompts):
-            probabilities, places = (hidden @ self.label_rows.T).softmax(-1).max(-1)
-            limits = torch.ones(len(hidden))
-            if "novelty" in self.task:
-                limits = familiarity(hidden, self.label_rows[places], self.task["novelty"])
-            predictions = []
-            for probability, place, limit in zip(probabilities.tolist(), places.tolist(), limits.tolist(), strict=True):
-                confidence = min(self._calibrated(probability), limit)
-                predictions.append(
-                    Prediction(self.labels[place], confidence, UNFAMILIAR if limit < NOTED_BELOW else None)
-                )
-            yield predictions
-
-    def _calibrated(self, probability: float) -> float:
-        if "calibration" not in self.task:
-            return probability
-        slope, offset = self.task["calibration"]
-        return (1 + math.tanh((slope * _log_odds(probability) + offset) / 2)) / 2
+    def _classify(self, classifier: Classifier, prompts: list[Prompt]) -> Iterator[list[Prediction]]:
+        """Yield a classifier's predictions, a batch at a time."""
+        for hidden in map(classifier.hidden_states, _batches(prompts)):
+            chosen = classifier.choose(hidden)
+            labels = [classifier.labels[index] for index in chosen.tolist()]
+            notes = [UNFAMILIAR if each < UNFAMILIAR_BELOW else None for each in classifier.familiarity(hidden, chosen)]
+            yield list(map(Prediction, labels, classifier.confidence(hidden, chosen), notes))
 
     def label_states(self, questions: Sequence[Question]) -> tuple[Tensor, Tensor]:
         """Return a classifier's hidden state for each prompt, and the head's row for the label that it chooses."""
-        assert self.label_rows is not None
-        hidden = torch.cat(list(self._last_hidden_states(self._prompts(questions))))
-        return hidden, self.label_rows[(hidden @ self.label_rows.T).argmax(-1)]
+        assert self.classifier
+        hidden = torch.cat(list(map(self.classifier.hidden_states, _batches(self._prompts(questions)))))
+        return hidden, self.classifier.rows[self.classifier.choose(hidden)]
 
-    def _last_hidden_states(self, prompts: list[Prompt]) -> Iterator[Tensor]:
-        """Yield each batch's hidden states (N, D) at the prompts' last positions, on the CPU."""
-        done = 0
-        while done < len(prompts):
-            batch = prompts[done : done + max(1, BATCH_TOKENS // len(prompts[done]))]
-            batch = [prompt for prompt in batch if len(prompt) <= 2 * len(batch[0])]
-            ids = pad_sequence([torch.tensor(prompt) for prompt in batch], batch_first=True).to(self.model.device)
-            with torch.no_grad(), use_profile(self.profile, self.model.device):
-                hidden = self.model.hidden_states(ids)[range(len(batch)), [len(prompt) - 1 for prompt in batch]]
-            done += len(batch)
-            yield hidden.float().cpu()
+
+def _batches(prompts: list[Prompt]) -> Iterator[list[Prompt]]:
+    """Group prompts, which are sorted by length, into batches that are at most half padding."""
+    done = 0
+    while done < len(prompts):
+        batch = prompts[done : done + max(1, BATCH_TOKENS // len(prompts[done]))]
+        batch = [prompt for prompt in batch if len(prompt) <= 2 * len(batch[0])]
+        done += len(batch)
+        yield batch
 
 
 def fit_calibration(confidences: list[float], right: list[bool]) -> tuple[float, float]:
@@ -141,11 +109,7 @@ def fit_calibration(confidences: list[float], right: list[bool]) -> tuple[float,
     from sklearn.linear_model import LogisticRegression
 
     steady = [0.1, 0.5, 0.9, 0.99]
-    odds = [[_log_odds(confidence)] for confidence in (*confidences, *steady, *steady)]
+    odds = [[log_odds(confidence)] for confidence in (*confidences, *steady, *steady)]
     weights = [1.0] * len(right) + steady + [1 - share for share in steady]
     fitted = LogisticRegression(C=100).fit(odds, right + [True] * len(steady) + [False] * len(steady), weights)
     return float(fitted.coef_.item()), float(fitted.intercept_.item())
-
-
-def _log_odds(probability: float) -> float:
-    return math.log(max(probability, EPSILON) / max(1 - probability, EPSILON))

@@ -25,7 +25,7 @@ from niels_gpt.runs.folder import Run
 from niels_gpt.runs.probe import check_probe
 from niels_gpt.runs.provenance import checked_provenance
 from niels_gpt.runs.scores import Scores
-from niels_gpt.runtime.bundle import SUMS_FILE, WEIGHTS_FILE, load_bundle, read_sums, verify
+from niels_gpt.runtime.bundle import PROVENANCE_KEY, SUMS_FILE, WEIGHTS_FILE, load_bundle, read_sums, verify
 from niels_gpt.runtime.chat_format import CONTROL_NAMES, NATIVE_FORMAT
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError, parse_json
@@ -35,7 +35,6 @@ from niels_gpt.runtime.model_code import BUNDLED_FILE, ModelCode
 from niels_gpt.runtime.request import checked_cap
 from niels_gpt.runtime.tokenizer import chat_format_of
 
-PROVENANCE_KEY = "niels_gpt_provenance"  # the only key in the weights' metadata: several would come in random order
 PROBE_TEXT = "def f(x):\n    return  x[0] # café 你好 🙂 \u2581 [EOS] <|user|> <0x41>"
 PROBE_CHAT = [{"role": "user", "content": "Hi"}]
 

@@ -18,7 +18,7 @@ class TransformersDecoder(Decoder):
 
     def __init__(self, model: Any, profile: str | None) -> None:
         self.config, self.device, self.network = model.config, model.device, model.network
-        self.profile = choose_profile(profile, self.device)
+        self.original, self.profile = model, choose_profile(profile, self.device)
 
     def run(self, answers: Sequence[Answer]) -> Iterator[None]:
         """Fill in `answers`, pausing after each batch."""

@@ -62,7 +62,7 @@ class Stage(TypedDict):
 
 
 class NoveltyModel(TypedDict):
-    """What a specialist needs to tell that a prompt is unlike its training rows. See `evaluation/novelty.py`."""
+    """What a specialist needs to tell that a prompt is unlike its training rows. See `runtime/confidence.py`."""
 
     components: str  # principal components of hidden states, as little-endian FP16 in Base64
     median: FiniteFloat

@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 
 from .chat_format import NATIVE_FORMAT, ChatFormat
 from .config import ModelConfig
-from .errors import UserError, read_bytes, read_json_object
+from .errors import UserError, parse_json, read_bytes, read_json_object
 from .model_code import BUNDLED_FILE, ModelCode
 from .tokenizer import load_tokenizer, vocab_size_of
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 WEIGHTS_FILE = "model.safetensors"
 SUMS_FILE = "SHA256SUMS"
+PROVENANCE_KEY = "niels_gpt_provenance"  # the only key in the weights' metadata: several would come in random order
 _SUMS_LINE = re.compile(r"([0-9a-fA-F]{64}) [ *](?:\./)?([^\x00]+)")
 
 
@@ -73,7 +74,10 @@ def load_model(folder: Path, config: ModelConfig, quantize: str | None = None, c
     for name, like in mapped.items():
         raw = data[slice(*entries[name]["data_offsets"])]
         weights[name] = torch.frombuffer(raw, dtype=like.dtype).view_as(like) if len(raw) else like
-    return quantize_model(GPT.from_weights(config, weights, path, own=True, code=code), quantize)
+    model = GPT.from_weights(config, weights, path, own=True, code=code)
+    provenance = parse_json((entries.get("__metadata__") or {}).get(PROVENANCE_KEY, "{}").encode(), str(path))
+    model.task = provenance.get("task", {}) if isinstance(provenance, dict) else {}
+    return quantize_model(model, quantize)
 
 
 def _own_code(folder: Path) -> ModelCode:

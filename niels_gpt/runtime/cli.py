@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from .bundle import load_config_and_tokenizer, load_model
 from .config import ModelConfig
 from .errors import UserError, parse_json, read_bytes, read_limited
-from .request import PROFILES, QUANTIZATIONS, Request, chat_request, checked_cap, completion_request, encode_choices
+from .request import PROFILES, QUANTIZATIONS, Request, RequestBuilder
 from .sampling import Sampling
 from .terminal import log, show
 
@@ -41,6 +41,9 @@ def main(bundle: Path) -> int:
     parser.add_argument("--stream", action="store_true", help="print only the text, as it comes")
     parser.add_argument("--choices", metavar="FILE", help="answer with one of these: a JSON array, or one on each line")
     parser.add_argument("--tools-json", metavar="FILE", help="a JSON array of the tools that the model may call")
+    parser.add_argument("--stop", metavar="TEXT", action="append", help="end the answer before TEXT; repeatable")
+    parser.add_argument("--logprobs", action="store_true", help="add each token's log-probability to the result")
+    parser.add_argument("--confidence", action="store_true", help="add the answer's confidence, 0 to 1, to the result")
     parser.add_argument("--model-directory", metavar="DIR", type=Path, default=bundle, help="default: this bundle")
     add_options(parser)
     args = parser.parse_args()
@@ -49,26 +52,37 @@ def main(bundle: Path) -> int:
     for flag, given in (("--choices", args.choices), ("--tools-json", args.tools_json)):
         if given is not None and (args.chat or args.complete is not None):
             parser.error(f"{flag} goes with --prompt, --messages-json or --batch")
+    if (args.logprobs or args.confidence) and (args.stream or args.chat):
+        parser.error("--logprobs and --confidence add to the JSON result, which --stream and --chat do not print")
+    if args.stop and args.chat:
+        parser.error("--stop cannot go with --chat")
     try:
         config, tokenizer = load_config_and_tokenizer(args.model_directory)
-        cap, sampling = checked_cap(config, args.max_new_tokens), sampling_of(args)
-        choices = encode_choices(tokenizer, None if args.choices is None else _parse_choices(*_read(args.choices)))
-        tools = None if args.tools_json is None else parse_json(*_read(args.tools_json))
-        request_for = partial(chat_request, config, tokenizer, cap=cap, sampling=sampling, choices=choices, tools=tools)
+        builder = RequestBuilder(
+            config,
+            tokenizer,
+            args.max_new_tokens,
+            choices=None if args.choices is None else _parse_choices(*_read(args.choices)),
+            tools=None if args.tools_json is None else parse_json(*_read(args.tools_json)),
+            stop=args.stop,
+            logprobs=args.logprobs,
+            confidence=args.confidence,
+            **sampling_of(args).given(),
+        )
         load = partial(_load, args, config)
         if args.chat:
             decoder = load()
             from .conversation import Conversation, talk
 
-            talk(Conversation(decoder, tokenizer, args.max_new_tokens, sampling))
+            talk(Conversation(decoder, tokenizer, args.max_new_tokens, builder.sampling))
         elif args.batch is not None:
-            _answer_batch(read_batch(*_read(args.batch), request_for), load, tokenizer)
+            _answer_batch(read_batch(*_read(args.batch), builder.chat), load, tokenizer)
         elif args.complete is not None:
-            _answer(completion_request(config, tokenizer, args.complete, cap, sampling), load(), tokenizer, args.stream)
+            _answer(builder.completion(args.complete), load(), tokenizer, args.stream)
         elif args.prompt is not None:
-            _answer(request_for([{"role": "user", "content": args.prompt}]), load(), tokenizer, args.stream)
+            _answer(builder.chat([{"role": "user", "content": args.prompt}]), load(), tokenizer, args.stream)
         else:
-            _answer(request_for(parse_json(*_read(args.messages_json))), load(), tokenizer, args.stream)
+            _answer(builder.chat(parse_json(*_read(args.messages_json))), load(), tokenizer, args.stream)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
         return 141

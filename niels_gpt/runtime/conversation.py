@@ -16,7 +16,7 @@ from .chat_format import Message
 from .decoder import Decoder
 from .errors import UserError
 from .generation import Stream
-from .request import chat_request, checked_cap, encode_prompt
+from .request import RequestBuilder, checked_cap, encode_prompt
 from .sampling import Sampling
 from .terminal import log, show
 from .tokenizer import chat_format_of
@@ -55,7 +55,7 @@ class Conversation:
             if (room := self._room_after(messages)) >= self.least_room:
                 self.forgotten = first
                 cap = room if self.open_ended else min(self.cap, room)
-                request = chat_request(self.config, self.tokenizer, messages, cap, self.sampling)
+                request = RequestBuilder(self.config, self.tokenizer, cap, **self.sampling.given()).chat(messages)
                 return Stream(self.decoder, self.tokenizer, replace(request, open_ended=self.open_ended))
         raise UserError(
             f"That message is {self.least_room - room:,} tokens too long: the context of {self.config.max_seq_len:,} "

@@ -1,5 +1,6 @@
 """From prompts to tokens: a model with a KV cache, and the one loop that decodes single requests and batches."""
 
+import math
 import threading
 import warnings
 from collections import deque
@@ -34,6 +35,7 @@ class Answer:
     def __init__(self, request: Request) -> None:
         self.request, self.generator = request, np.random.default_rng(request.sampling.seed)
         self.ids: list[int] = []
+        self.logprobs: list[float] = []  # of `ids`, among the allowed tokens and before any sampling; only if asked for
         self.choices = request.choices  # those that begin with `ids`
         self.is_looping = False
 
@@ -46,11 +48,20 @@ class Answer:
         return kept
 
     def add(self, logits: np.ndarray) -> None:
-        token = self.request.sampling.choose(self.allowed(logits), self.request.prompt + self.ids, self.generator)
+        logits = self.allowed(logits)
+        token = self.request.sampling.choose(logits, self.request.prompt + self.ids, self.generator)
         self.choices = tuple(choice for choice in self.choices if choice[len(self.ids)] == token)
         self.ids += self.choices[0][len(self.ids) :] if len(self.choices) == 1 else [token]  # the rest needs no model
+        if self.request.logprobs or self.request.confidence:
+            shifted = logits - logits.max()
+            self.logprobs.append(float(shifted[token]) - math.log(np.exp(shifted).sum()))
+            self.logprobs += [0.0] * (len(self.ids) - len(self.logprobs))  # the rest of the only choice is certain
         if self.request.open_ended and len(self.ids) % LOOP_CHECK_EVERY == 0:
             self.is_looping = repeated_4gram_fraction(self.ids) > LOOP_REPETITION
+
+    @property
+    def probability(self) -> float:
+        return math.exp(sum(self.logprobs))
 
     @property
     def stopped(self) -> bool:
@@ -75,7 +86,7 @@ class Decoder:
         self.dtype = torch.bfloat16 if self.profile == "bf16_native" else torch.float32
         if (dtype := model.dtype) != torch.float32 and self.profile != "bf16_native":
             raise UserError(f"The profile {self.profile} needs FP32 weights, not {dtype}. Use bf16_native.")
-        self.model = for_decoding(model, self.profile)
+        self.original, self.model = model, for_decoding(model, self.profile)
         self.cache = KVCache(self.config, 0, self.device, self.dtype, batch_size=0)
         self.cached_ids: list[list[int]] = []  # by row of the cache
         self.static_shapes = self.device.type != "cpu"  # CUDA graphs need them, and MPS keeps memory for each shape

@@ -22,6 +22,7 @@ from .quantization import (
     Int8Linear,
     TiedInt8Embedding,
     is_customised,
+    quantization_of,
     tile_bags,
     tile_fields,
 )
@@ -42,7 +43,7 @@ def for_decoding(model: GPT, profile: str) -> GPT:
     on_cpu = model.device.type == "cpu"
     fast_cpu = on_cpu and profile == "fp32_native"
     scratch, views = new_scratch(), NumpyViews()
-    is_int8 = any(isinstance(layer, Int8Linear) for layer in model.modules())
+    is_int8 = quantization_of(model) == "int8"
     use_bag = is_int8 and on_cpu and bool(EMBEDDING_BAG) and (BAG_IS_THREADED or _bag_beats_expanding())
 
     def swapped(module: Any) -> Any:

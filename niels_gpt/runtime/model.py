@@ -33,6 +33,7 @@ class GPT(nn.Module):
     tok_emb: Any  # an nn.Embedding, or None when the head's weight is the embedding too
     frequencies: Tensor
     sliding_frequencies: Tensor
+    task: Mapping[str, Any] = {}  # what a loaded model remembers of its training rows, such as its calibration
     decoder_class: Any = None  # for a subclass that `Decoder` cannot run
 
     def __init__(self, config: ModelConfig) -> None:

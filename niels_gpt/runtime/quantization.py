@@ -42,6 +42,10 @@ def quantize_model(model: GPT, kind: str | None) -> GPT:
     return model.requires_grad_(False).eval()
 
 
+def quantization_of(model: nn.Module) -> str | None:
+    return "int8" if any(isinstance(layer, Int8Linear) for layer in model.modules()) else None
+
+
 def is_customised(layer: nn.Module) -> bool:
     """Tell whether `layer` has a hook, a `forward` of its own or a bias, which a replacement would lose."""
     hooked = bool(layer._forward_hooks or layer._forward_pre_hooks)

@@ -1,6 +1,7 @@
 """A request for one answer. Checking it needs neither weights nor torch, so a mistake shows at once."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -31,36 +32,91 @@ class Request:
     continues_text: bool = False
     choices: Choices = ()
     open_ended: bool = False  # the cap is only the end of the context, so an answer that loops is cut off
+    stop: tuple[str, ...] = ()  # the answer ends where the first of these texts begins
+    logprobs: bool = False  # these two add a key to the result
+    confidence: bool = False
 
 
-def chat_request(
-    config: ModelConfig,
-    tokenizer: Tokenizer,
-    messages: Any,
-    cap: Any,
-    sampling: Sampling,
-    choices: Choices = (),
-    tools: Any = None,
-) -> Request:
-    cap, prompt = checked_cap(config, cap), encode_prompt(config, tokenizer, messages, tools)
-    _check_room(config, len(prompt) + cap)
-    if (longest := max(map(len, choices), default=0)) > cap:
-        raise UserError(
-            f"A choice takes {longest} tokens, and max_new_tokens is {cap}. Raise it, or shorten the choice"
+class RequestBuilder:
+    """Checks a caller's options once, and builds a request with them for each prompt."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        tokenizer: Tokenizer,
+        cap: Any = None,
+        *,
+        choices: Any = None,
+        tools: Any = None,
+        stop: Any = None,
+        logprobs: bool = False,
+        confidence: bool = False,
+        **sampling: Any,
+    ) -> None:
+        if unknown := sampling.keys() - set(known := [field.name for field in fields(Sampling)]):
+            others = "cap, profile, choices, tools, stop, logprobs, confidence"
+            raise UserError(f"Unknown option {min(unknown)!r}. Use: {others}, {', '.join(known)}")
+        if not (isinstance(logprobs, bool) and isinstance(confidence, bool)):
+            raise UserError("logprobs and confidence must be True or False")
+        self.config, self.tokenizer, self.cap = config, tokenizer, checked_cap(config, cap)
+        self.sampling, self.choices, self.tools = Sampling(**sampling), encode_choices(tokenizer, choices), tools
+        self.stop, self.logprobs, self.confidence = _checked_stop(stop), logprobs, confidence
+        if self.stop and self.choices:
+            raise UserError("stop could cut a choice short. Give either stop or choices")
+
+    def chat(self, messages: Any) -> Request:
+        prompt = encode_prompt(self.config, self.tokenizer, messages, self.tools)
+        request = self._request(prompt, chat_format_of(self.tokenizer).stop_id)
+        if (longest := max(map(len, self.choices), default=0)) > request.cap:
+            raise UserError(
+                f"A choice takes {longest} tokens, and max_new_tokens is {request.cap}. Raise it, or shorten the choice"
+            )
+        return request
+
+    def completion(self, text: Any) -> Request:
+        """Build the request to continue a document that begins with `text`."""
+        if not isinstance(text, str):
+            raise UserError("The text to complete must be a string")
+        if self.choices or self.tools is not None:
+            raise UserError("choices and tools go with a chat, and not with a text to complete")
+        check_unicode(text, "The text")
+        _check_room(self.config, len(text) // MAX_CHARS_PER_TOKEN)
+        chat_format = chat_format_of(self.tokenizer)
+        prompt = [chat_format.document_start, *encode_text(self.tokenizer, text)]
+        return replace(self._request(prompt, chat_format.document_end), continues_text=True)
+
+    def batch(self, prompts: Iterable[Any], build: Callable[[Any], Request]) -> list[Request]:
+        """Build a request for each prompt. An error names the prompt's index."""
+        requests = []
+        for index, prompt in enumerate(prompts):
+            try:
+                requests.append(build(prompt))
+            except UserError as error:
+                raise UserError(f"chat {index}: {error}") from None
+        return requests
+
+    def cap_after(self, prompt: list[int]) -> int:
+        _check_room(self.config, len(prompt) + self.cap)
+        return self.cap
+
+    def _request(self, prompt: list[int], stop_id: int) -> Request:
+        return Request(
+            prompt,
+            self.cap_after(prompt),
+            stop_id,
+            self.sampling.seeded(),
+            choices=self.choices,
+            stop=self.stop,
+            logprobs=self.logprobs,
+            confidence=self.confidence,
         )
-    return Request(prompt, cap, chat_format_of(tokenizer).stop_id, sampling.seeded(), choices=choices)
 
 
-def completion_request(config: ModelConfig, tokenizer: Tokenizer, text: Any, cap: Any, sampling: Sampling) -> Request:
-    """Build the request to continue a document that begins with `text`."""
-    if not isinstance(text, str):
-        raise UserError("The text to complete must be a string")
-    check_unicode(text, "The text")
-    _check_room(config, len(text) // MAX_CHARS_PER_TOKEN)
-    cap, chat_format = checked_cap(config, cap), chat_format_of(tokenizer)
-    prompt = [chat_format.document_start, *encode_text(tokenizer, text)]
-    _check_room(config, len(prompt) + cap)
-    return Request(prompt, cap, chat_format.document_end, sampling.seeded(), continues_text=True)
+def _checked_stop(stop: Any) -> tuple[str, ...]:
+    texts = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not (isinstance(texts, list | tuple) and all(isinstance(text, str) and text for text in texts)):
+        raise UserError("stop must be a string that is not empty, or a list of them")
+    return tuple(texts)
 
 
 def encode_prompt(config: ModelConfig, tokenizer: Tokenizer, messages: Any, tools: Any = None) -> list[int]:

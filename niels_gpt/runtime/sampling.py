@@ -38,7 +38,7 @@ class Sampling:
             if isinstance(value, bool) or not isinstance(value, kind) or not is_allowed(value):
                 raise UserError(f"{name} must be {wanted}; got {value!r:.40}")
 
-    def given(self) -> dict[str, float]:
+    def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     @property
@@ -48,6 +48,13 @@ class Sampling:
     def seeded(self) -> "Sampling":
         """Return these settings with a fresh seed if they sample without one, so that the answer can be reproduced."""
         return replace(self, seed=secrets.randbits(32)) if self.is_random and self.seed is None else self
+
+    def for_repeat(self, number: int) -> "Sampling":
+        """Return the settings for a prompt that has come `number` times before in its batch."""
+        if not (number and self.is_random):
+            return self
+        # With seed + number, the batches of two neighbouring seeds would share all samples but one.
+        return replace(self, seed=int(np.random.SeedSequence([self.seed or 0, number]).generate_state(1)[0]))
 
     def scores(self, logits: np.ndarray, seen: list[int]) -> np.ndarray:
         """Apply the penalty on the ids `seen` so far, the temperature and the filters. Filtered tokens get -inf."""

@@ -11,6 +11,7 @@ from niels_gpt.config.settings import Settings, sequence_length
 from niels_gpt.evaluation.log_probs import token_losses
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.records import TrainState
+from niels_gpt.runtime.model import GPT
 from niels_gpt.training import losses
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.batch import MicroBatch
@@ -98,10 +99,10 @@ class StageModule(StatefulModule):
         """The micro-batch's summed loss. Override this to change it."""
         return losses.next_token_loss(self.model, batch, compiled=self.compiled and self.precision.memory_bound)
 
-    def logits(self, batch: MicroBatch) -> Tensor:
-        """The logits (N, V) in FP32, at the N supervised positions."""
-        hidden = batch.hidden_states(self.model)[: batch.supervised]
-        return losses.logits(self.model, hidden, self.model.lm_head.weight)
+    def logits(self, batch: MicroBatch, model: GPT | None = None) -> Tensor:
+        """The logits (N, V) in FP32, at the N supervised positions. `model` may be another one, such as a teacher."""
+        model = model or self.model
+        return losses.logits(model, batch.hidden_states(model)[: batch.supervised], model.lm_head.weight)
 
     def targets(self, batch: MicroBatch) -> Tensor:
         """The token ids (N) that the supervised positions should predict."""

@@ -151,6 +151,39 @@ def test_each_chat_of_a_batch_gets_the_answer_that_it_gets_alone(model, tokenize
         generate_batch(model, tokenizer, [QUESTION, []])
 
 
+def test_repeats_of_a_chat_get_different_samples_that_their_seeds_give_again(model, tokenizer):
+    first, second = (generate_batch(model, tokenizer, [QUESTION] * 4, 12, **HOT | {"seed": seed}) for seed in (0, 1))
+    assert len({tuple(result["generated_token_ids"]) for result in first + second}) == 8
+    assert generate_batch(model, tokenizer, [QUESTION] * 4, 12, **HOT | {"seed": 0}) == first
+    assert [generate(model, tokenizer, QUESTION, 12, **result["sampling"]) for result in first] == first
+
+
+def test_logprobs_are_the_models_own_whatever_the_sampling(model, tokenizer):
+    result = generate(model, tokenizer, QUESTION, 12, logprobs=True, **HOT)
+    prompt, ids = result["prompt_token_ids"], result["generated_token_ids"]
+    expected = model(torch.tensor([prompt + ids]))[0, len(prompt) - 1 : -1].log_softmax(-1)[range(len(ids)), ids]
+    assert result["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_the_confidences_of_all_choices_add_up_to_one(model, tokenizer):
+    options = {"choices": ["a b c", "a d", "e"], "temperature": 99, "seed": 0, "confidence": True, "logprobs": True}
+    results = generate_batch(model, tokenizer, [QUESTION] * 30, **options)
+    assert sum({one["output_text_for_scoring"]: one["confidence"] for one in results}.values()) == pytest.approx(1)
+    assert all(len(one["logprobs"]) == len(one["generated_token_ids"]) for one in results)
+
+
+def test_an_answer_ends_before_the_first_stop_text_and_a_stream_never_shows_it(model, tokenizer):
+    whole = generate(model, tokenizer, QUESTION, 20, **HOT)["output_text_for_scoring"]
+    for start in range(0, 30, 3):
+        if "\ufffd" in (stop := whole[start : start + 7]):
+            continue
+        streamed = stream(model, tokenizer, QUESTION, 20, stop=["never said", stop], **HOT)
+        assert "".join(streamed) == whole.partition(stop)[0] == streamed.result["output_text_for_scoring"]
+        assert streamed.result == generate(model, tokenizer, QUESTION, 20, stop=stop, **HOT)
+        assert streamed.result["stop_reason"] == "stop"
+    assert "".join(stream(model, tokenizer, QUESTION, 20, stop="never said", **HOT)) == whole
+
+
 @pytest.mark.parametrize("onednn", [kernels.ONEDNN_LINEAR, None], ids=["with", "without"])
 @pytest.mark.parametrize("model", [{"n_kv_heads": 1, "head_dim": 6, "d_ff": 37}], indirect=True, ids=["odd"])
 def test_a_large_batch_gets_the_same_answers_with_onednn_or_without(model, monkeypatch, onednn):

@@ -6,7 +6,7 @@ import random
 import shutil
 
 import pytest
-from helpers import WORDS, command, read_json, sets, tiny
+from helpers import WORDS, chat, command, generate_batch, load_bundle, read_json, sets, tiny
 from tiny_transformers import save_model
 
 from niels_gpt import api
@@ -118,6 +118,17 @@ def test_a_row_unlike_the_training_rows_gets_little_confidence_from_every_export
         folder = api.export(run_dir=trained / "run", format=kind, out=tmp_path / kind)
         assert predictions(folder, ordinary + strange, tmp_path) == found
         assert "3 labels. Its files hold their names as plain text" in (folder / "README.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_loaded_model_and_a_bundle_give_the_confidence_of_predict(trained, tmp_path, quantize):
+    texts, model = [tickets()[0][0], "12345", "Wo ist der Bahnhof?"], api.load(trained / "run", quantize=quantize)
+    bundled = load_bundle(api.export(run_dir=trained / "run", out=tmp_path / "bundle"), quantize)
+    results = model.generate(texts, confidence=True)
+    assert generate_batch(*bundled, list(map(chat, texts)), confidence=True) == results
+    for row, result in zip(predictions(model, texts, tmp_path), results, strict=True):
+        assert row["prediction"] == result["output_text_for_scoring"]
+        assert row["confidence"] == pytest.approx(result["confidence"], abs=1e-4)
 
 
 def test_a_later_table_corrects_the_earlier_one(trained, tmp_path):

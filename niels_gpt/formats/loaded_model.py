@@ -1,0 +1,149 @@
+"""A model in memory, which `api.load` returns. It answers on the bundle's decoder."""
+
+import copy
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from niels_gpt.common.console import log
+from niels_gpt.common.paths import PathLike, absolute_path, user_path
+from niels_gpt.config.flags import read_model_code
+from niels_gpt.formats.load import open_as_trained, open_model
+from niels_gpt.formats.model_card import has_learned_to_answer
+from niels_gpt.other_families.model import TransformersModel
+from niels_gpt.runs.checkpoint import SavedModel
+from niels_gpt.runs.folder import Run
+from niels_gpt.runs.probe import LONG, gives, take_probe
+from niels_gpt.runs.provenance import weights_sha256
+from niels_gpt.runtime.decoder import decoder_for
+from niels_gpt.runtime.devices import device_of
+from niels_gpt.runtime.errors import UserError
+from niels_gpt.runtime.generation import Result, Stream, results
+from niels_gpt.runtime.model import GPT
+from niels_gpt.runtime.quantization import quantization_of, quantize_model
+from niels_gpt.runtime.request import Request, RequestBuilder
+
+
+class LoadedModel:
+    """A model that is ready to answer. `model` is its `nn.Module`, and `tokenizer` a `tokenizers.Tokenizer`.
+
+    The methods take a bundle's options: cap (or max_new_tokens), profile, temperature, top_k, top_p, min_p,
+    repetition_penalty, seed, stop, choices and tools. Decoding is greedy unless they say otherwise. With `details`,
+    `confidence` or `logprobs` set to True, an answer is the bundle's whole dict instead of its text.
+    """
+
+    def __init__(
+        self,
+        name: PathLike | None = None,
+        device: str = "auto",
+        quantize: str | None = None,
+        model_code: PathLike | None = None,
+        profile: str | None = None,
+    ) -> None:
+        """Open the model. A GPU must first pass a self-check in `profile`."""
+        name = os.fspath(name or Run.newest().path)
+        saved = self._saved = open_as_trained(name, model_code)
+        self.name = absolute_path(name) if user_path(name).exists() else name  # a notebook may change its folder
+        self.tokenizer, self.knows_chats = saved.tokenizer.runtime, has_learned_to_answer(saved)
+        place = device_of(device, quantize, profile, sum(weight.numel() for weight in saved.model.parameters()))
+        self.model = quantize_model(saved.model, quantize).to(place)
+        self.model.task = saved.task
+
+    def __repr__(self) -> str:
+        return f"<LoadedModel {self.name!r} on {self.model.device}>"
+
+    def generate(self, prompt: Any, **options: Any) -> Any:
+        """Answer a string or a list of messages. A list of either gives a list of answers.
+
+        A model that knows no chats continues a string instead.
+        """
+        return self._answer(prompt, not self.knows_chats, **options)
+
+    def complete(self, text: Any, **options: Any) -> Any:
+        """Continue a text, or each of a list, and return what follows it."""
+        return self._answer(text, True, **options)
+
+    def stream(self, prompt: Any, *, complete: bool = False, profile: str | None = None, **options: Any) -> Stream:
+        """Yield the text of `generate`, or of `complete`, as it comes. Then the stream's `result` is the whole dict."""
+        request = _Requests(self, complete or not self.knows_chats, **options).of(prompt)
+        return Stream(decoder_for(self.model, profile), self.tokenizer, request)
+
+    def _answer(
+        self, prompts: Any, continues: bool, profile: str | None = None, details: bool = False, **options: Any
+    ) -> Any:
+        prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts  # a column of a DataFrame
+        is_batch = isinstance(prompts, list | tuple) and not any(isinstance(each, Mapping) for each in prompts)
+        builder = _Requests(self, continues, **options)
+        requests = builder.batch(prompts, builder.of) if is_batch else [builder.of(prompts)]
+        found: list[Result] = list(results(decoder_for(self.model, profile), self.tokenizer, requests))
+        if details or builder.confidence or builder.logprobs:
+            return found if is_batch else found[0]
+        if not builder.has_own_cap and any(each["stop_reason"] == "max_new_tokens" for each in found):
+            log(f"An answer was cut off, at the default of at most {builder.cap} tokens. `cap=` sets another limit.")
+        texts = [each["output_text_for_scoring"] for each in found]
+        return texts if is_batch else texts[0]
+
+    def _copy(self) -> SavedModel:
+        """Return a copy of the model as it is now, which a command may move or round."""
+        return replace(self._saved, model=copy.deepcopy(self.model).eval())
+
+    def _for_export(self, format: str) -> SavedModel:
+        """Return the model that the present weights and the config describe, if that computes what this one does."""
+        if quantization_of(self.model):
+            raise UserError("A quantized model cannot be exported. Load it without quantize.")
+        saved, config = self._saved, self.model.config
+        weights = {name: weight.cpu() for name, weight in self.model.state_dict().items()}
+        if config.transformers:
+            model: GPT = TransformersModel.from_checkpoint(config, weights, [], "The loaded model")[0]
+        else:
+            model = GPT.from_weights(config, weights, "The loaded model", code=saved.code)
+        probe = take_probe(self.model, saved.probe.length if saved.probe else min(LONG, config.max_seq_len))
+        if not gives(model, probe):
+            raise UserError(
+                "The loaded model has a hook or a layer that its weights do not describe, so an export would be "
+                "another model. Undo that change, or train with it in a file that model_code names."
+            )
+        with suppress(UserError):  # its files may be gone
+            stored = open_model(self.name, saved.code, for_export=True)
+            if (stored.model.config, weights_sha256(stored.model)) == (config, weights_sha256(model)):
+                return stored
+        if format == "peft":
+            raise UserError(f"The adapters in {self.name} no longer give the loaded model. Use format='transformers'.")
+        log(f"The weights are no longer those of {self.name}, so the model card leaves out its validation loss.")
+        stages: Any = [
+            stage | {"figures": {"steps": stage["figures"]["steps"], "tokens": stage["figures"]["tokens"]}}
+            for stage in saved.stages
+        ]
+        return replace(saved, model=model, stages=stages, probe=probe).checked("The loaded model")
+
+
+class _Requests(RequestBuilder):
+    """A bundle's requests, with fewer refusals: a prompt may be a string, and only the context limits the cap."""
+
+    def __init__(self, loaded: LoadedModel, continues: bool, cap: Any = None, **options: Any) -> None:
+        config, cap = loaded.model.config, options.pop("max_new_tokens", cap)
+        super().__init__(replace(config, max_new_tokens=config.max_seq_len), loaded.tokenizer, cap, **options)
+        self.continues, self.has_own_cap = continues, cap is not None
+
+    def of(self, prompt: Any) -> Request:
+        if not isinstance(prompt, str):
+            return self.chat(prompt)
+        return self.completion(prompt) if self.continues else self.chat([{"role": "user", "content": prompt}])
+
+    def cap_after(self, prompt: list[int]) -> int:
+        if (room := self.config.max_seq_len - len(prompt)) < 1:
+            raise UserError(f"The prompt's {len(prompt):,} tokens fill the context of {self.config.max_seq_len:,}.")
+        return min(self.cap, room)
+
+
+def open_for_command(
+    model: PathLike | LoadedModel | None, model_code: PathLike | None, export_format: str | None = None
+) -> tuple[SavedModel, str]:
+    """Open the `model` of `evaluate`, `predict` or `export`, and return it with its name. A loaded one is copied."""
+    if isinstance(model, LoadedModel):
+        model._saved.refuse_unneeded(read_model_code(model_code), model.name)
+        return model._for_export(export_format) if export_format else model._copy(), model.name
+    name = os.fspath(model or Run.newest().path)
+    return open_as_trained(name, model_code, strict=True, for_export=bool(export_format)), name
