@@ -126,7 +126,7 @@ def test_the_example_of_the_manual_runs_as_printed(tmp_path):
         [*pydoc_data.topics.topics.values(), inspect.getsource(argparse), inspect.getsource(inspect)],
     )
     write_chats(tmp_path / "chats.jsonl", chats(40))
-    (tmp_path / "script.py").write_text(re.sub(r"steps=\d+", "steps=3", code).replace("interval=50", "interval=2"))
+    (tmp_path / "script.py").write_text(re.sub(r"steps=\d+", "steps=3", code))
     process = forks.Process(target=run_as_script, args=(tmp_path / "script.py", tmp_path))
     process.start()
     process.join()

@@ -1,7 +1,7 @@
 """From a machine, an amount of text and a budget to a model's size and settings, each with its reason.
 
 Nothing here measures or stores. Each table runs from our own measurements at its small end to published values at its
-large end: see docs/hardware.md.
+large end. Those are nanochat's: 64 channels a layer, Muon at 0.02, and 8 to 20 tokens a parameter.
 """
 
 import math

@@ -131,7 +131,7 @@ class DataSettings(Section):
     shard_tokens: Count = 2**24
     """The approximate size of a cache shard."""
     on_sentinel: Literal["error", "skip"] = "error"
-    """What to do with text that spells one of this tokenizer's control tokens."""
+    """What to do with text that holds the UUID spelling of a control token."""
 
 
 def _without_removed(sources: Any) -> Any:
@@ -189,7 +189,7 @@ class StageSettings(Section):
     table_betas: Annotated[list[Beta], Field(min_length=2, max_length=2)] = [0.9, 0.95]
     """AdamW's betas for the embedding, the head and the norms."""
     warmup_steps: Annotated[int, Field(ge=0)] | None = None
-    """Default: 10, or 0 for Muon from random weights."""
+    """Steps of learning-rate warm-up. Default: 10, or 0 for Muon from random weights."""
     decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.7
     """The final fraction of the budget, over which the learning rate falls linearly to zero."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
@@ -288,7 +288,7 @@ class Settings(Section):
     compile: Literal["auto", True, False] = "auto"
     """Use `torch.compile`. `auto` does so for long pretraining runs on CUDA."""
     loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
-    """`tensorboard`, `wandb` or a list of both."""
+    """A logger, or a list of them."""
     init: Text | None = None
     """Set by `--init`."""
     enable_thinking: bool | None = None

@@ -63,7 +63,7 @@ def check_changed_model(model: GPT) -> None:
             problem = "ignore the KV cache, or treat a token differently when it is decoded alone"
         else:
             return
-    raise UserError(f"The layers of --model-code must not {problem}. docs/own-model.md gives their signatures.")
+    raise UserError(f"The layers of --model-code must not {problem}. docs/python.md gives their signatures.")
 
 
 def _packed(model: GPT, ids: Tensor) -> Tensor:

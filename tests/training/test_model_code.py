@@ -68,7 +68,7 @@ class Parallel(nn.Module):
 def modify(model):
     model.blocks = nn.ModuleList(Parallel(block, model.blocks[0].mlp) for block in model.blocks)
 """
-ATTENTION = (ROOT / "docs/own-model.md").read_text().split("```python\n")[2].split("```")[0]
+ATTENTION = (ROOT / "examples/gated_attention.py").read_text()
 
 
 @pytest.fixture

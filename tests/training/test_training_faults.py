@@ -1,4 +1,4 @@
-"""Whatever befalls a run, the same command carries on. docs/faults.md lists these tests."""
+"""Whatever befalls a run, the same command carries on."""
 
 import ctypes
 import io
