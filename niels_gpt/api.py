@@ -16,6 +16,7 @@ from niels_gpt.fit import fit as fit
 from niels_gpt.predict import predict as predict
 from niels_gpt.prepare import prepare as prepare
 from niels_gpt.runs.run_config import resolve
+from niels_gpt.runs.stored_rows import stores_rows
 
 if TYPE_CHECKING:
     from niels_gpt.formats.loaded_model import LoadedModel
@@ -42,6 +43,7 @@ def load(
     return LoadedModel(model, device, quantize, model_code)
 
 
+@stores_rows
 def load_settings(config: PathLike | None = None, **flags: Unpack[Flags]) -> Settings:
     """The settings that `fit` would use. A plan of `auto` is stored in the run, so that the next call gets the same."""
     run_config = resolve(config, flags)

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import log, printable
-from niels_gpt.common.paths import PathLike, Paths, as_strings, user_path
+from niels_gpt.common.paths import Data, PathLike, as_strings, user_path
 from niels_gpt.common.storage import reserve_output
 from niels_gpt.config.flags import add_model_code_flag, add_reading_flags
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.config.stages import Content
+from niels_gpt.data.in_memory import accepts_rows
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.scores import TASK_LEGEND, FileScore, Scores, keep_file_score, keep_tasks, score_tables
 from niels_gpt.runtime.errors import UserError
@@ -26,13 +27,14 @@ if TYPE_CHECKING:
     from niels_gpt.runs.checkpoint import SavedModel
 
 
+@accepts_rows
 def evaluate(
     *,
     model: "PathLike | LoadedModel | None" = None,
     model_code: PathLike | None = None,
-    text: Paths = None,
-    chat: Paths = None,
-    preferences: Paths = None,
+    text: Data = None,
+    chat: Data = None,
+    preferences: Data = None,
     task: str | Sequence[str] | None = None,
     prompt_column: str | Sequence[str] | None = None,
     answer_column: str | Sequence[str] | None = None,

@@ -13,6 +13,7 @@ from niels_gpt.config.flags import Flags, training_parser
 from niels_gpt.config.stages import STAGES
 from niels_gpt.runs.lineage import is_stale
 from niels_gpt.runs.run_config import resolve
+from niels_gpt.runs.stored_rows import stores_rows
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from niels_gpt.training.launcher import Launcher
 
 
+@stores_rows
 def fit(
     config: PathLike | None = None,
     *,

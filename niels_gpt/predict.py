@@ -4,17 +4,18 @@ import argparse
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import log, printable, progress
-from niels_gpt.common.paths import PathLike, as_strings, user_path
+from niels_gpt.common.paths import Data, PathLike, as_strings, user_path
 from niels_gpt.common.storage import reserve_output
 from niels_gpt.config.flags import add_model_code_flag
 from niels_gpt.config.settings import SourceSettings
+from niels_gpt.data.in_memory import RowsFile, accepts_rows, is_data_frame
 from niels_gpt.runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -24,22 +25,28 @@ if TYPE_CHECKING:
 CHUNK_ROWS = 1024
 
 
+@accepts_rows
 def predict(
     *,
     model: "PathLike | LoadedModel | None" = None,
     model_code: PathLike | None = None,
-    input: PathLike,
-    out: PathLike,
+    input: Data,
+    out: PathLike | None = None,
     prompt_column: str | Sequence[str] | None = None,
     system: str | None = None,
     encoding: str | None = None,
     max_new_tokens: int | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """Answer every row of a table. Return the file `out`, its `rows`, and how many got each of the `notes`."""
+    """Answer every row of a table. Return the file `out`, its `rows`, and how many got each of the `notes`.
+
+    Without `out`, the answered rows are returned as `data`: a DataFrame for a DataFrame, and else a list of dicts.
+    """
+    if not isinstance(input, str | os.PathLike):
+        raise UserError('input= takes one path, or one table with rows such as [{"prompt": "Hello"}].')
     if max_new_tokens is not None and max_new_tokens < 1:
         raise UserError("--max-new-tokens must be 1 or more.")
-    path, out, asked_columns = os.fspath(input), user_path(out), as_strings(prompt_column)
+    path, out, asked_columns = os.fspath(input), None if out is None else user_path(out), as_strings(prompt_column)
 
     # These imports take seconds, so `--help` and a mistake in the flags are answered before them.
     from niels_gpt.common.memory import tune_allocator
@@ -52,7 +59,8 @@ def predict(
     from niels_gpt.formats.model_card import has_learned_to_answer
     from niels_gpt.runtime.devices import device_of
 
-    check_table_name(out, "--out", [path])
+    if out:
+        check_table_name(out, "--out", [path])
     saved, name = open_for_command(model, model_code)
     if not has_learned_to_answer(saved):
         raise UserError(f"{name} was only pretrained, and cannot answer. Teach it with fit --stage sft --chat TABLE.")
@@ -70,7 +78,8 @@ def predict(
     is_default = bool(remembered and not asked_columns)
     untrained = untrained_columns(path, spelled, columns, saved.task.get("extra_columns"), is_default)
     extras = [name for name in columns.extras(spelled) if name not in untrained]
-    check_rows_fit(out, (row.values for row in read(Dropped(), needed)))
+    if out:
+        check_rows_fit(out, (row.values for row in read(Dropped(), needed)))
     names = _output_names(spelled, PREDICTED)
     left_out = f". Left out: {describe(dropped)}" if dropped else ""
     log(f"Answering {total:,} rows, from {listed([*needed, *extras])}{left_out}")
@@ -93,15 +102,34 @@ def predict(
                     notes[prediction.note] += 1
                     yield {names[column]: cell for column, cell in row.values.items()} | prediction.cells()
 
-    with reserve_output(out):
-        typed = arrow_table(path, encoding, needed) if out.suffix.lower() == ".parquet" else None
-        if typed is None:
-            write_table(out, [*names.values(), *PREDICTED], answered_rows())
-        else:
-            renamed = [names[name] for name in typed.column_names]
-            typed = typed if renamed == typed.column_names else typed.rename_columns(renamed)
-            write_extended_parquet(out, typed, list(PREDICTED), answered_rows())
-    return {"out": str(out), "rows": total, "notes": {note: count for note, count in notes.items() if note}}
+    if not out:
+        answered = list(answered_rows())
+        result = {"data": _with_answers(input.rows, names, answered) if isinstance(input, RowsFile) else answered}
+    else:
+        result = {"out": str(out)}
+        with reserve_output(out):
+            typed = arrow_table(path, encoding, needed) if out.suffix.lower() == ".parquet" else None
+            if typed is None:
+                write_table(out, [*names.values(), *PREDICTED], answered_rows())
+            else:
+                renamed = [names[name] for name in typed.column_names]
+                typed = typed if renamed == typed.column_names else typed.rename_columns(renamed)
+                write_extended_parquet(out, typed, list(PREDICTED), answered_rows())
+    return result | {"rows": total, "notes": {note: count for note, count in notes.items() if note}}
+
+
+def _with_answers(rows: Any, names: dict[str, str], answered: list[dict[str, Any]]) -> Any:
+    """Return a copy of the user's own rows with the new columns, so that their cells keep their types."""
+    renamed = {name: new_name for name, new_name in names.items() if name != new_name}
+    added = [name for name in answered[0] if name not in names.values()]
+    if is_data_frame(rows):
+        return rows.rename(columns=renamed).assign(**{name: [row[name] for row in answered] for name in added})
+    if not (isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows)):
+        return answered
+    return [
+        {renamed.get(name, name): cell for name, cell in row.items()} | {name: answer[name] for name in added}
+        for row, answer in zip(rows, answered, strict=True)
+    ]
 
 
 def _survey(rows: Iterator["Row"]) -> tuple[list[str], int]:

@@ -9,8 +9,10 @@ from niels_gpt.common.console import log
 from niels_gpt.common.paths import PathLike
 from niels_gpt.config.flags import Flags, training_parser
 from niels_gpt.runs.run_config import resolve
+from niels_gpt.runs.stored_rows import stores_rows
 
 
+@stores_rows
 def prepare(
     config: PathLike | None = None, *, show: int = 0, stream: TextIO | None = None, **flags: Unpack[Flags]
 ) -> dict[str, Any]:

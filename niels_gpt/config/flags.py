@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 from pydantic_core import to_jsonable_python
 
 from niels_gpt.common.cli import CommandParser
-from niels_gpt.common.paths import PathLike, Paths, absolute_path, as_strings, user_path
+from niels_gpt.common.paths import Data, PathLike, Paths, absolute_path, as_strings, user_path
 from niels_gpt.config.files import describe_presets, parse_yaml
 from niels_gpt.config.settings import BUDGETS, Values, validated
 from niels_gpt.config.stages import STAGES, StageName
@@ -40,12 +40,12 @@ class Flags(TypedDict, total=False):
     stage: str | None
     run_dir: PathLike | None
     data_dir: PathLike | None
-    text: Paths
-    val_text: Paths
-    chat: Paths
-    val_chat: Paths
-    preferences: Paths
-    val_preferences: Paths
+    text: Data
+    val_text: Data
+    chat: Data
+    val_chat: Data
+    preferences: Data
+    val_preferences: Data
     notes: Paths
     prompt_column: str | Sequence[str] | None
     answer_column: str | Sequence[str] | None

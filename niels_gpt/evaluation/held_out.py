@@ -20,6 +20,7 @@ from niels_gpt.data.cache import Cache, ensure_cache
 from niels_gpt.data.corpus import Corpus, chat_bytes, content_hash
 from niels_gpt.data.encoder import Encoder
 from niels_gpt.data.examples import EXAMPLES, Examples
+from niels_gpt.data.in_memory import is_rows_file
 from niels_gpt.data.near_copies import plain_chat, plain_chats
 from niels_gpt.data.preparation import Preparation
 from niels_gpt.data.readers import fields
@@ -206,9 +207,7 @@ def _read_as_in_training(
         (name, source, Path(root)) for data in stages for name, source in data.listed.items() for root in source.path
     ]
     for path in given.path:
-        inside = (
-            (name, source) for name, source, root in known if user_path(path).resolve().is_relative_to(root.resolve())
-        )
+        inside = ((name, source) for name, source, root in known if _lies_in(path, root))
         name, source = next(inside, (content, SourceSettings()))
         skips_system = False
         if content == "chat" and not source.path and ("columns" in task or "extra_columns" in task):
@@ -216,6 +215,12 @@ def _read_as_in_training(
         changes = given.model_dump(exclude_defaults=True) | {"path": [path], "max_tokens": None}
         for record in read_source(name, source.model_copy(update=changes), content, Path(), dropped):
             yield _with_system_turn(record, given.system) if skips_system else record
+
+
+def _lies_in(path: str, root: Path) -> bool:
+    if is_rows_file(path):  # Rows from memory are named by their content.
+        return Path(path).name == root.name
+    return user_path(path).resolve().is_relative_to(root.resolve())
 
 
 def _with_system_turn(record: Record, system: str | None) -> Record:

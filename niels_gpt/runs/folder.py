@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from niels_gpt.common.console import log
+from niels_gpt.common.paths import absolute_path
 from niels_gpt.common.storage import json_bytes, move_aside
 from niels_gpt.config.settings import Settings, validated
 from niels_gpt.config.stages import STAGES, StageName
@@ -97,6 +98,11 @@ class Run:
     @property
     def settings_file(self) -> Path:
         return self.path / "run.json"
+
+    @property
+    def rows(self) -> Path:
+        """The folder of the rows that were given in memory."""
+        return Path(absolute_path(self.path / "rows"))
 
     @property
     def report(self) -> Path:

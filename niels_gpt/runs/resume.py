@@ -13,6 +13,7 @@ from niels_gpt.common.storage import locked, move_aside, write_json
 from niels_gpt.config.files import RECORD_KEY
 from niels_gpt.config.settings import Settings, Values
 from niels_gpt.config.stages import STAGES, StageName
+from niels_gpt.data.in_memory import is_rows_file
 from niels_gpt.data.preparation import recorded_sources
 from niels_gpt.data.stage_caches import Reader
 from niels_gpt.runs.checkpoint import read_checkpoint, saved_model, settings_of
@@ -148,4 +149,6 @@ def _merely_moved(key: str, before: Any, after: Any) -> bool:
     """A path that is gone may be given anew. Whether a source's content is the same is checked when it is read."""
     if key not in ("path", "init") or not (before and after):
         return False
+    if key == "path" and all(map(is_rows_file, before)):  # They are named by their content, wherever the run is.
+        return [Path(path).name for path in before] == [Path(path).name for path in after]
     return any(Path(path).is_absolute() and not Path(path).exists() for path in ([before] if key == "init" else before))

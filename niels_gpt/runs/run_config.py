@@ -33,6 +33,7 @@ from niels_gpt.config.flags import (
 )
 from niels_gpt.config.settings import BUDGETS, SOURCE_LISTS, Settings, check_together, trains_on_primer_alone, validated
 from niels_gpt.config.stages import STAGES, StageName
+from niels_gpt.data.in_memory import is_rows_file
 from niels_gpt.data.labels import refuse_another_job
 from niels_gpt.data.sources import KINDS, kind_of
 from niels_gpt.runs.folder import RUNS, Run
@@ -88,11 +89,15 @@ class RunConfig:
             write_json(self.run.settings_file, values)
 
 
+def run_of(config_name: PathLike | None, run_dir: PathLike | None) -> Run:
+    return Run(user_path(run_dir or RUNS / Path(config_name or DEMO).stem))
+
+
 def resolve(config_name: PathLike | None, flags: Flags) -> RunConfig:
     """Return the settings of a command, as they hold for its first stage."""
     check_flags(flags)
     name, restart, overrides = os.fspath(config_name or ""), bool(flags.get("restart")), overrides_of(flags)
-    run = Run(user_path(flags.get("run_dir") or RUNS / Path(name or DEMO).stem))
+    run = run_of(name, flags.get("run_dir"))
     stages = [each for each in STAGES if each == flags.get("stage")] or list(STAGES)
     not_restarted = list(STAGES)[: list(STAGES).index(stages[0])] if restart else list(STAGES)
     started = {each for each in not_restarted if run.stage(each).started}
@@ -149,6 +154,9 @@ def _read_stored(run: Run, stage: StageName) -> RunFile:
         stored = RunFile(settings=read_config(str(files[-1])) if files else {})
     if values := stored.settings | _kept_by(run, stage):
         stored.settings = validated(values, run.path).model_dump()
+        for source in _sources_in(stored.settings):  # Stored rows go along when a run is moved or copied.
+            own = {path: run.rows / Path(path).name for path in source["path"] if is_rows_file(path)}
+            source["path"] = [str(own[path]) if path in own and own[path].exists() else path for path in source["path"]]
     return stored
 
 
@@ -279,9 +287,13 @@ def _same_columns(source: Values, earlier: Values) -> Values:
     return next(fitting, {})
 
 
+def _sources_in(values: Values) -> list[Values]:
+    return [source for stage in STAGES for key in SOURCE_LISTS for source in values[stage][key].values()]
+
+
 def _with_absolute_paths(values: Values) -> Values:
     """Make the paths absolute, so that a later command finds the same files from any directory."""
-    for source in (source for stage in STAGES for key in SOURCE_LISTS for source in values[stage][key].values()):
+    for source in _sources_in(values):
         source["path"] = list(map(absolute_path, source["path"]))
     if values["data_dir"]:
         values["data_dir"] = absolute_path(values["data_dir"])

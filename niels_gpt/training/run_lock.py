@@ -1,5 +1,6 @@
 """Locking a run for one command, after the quick checks, and moving aside a run that restarts."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from niels_gpt.common.storage import locked, move_aside
 from niels_gpt.config.stages import STAGES
 from niels_gpt.data.display import preview_sources
 from niels_gpt.formats.load import open_model
+from niels_gpt.runs.folder import Run
 from niels_gpt.runs.lineage import check_can_start
 from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runtime.errors import UserError
@@ -37,13 +39,18 @@ def _move_run_aside(run_config: RunConfig) -> None:
     sources = [
         source for stage in map(settings.stage, STAGES) for source in (stage.sources | stage.val_sources).values()
     ]
-    for path in map(Path, filter(None, [".", settings.init, *(path for source in sources for path in source.path)])):
+    paths = set(map(Path, filter(None, [".", settings.init, *(path for source in sources for path in source.path)])))
+    stored_rows = {path for path in paths if path.parent == run.rows and path.is_file()}
+    for path in sorted(paths - stored_rows):
         if path.exists() and path.resolve().is_relative_to(run.path.resolve()):
             raise UserError(f"--restart would move {path.resolve()} away with the run. Use another --run-dir.")
     if settings.init:
         open_model(settings.init, settings.code)  # a mistyped name must not cost the run its place
     with locked(run.path, "run", wait=False):
         pass  # no other command works there. Windows cannot rename a folder while the lock in it is held
-    log(f"Moved the earlier run to {move_aside(run.path)}")
+    log(f"Moved the earlier run to {(earlier := move_aside(run.path))}")
     run.path.mkdir()
+    for path in stored_rows:
+        run.rows.mkdir(exist_ok=True)
+        shutil.copy(Run(earlier).rows / path.name, path)
     run_config.store()  # they came in part from the run that has gone
