@@ -11,6 +11,7 @@ from niels_gpt.common.console import log
 from niels_gpt.common.paths import PathLike
 from niels_gpt.config.flags import Flags, training_parser
 from niels_gpt.config.stages import STAGES
+from niels_gpt.runs.finish import hand_over_finish, update_finish_request
 from niels_gpt.runs.lineage import is_stale
 from niels_gpt.runs.run_config import resolve
 from niels_gpt.runs.stored_rows import stores_rows
@@ -28,6 +29,7 @@ def fit(
     *,
     callbacks: "Sequence[Callback] | None" = None,
     dry_run: bool = False,
+    finish: bool = False,
     stream: TextIO | None = None,
     **flags: Unpack[Flags],
 ) -> dict[str, Any]:
@@ -47,12 +49,15 @@ def fit(
     with Launcher.joined(callbacks or []) as launcher:
         if launcher.rank:  # under torchrun or srun, rank 0 does all below and sends the others their jobs
             return launcher.serve()
+        if finish and hand_over_finish(run_config):
+            launcher.announce({})
+            return {}
         launcher.check(run_config.settings)
         planner, summaries = Planner(run_config), {}
         with working_on(run_config), keeping_awake(), clock.watching():
             for stage in run_config.stages:
                 with explaining_lack_of_memory(stage):
-                    summaries[stage] = fit_stage(stage, planner, launcher, started)
+                    summaries[stage] = fit_stage(stage, planner, launcher, started, finish)
                 started = clock.now()  # each stage has a budget of its own
                 release_host_memory()
                 summarise_stage(planner.run_config, stage, summaries[stage], stream)
@@ -62,7 +67,7 @@ def fit(
     return summaries
 
 
-def fit_stage(stage: str, planner: "Planner", launcher: "Launcher", started: float) -> dict[str, Any]:
+def fit_stage(stage: str, planner: "Planner", launcher: "Launcher", started: float, finish: bool) -> dict[str, Any]:
     """Bring one stage to the end of its budget, whose clock began at `started`, and return its summary."""
     from niels_gpt.reporting.summary import describe_job, warn_after_training
     from niels_gpt.runs.resume import checkpoint_to_resume, finished_summary, seconds_spent
@@ -89,6 +94,7 @@ def fit_stage(stage: str, planner: "Planner", launcher: "Launcher", started: flo
     # The order is such that a kill in between loses neither a model nor its chats.
     if not (checkpoint or adds_chats):
         job.folder.move_aside()
+    update_finish_request(run_config, stage, finish, resumes=bool(checkpoint))
     run_config.store()
     if adds_chats:
         job.folder.move_aside(run_config.settings.sft.continues)
@@ -114,6 +120,9 @@ def parser() -> CommandParser:
         "--stage sft --config task --chat table.csv --time 2m",
     )
     parser.add_argument("--dry-run", action="store_true", help="print the plan and its settings, and stop")
+    parser.add_argument(
+        "--finish", action="store_true", help="end a stopped or running stage with a short decay of the learning rate"
+    )
     return parser
 
 

@@ -24,6 +24,7 @@ CAVEATS: dict[Caveat, str] = {
     "clock": "The stage had a budget in time. These settings take about as many steps, and give a similar model.",
     "extended": "The stage got a larger budget after it had finished. Training in one go gives another model.",
     "unfinished": "The stage had not finished. These settings spend its whole budget.",
+    "early": "The stage was ended early with `--finish`. Training in one go gives another model.",
     "inferred": "These are the settings that the run held when the next stage began.",
 }
 
@@ -50,6 +51,7 @@ def with_reproductions(stages: list[Stage], checkpoint: dict[str, Any]) -> list[
     settings = settings.with_stage(last["stage"], micro_batch_size=record["micro_batch_size"])
 
     caveats: list[Caveat] = ["extended"] if 0 < state.get("warmup_start", 0) < last["figures"]["steps"] else []
+    caveats += ["early"] if state.get("early_decay") else []
     which = "last" if "optimizer_states" in checkpoint else "best"
     if which == "last" and not state["summary"]:
         caveats.append("unfinished")

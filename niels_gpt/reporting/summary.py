@@ -71,7 +71,7 @@ def describe_job(job: TrainingJob, run_config: RunConfig, spent: float) -> None:
 def warn_after_training(job: TrainingJob, values: dict[str, Any]) -> None:
     """Warn if a budget in time bought next to no training, and name the command that trains on."""
     summary, stage, budget = Summary(**values), job.datamodule.stage, job.datamodule.options.time
-    if not budget or summary.steps == job.datamodule.data.max_steps:
+    if not budget or summary.finished_early or summary.steps == job.datamodule.data.max_steps:
         return
     trained = summary.steps > job.first_step
     if not trained or summary.steps < findings.FEW_STEPS or summary.train_seconds < budget * LEAST_SHARE_IN_STEPS:

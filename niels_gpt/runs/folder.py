@@ -24,6 +24,7 @@ class StageFolder:
         self.metrics, self.samples = path / "metrics.jsonl", path / "samples.jsonl"
         self.resolved_settings, self.summary = path / "resolved_settings.json", path / "summary.json"
         self.fallback, self.outcome = path / "fallback.json", path / "outcome.json"
+        self.finish_request = path / "finish-requested"
 
     @classmethod
     def named_by(cls, path: Path) -> "StageFolder | None":

@@ -67,7 +67,8 @@ def export_blocker(run: Run, path: Path, checkpoint: dict[str, Any]) -> str | No
         problem = f"{folder.path} is unfinished: it has only reached step {step:,}"
         if not is_current:
             return problem
-        return f"{problem}. If it has stopped, resume it with `{fit}`.{run.earlier_model_hint(stage)}".removesuffix(".")
+        cure = f"If it has stopped, resume it with `{fit}`. Add --finish to end it soon, even while it is running"
+        return f"{problem}. {cure}.{run.earlier_model_hint(stage)}".removesuffix(".")
     if is_current and (earlier := _unfinished_start(run, stage)):
         cure = f"Finish it, and train this stage anew, with `niels-gpt fit --run-dir {run.path}`"
         return f"{path} began from {earlier.path}, which is unfinished. {cure}"

@@ -39,7 +39,7 @@ class Metrics(TypedDict):
     val_bits_per_byte: NotRequired[float]
 
 
-Caveat = Literal["clock", "extended", "unfinished", "inferred"]
+Caveat = Literal["clock", "extended", "unfinished", "early", "inferred"]
 DottedKey = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 
 

@@ -104,6 +104,7 @@ class Summary(BaseModel, extra="allow"):
     mix: dict[str, SourceUse]
     padding_fraction: Amount
     skipped_steps: Count
+    finished_early: bool = False  # by `--finish`
 
 
 def _checked_summary(values: dict[str, Any]) -> dict[str, Any]:
@@ -119,6 +120,7 @@ class TrainState(BaseModel, allow_inf_nan=False):
     train_seconds: Amount = 0.0  # in steps alone
     progress: Amount = 0.0  # through the budget, from 0 to 1
     warmup_start: Count = 0  # the learning rate warms up again when the budget grows after it has fallen
+    early_decay: tuple[Count, Count] | None = None  # the steps at which the decay of `--finish` begins and ends
     initial_val_loss: float | None = None
     calibration: tuple[float, float] | None = None  # of a classifier, at the last validation
     novelty: NoveltyModel | None = None  # likewise

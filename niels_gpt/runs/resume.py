@@ -77,7 +77,7 @@ def seconds_spent(checkpoint: dict[str, Any] | None) -> float:
 
 def mark_finished(folder: StageFolder, summary: dict[str, Any]) -> None:
     """Write the stage's summary. What it outdates goes first, so that a kill in between leaves none of that."""
-    for outdated in (Run(folder.path.parent).report, folder.outcome, folder.previous):
+    for outdated in (Run(folder.path.parent).report, folder.outcome, folder.previous, folder.finish_request):
         with suppress(OSError):
             outdated.unlink()
     write_json(folder.summary, summary)
@@ -109,7 +109,9 @@ def finished_summary(settings: Settings, stage: StageName, checkpoint: dict[str,
         mark_finished(folder, summary)
     limit = f"{stage}.max_epochs" if "max_epochs" in used_up else "budget"
     took = f" and {format_duration(summary['seconds'])}" if "time" in used_up else ""
-    log(f"{stage} has already finished, after {summary['steps']:,} steps{took}. A larger {limit} trains on.")
+    early = summary.get("finished_early") and not used_up
+    how, cure = (" early, by --finish", "Another budget") if early else ("", f"A larger {limit}")
+    log(f"{stage} has already finished{how}, after {summary['steps']:,} steps{took}. {cure} trains on.")
     record = began[RECORD_KEY]["caches"]
     with locked(settings.data_folder, "data", wait=True):
         for name, source in recorded_sources(settings, stage, record).items():

@@ -28,6 +28,7 @@ from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.callbacks.cadence import Cadence
 from niels_gpt.training.callbacks.checkpoint import AtomicCheckpointIO, RunCheckpoint
 from niels_gpt.training.callbacks.divergence import DivergenceGuard
+from niels_gpt.training.callbacks.finish import FinishOnRequest
 from niels_gpt.training.callbacks.logs import MetricsWriter, SampleWriter
 from niels_gpt.training.callbacks.progress import Progress
 from niels_gpt.training.callbacks.schedule import Schedule
@@ -88,6 +89,7 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
     callbacks = [
         *([SelfCheck()] if checks_device else []),
         Schedule(started),  # sets the learning rate, and stops at the end of the budget
+        FinishOnRequest(),
         *user_callbacks,
         stop,
         guard,
@@ -120,6 +122,7 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
     if stop.received:
         if rank == 0 and checkpoint.saved_step == trainer.global_step:
             log(f"Stopped and saved after step {trainer.global_step:,}. The same command resumes.")
+            log("Add --finish to end the stage instead, with a short decay of the learning rate.")
         elif rank == 0:
             log("Stopped without saving, because the loss has shot up. The same command resumes from before that.")
         raise Interrupted(stop.received)

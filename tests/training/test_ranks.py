@@ -125,6 +125,13 @@ def get_signal(module, step, number):
         signal.raise_signal(number)
 
 
+def ask_to_finish(module, run):
+    if module.global_step == 2:
+        with pytest.MonkeyPatch.context() as patch:  # the second command is not one of the job's ranks
+            patch.setattr("niels_gpt.training.launcher.launched_place", lambda: None)
+            command("fit", "--run-dir", run, "--finish")
+
+
 def take_a_minute(module):
     now = time.monotonic
     time.monotonic = lambda: now() + 60
@@ -194,6 +201,13 @@ def test_a_signal_to_one_rank_stops_all_and_one_process_resumes(run, job, alone,
     assert "resuming from step 3" in command("fit", "--run-dir", run).err
     assert ranks_of(run) == [1, 1]
     assert_same_curves(run, alone)
+
+
+def test_finish_from_another_command_ends_all_ranks_at_the_same_step(run, job):
+    first, second = srun(run, *job, "--stage", "pretrain", "--steps", 99, faults={1: (ask_to_finish, run)})
+    assert (first.code, second.code) == (0, 0)
+    assert first.steps == second.steps == read_json(run / "pretrain/summary.json")["steps"] == 7
+    assert first.weights == second.weights
 
 
 def test_two_ranks_resume_exactly_with_dropout(run, job):

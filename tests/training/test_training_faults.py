@@ -84,7 +84,8 @@ def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(fit, tmp_path, 
     stop_at(monkeypatch, 3, number)
     log = fit("run", *PRETRAIN, "--restart", code=128 + number).err
     assert signal.signal(number, previous) == signal.SIG_DFL
-    assert "saved after step 3. The same command resumes.\nTo resume, leave out --restart" in log
+    assert "saved after step 3. The same command resumes.\nAdd --finish" in log
+    assert "To resume, leave out --restart" in log
     assert step_of(tmp_path / "run/pretrain/last.ckpt") == 3
 
 

@@ -106,6 +106,7 @@ class RunCheckpoint(StepCallback):
             "mix": data.usage(draws),
             "padding_fraction": state.padding / (state.tokens + state.padding),
             "skipped_steps": int(state.skipped_steps),
+            "finished_early": bool(state.early_decay),
         }
         return Summary.model_validate(summary).model_dump()
 

@@ -28,6 +28,7 @@ class Schedule(StepCallback):
         self.state, self._given_start = _State(), started
         self._started = clock.now()
         self._validation_started: float | None = None
+        self._budget_spent = 0.0  # from 0 to 1
 
     def on_fit_start(self, *_: Any) -> None:
         check_lr_schedulers(self.trainer)
@@ -36,8 +37,11 @@ class Schedule(StepCallback):
         self._given_start = None
         before, budget = train_state.progress, [self.steps, options.time]
         self._note_preparation()
-        if budget != self.state.budget and before >= 1 - options.decay_fraction and self._update() < before:
-            train_state.warmup_start = self.trainer.global_step
+        if budget != self.state.budget:
+            had_fallen = before >= 1 - options.decay_fraction or train_state.early_decay
+            train_state.early_decay = None
+            if had_fallen and self._update() < before:
+                train_state.warmup_start = self.trainer.global_step
         self.state.budget, train_state.summary = budget, None
         self._update()
 
@@ -78,6 +82,19 @@ class Schedule(StepCallback):
         progress = max(self.module.state.progress, 1e-9)
         return (self.elapsed() - self.state.preparing_seconds) * (1 - progress) / progress + self.state.reserved_seconds
 
+    def decay_factor(self) -> float:
+        """The share of the peak learning rate that the decay has left."""
+        step, fraction = self.trainer.global_step, self.module.options.decay_fraction
+        factor = min((1 - self._budget_spent) / fraction, 1.0) if fraction and step else 1.0  # the first step learns
+        if self.module.state.early_decay:
+            first, last = self.module.state.early_decay
+            factor *= max(last - step, 0) / (last - first)
+        return factor
+
+    def decay_within(self, steps: int) -> None:
+        """Bring the learning rate to zero over the next `steps`, and stop there."""
+        self.module.state.early_decay = self.trainer.global_step, self.trainer.global_step + steps
+
     def _note_preparation(self) -> None:
         self.state.preparing_seconds += (elapsed := self.elapsed()) - self.state.seconds
         self.state.seconds = elapsed
@@ -94,6 +111,9 @@ class Schedule(StepCallback):
             available = seconds - state.reserved_seconds - state.preparing_seconds
             by_time = (self.elapsed() - state.preparing_seconds) / available if available > 0 else 1.0
             progress = max(progress, *self.all_reduce_max(by_time * self.trainer.is_global_zero))
+        self._budget_spent = min(progress, 1.0)
+        if early_decay := self.module.state.early_decay:
+            progress = max(progress, self.trainer.global_step / early_decay[1])
         self.module.state.progress = min(progress, 1.0)
         return self.module.state.progress
 
@@ -101,11 +121,9 @@ class Schedule(StepCallback):
         if self.trainer.lr_scheduler_configs:  # a subclass has brought a scheduler of its own
             return
         step, start = self.trainer.global_step, self.module.state.warmup_start
-        decay = self.module.options.decay_fraction
         warmup = max(self.module.recipe.warmup_steps, MIN_REWARMUP_STEPS if start else 0)
         if self.steps:
             warmup = max(0, min(warmup, (self.steps - start) // 4))
         rising = (step - start + 1) / (warmup + 1)
-        falling = (1 - self.module.state.progress) / decay if decay and step else 1.0  # the first step always learns
         for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = group.setdefault("peak_lr", group["lr"]) * min(rising, 1.0) * min(falling, 1.0)
+            group["lr"] = group.setdefault("peak_lr", group["lr"]) * min(rising, 1.0) * self.decay_factor()
