@@ -36,6 +36,8 @@ def fit(
     """Train, or resume, and return each stage's summary by its name. `stream` gets what the command prints."""
     started = time.monotonic()
     run_config = resolve(config, flags)
+    if finish and not dry_run and hand_over_finish(run_config):
+        return {}
 
     # These imports take seconds, so `--help` and a mistake in the flags are answered before them.
     from niels_gpt.autotune.planner import Planner, show_plan
@@ -49,9 +51,6 @@ def fit(
     with Launcher.joined(callbacks or []) as launcher:
         if launcher.rank:  # under torchrun or srun, rank 0 does all below and sends the others their jobs
             return launcher.serve()
-        if finish and hand_over_finish(run_config):
-            launcher.announce({})
-            return {}
         launcher.check(run_config.settings)
         planner, summaries = Planner(run_config), {}
         with working_on(run_config), keeping_awake(), clock.watching():

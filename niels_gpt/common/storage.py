@@ -125,6 +125,13 @@ def locked(folder: Path, name: str, *, wait: bool) -> Iterator[None]:
         lock.release()
 
 
+def is_locked(folder: Path, name: str) -> bool:
+    """Tell whether another command holds `folder`. It waits a moment, since several ranks may ask at once."""
+    with suppress(Timeout), FileLock(folder / f".{name}.lock", timeout=1):
+        return False
+    return True
+
+
 @contextmanager
 def reserve_output(path: Path) -> Iterator[None]:
     """Hold `path` while a job works towards it, so that a second job is refused and cannot replace its result."""

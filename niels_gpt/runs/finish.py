@@ -5,7 +5,7 @@ acts on it: see `training/callbacks/finish.py`.
 """
 
 from niels_gpt.common.console import log
-from niels_gpt.common.storage import FolderInUseError, locked
+from niels_gpt.common.storage import is_locked
 from niels_gpt.config.settings import BUDGETS
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.runs.folder import StageFolder
@@ -18,15 +18,13 @@ def hand_over_finish(run_config: RunConfig) -> bool:
     """Refuse a `--finish` that cannot work. If another command is training the stage, ask that one and return True."""
     if not (folder := _stage_to_finish(run_config)):
         return False
-    try:
-        with locked(run_config.run.path, "run", wait=False):
-            if not folder.started:
-                raise UserError(f"{folder.path} has no checkpoint to finish from. Leave out --finish to train it.")
-            return False
-    except FolderInUseError:
+    if is_locked(run_config.run.path, "run"):
         folder.finish_request.touch()
         log(f"Asked the command that is training {folder.path} to finish it. That command shows the rest.")
         return True
+    if not folder.started:
+        raise UserError(f"{folder.path} has no checkpoint to finish from. Leave out --finish to train it.")
+    return False
 
 
 def update_finish_request(run_config: RunConfig, stage: StageName, finish: bool, resumes: bool) -> None:

@@ -127,9 +127,7 @@ def get_signal(module, step, number):
 
 def ask_to_finish(module, run):
     if module.global_step == 2:
-        with pytest.MonkeyPatch.context() as patch:  # the second command is not one of the job's ranks
-            patch.setattr("niels_gpt.training.launcher.launched_place", lambda: None)
-            command("fit", "--run-dir", run, "--finish")
+        command("fit", "--run-dir", run, "--finish")
 
 
 def take_a_minute(module):
