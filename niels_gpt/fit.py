@@ -57,9 +57,9 @@ def fit(
             for stage in run_config.stages:
                 with explaining_lack_of_memory(stage):
                     summaries[stage] = fit_stage(stage, planner, launcher, started, finish)
-                started = clock.now()  # each stage has a budget of its own
                 release_host_memory()
                 summarise_stage(planner.run_config, stage, summaries[stage], stream)
+                started = clock.now()  # each stage has a budget of its own
             if stream:
                 print_conclusion(run_config, stream)
         launcher.announce(summaries)

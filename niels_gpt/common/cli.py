@@ -1,6 +1,7 @@
 """What the commands share: the form of their help, and their exit code after an error or a signal."""
 
 import argparse
+import atexit
 import gc
 import os
 import signal
@@ -36,6 +37,7 @@ def run_command(
     """Run `action` and return the exit code. A user's mistake or a disk fault gives a message, not a traceback."""
     args = parser.parse_args(argv)
     gc.set_threshold(700, 10, 1000)  # importing Lightning makes millions of objects that stay: visit them seldom
+    atexit.register(gc.freeze)  # and not at all as Python ends
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -25,19 +25,18 @@ from niels_gpt.reporting.page import write_report
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.lineage import export_blocker
-from niels_gpt.runs.records import Summary
+from niels_gpt.runs.records import Summary, TrainState
 from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runs.scores import Outcome
 from niels_gpt.runtime.devices import find_device
 from niels_gpt.runtime.errors import UserError
+from niels_gpt.training.closing import LONG_ANSWER_ROWS, MOST_LONG_ANSWERS, SHORT_ANSWER, trial_rows
 from niels_gpt.training.distributed import world_size
 from niels_gpt.training.lora import describe_parameters
 from niels_gpt.training.trainer import TrainingJob
 
-# All held-out rows are answered. Of more than ALWAYS_ROWS, only as many as cost a small share of the training tokens.
-ALWAYS_ROWS, SHARE_OF_TOKENS = 200, 0.03
-BASELINE_FROM_ROWS, LONG_ANSWER_ROWS = 16, 8
-CAP, SHORT_ANSWER = 128, 96  # tokens
+BASELINE_FROM_ROWS = 16
+CAP = 128  # tokens
 ENOUGH_STEPS, MOST_EPOCHS = 100, 4
 XZ_SEEN_TOKENS, XZ_SCORED_TOKENS = 200_000, 16_384
 LEAST_SHARE_IN_STEPS = 0.25  # with less, a budget in time has bought next to nothing
@@ -119,7 +118,7 @@ def try_out(run_config: RunConfig, stage: str) -> None:
             outcome["xz_bits_per_byte"] = _xz_bits_per_byte(data, saved.tokenizer)
         else:
             saved.model.to(find_device(run_config.settings.device))
-            outcome["answers"] = _answers(saved, data, checkpoint["tally"]["tokens"])
+            outcome["answers"] = _answers(saved, data, TrainState(**checkpoint["tally"]))
         write_json(folder.outcome, Outcome.model_validate(outcome).model_dump(exclude_none=True))
     except Exception as error:  # whatever went wrong, the next stage must still train
         log(f"Could not try out {folder.path}: {error}\nThe run is unharmed. `niels-gpt evaluate` measures it.")
@@ -139,14 +138,13 @@ def _xz_bits_per_byte(data: StageData, tokenizer: TextTokenizer) -> float:
     return bits
 
 
-def _answers(saved: SavedModel, data: StageData, trained_tokens: int) -> dict[str, Any]:
-    rows, tokens = sum(map(len, data.val.values())), sum(part.tokens for part in data.val.values())
-    affordable = int(SHARE_OF_TOKENS * trained_tokens * rows / tokens)
+def _answers(saved: SavedModel, data: StageData, state: TrainState) -> dict[str, Any]:
     is_chats, is_specialist = STAGES[data.stage].content == "chat", bool(saved.tokenizer.chat_format.labels)
-    questions = cached_questions(data.val, saved.tokenizer, max(ALWAYS_ROWS, affordable))
+    rows = trial_rows(data, state.tokens, state.tokens / state.train_seconds if state.train_seconds else math.inf)
+    questions = cached_questions(data.val, saved.tokenizer, rows)
     lengths = [len(saved.tokenizer.encode(question.answers[0])) for question in questions]
     cap = min(CAP, max(lengths) + CAP - SHORT_ANSWER)
-    if not is_chats or fmean(length > SHORT_ANSWER for length in lengths) > 0.1:
+    if not is_chats or fmean(length > SHORT_ANSWER for length in lengths) > MOST_LONG_ANSWERS:
         # Long answers are never matched, and take long. Those that should be brief show whether the model stops.
         brief = sorted(questions, key=lambda question: len(question.answers[0]))[:LONG_ANSWER_ROWS]
         scores = answer_metrics(saved, brief, [], cap)[0]

@@ -151,7 +151,7 @@ def test_a_budget_in_time_counts_across_resumes_and_the_rate_decays_with_it(fit,
     rates = [line["lr"] for line in read_lines(tmp_path / "run/pretrain/metrics.jsonl")[1:]]
     assert len(rates) == 20
     assert rates == sorted(rates, reverse=True)
-    assert rates[-2:] == pytest.approx([rates[0] / 7, rates[0] / 14])
+    assert rates[-2:] == pytest.approx([rates[0] / 7, rates[0] / 14], rel=0.04)  # less the report's seconds
 
 
 @pytest.mark.parametrize(

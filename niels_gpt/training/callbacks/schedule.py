@@ -6,6 +6,7 @@ from pydantic import NonNegativeFloat
 
 from niels_gpt.common.clock import clock
 from niels_gpt.training.callbacks.base import State, StepCallback
+from niels_gpt.training.closing import closing_seconds
 from niels_gpt.training.trainer_options import check_lr_schedulers
 
 MIN_REWARMUP_STEPS = 20
@@ -21,7 +22,8 @@ class _State(State):
 class Schedule(StepCallback):
     """A warm-up, a plateau, then a straight line down to zero at the end of the budget, where it stops the Trainer.
 
-    A budget in time counts from `started`, on a clock that stands still while a laptop sleeps.
+    A budget in time counts on a clock that stands still while a laptop sleeps. `fit` gives the time at which it
+    `started` on the stage, and then the budget also covers what it does before and after training.
     """
 
     def __init__(self, started: float | None = None) -> None:
@@ -29,6 +31,7 @@ class Schedule(StepCallback):
         self._started = clock.now()
         self._validation_started: float | None = None
         self._budget_spent = 0.0  # from 0 to 1
+        self._closes, self._closing_seconds = started is not None, 0.0
 
     def on_fit_start(self, *_: Any) -> None:
         check_lr_schedulers(self.trainer)
@@ -80,7 +83,8 @@ class Schedule(StepCallback):
 
     def seconds_left(self) -> float:
         progress = max(self.module.state.progress, 1e-9)
-        return (self.elapsed() - self.state.preparing_seconds) * (1 - progress) / progress + self.state.reserved_seconds
+        training = (self.elapsed() - self.state.preparing_seconds) * (1 - progress) / progress
+        return training + self.state.reserved_seconds + self._closing_seconds
 
     def decay_factor(self) -> float:
         """The share of the peak learning rate that the decay has left."""
@@ -108,7 +112,9 @@ class Schedule(StepCallback):
         """The progress, by whichever budget runs out first. Rank 0's clock decides."""
         state, progress = self.state, self.trainer.global_step / self.steps if self.steps else 0.0
         if seconds := self.module.options.time:
-            available = seconds - state.reserved_seconds - state.preparing_seconds
+            if self._closes:
+                self._closing_seconds = closing_seconds(self.module, seconds, state.reserved_seconds)
+            available = seconds - state.preparing_seconds - state.reserved_seconds - self._closing_seconds
             by_time = (self.elapsed() - state.preparing_seconds) / available if available > 0 else 1.0
             progress = max(progress, *self.all_reduce_max(by_time * self.trainer.is_global_zero))
         self._budget_spent = min(progress, 1.0)
