@@ -15,6 +15,7 @@ from niels_gpt.export import export as export
 from niels_gpt.fit import fit as fit
 from niels_gpt.predict import predict as predict
 from niels_gpt.prepare import prepare as prepare
+from niels_gpt.report import report as report
 from niels_gpt.runs.run_config import resolve
 from niels_gpt.runs.stored_rows import stores_rows
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TextIO, Unpack
 from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.clock import clock, keeping_awake
 from niels_gpt.common.console import log
+from niels_gpt.common.notebook import DictWithPage, in_notebook
 from niels_gpt.common.paths import PathLike
 from niels_gpt.config.flags import Flags, training_parser
 from niels_gpt.config.stages import STAGES
@@ -21,19 +22,24 @@ if TYPE_CHECKING:
 
     from niels_gpt.autotune.planner import Planner
     from niels_gpt.training.launcher import Launcher
+    from niels_gpt.training.module import StageModule
 
 
 @stores_rows
 def fit(
     config: PathLike | None = None,
     *,
+    module: "type[StageModule] | Sequence[type[StageModule]] | None" = None,
     callbacks: "Sequence[Callback] | None" = None,
     dry_run: bool = False,
     finish: bool = False,
     stream: TextIO | None = None,
     **flags: Unpack[Flags],
 ) -> dict[str, Any]:
-    """Train, or resume, and return each stage's summary by its name. `stream` gets what the command prints."""
+    """Train, or resume, and return each stage's summary by its name. A notebook shows that as the report.
+
+    `module` is your subclass of a stage's module, or a list of them. `stream` gets what the command prints.
+    """
     started = time.monotonic()
     run_config = resolve(config, flags)
     if finish and not dry_run and hand_over_finish(run_config):
@@ -44,15 +50,17 @@ def fit(
     from niels_gpt.common.memory import explaining_lack_of_memory, release_host_memory
     from niels_gpt.reporting.summary import print_conclusion, summarise_stage
     from niels_gpt.training.launcher import Launcher
+    from niels_gpt.training.own_module import classes_by_stage
     from niels_gpt.training.run_lock import working_on
 
+    module_classes = classes_by_stage(module, run_config.stages)
     if dry_run:
         return show_plan(run_config, stream)
     with Launcher.joined(callbacks or []) as launcher:
         if launcher.rank:  # under torchrun or srun, rank 0 does all below and sends the others their jobs
             return launcher.serve()
         launcher.check(run_config.settings)
-        planner, summaries = Planner(run_config), {}
+        planner, summaries = Planner(run_config, module_classes), {}
         with working_on(run_config), keeping_awake(), clock.watching():
             for stage in run_config.stages:
                 with explaining_lack_of_memory(stage):
@@ -63,6 +71,8 @@ def fit(
             if stream:
                 print_conclusion(run_config, stream)
         launcher.announce(summaries)
+    if in_notebook() and run_config.run.report.is_file():
+        return DictWithPage(summaries, run_config.run.report.read_text("utf-8"))
     return summaries
 
 
@@ -70,10 +80,11 @@ def fit_stage(stage: str, planner: "Planner", launcher: "Launcher", started: flo
     """Bring one stage to the end of its budget, whose clock began at `started`, and return its summary."""
     from niels_gpt.reporting.summary import describe_job, warn_after_training
     from niels_gpt.runs.resume import checkpoint_to_resume, finished_summary, seconds_spent
+    from niels_gpt.training.own_module import check_same_module
 
     # Unless the stage begins at step 0, there may be a checkpoint to resume, or nothing left to do.
     run_config, checkpoint = planner.begin(stage), None
-    adds_chats = run_config.adds_chats(stage)
+    adds_chats, module_class = run_config.adds_chats(stage), planner.module_classes.get(stage)
     if adds_chats:
         log("SFT has finished, so a new stage goes on from its model, on the earlier chats and the new ones.")
     elif not run_config.restart and is_stale(run_config.run, stage):
@@ -81,9 +92,13 @@ def fit_stage(stage: str, planner: "Planner", launcher: "Launcher", started: flo
     elif not run_config.restart:
         checkpoint = checkpoint_to_resume(run_config.settings, stage)
         if summary := finished_summary(run_config.settings, stage, checkpoint):
+            if module_class:
+                check_same_module(module_class, run_config.run.stage(stage), checkpoint)
             if stage == run_config.stages[-1]:  # else a later stage may yet refuse these settings
                 run_config.store()
             return summary
+    if not run_config.restart:
+        check_same_module(module_class, run_config.run.stage(stage), checkpoint)
 
     # Build the tokenizer, the caches and the module. With `auto`, this also sizes the model, and so adds settings.
     job = planner.plan(stage, checkpoint, started)

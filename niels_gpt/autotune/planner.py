@@ -16,6 +16,7 @@ from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.execution import check_disk_space, choose_execution, fit_into_memory
 from niels_gpt.training.lora import cast_frozen_weights
 from niels_gpt.training.model_setup import starting_model
+from niels_gpt.training.module import StageModule
 from niels_gpt.training.stages import DATA_MODULES, build_module
 from niels_gpt.training.trainer import TrainingJob
 
@@ -25,8 +26,9 @@ NEGLIGIBLE_SHARE = 0.02  # of a budget in time: if preparing the data takes no m
 class Planner:
     """Plans a command's stages in turn. `run_config` gains the choices of `auto` as they are made."""
 
-    def __init__(self, run_config: RunConfig) -> None:
+    def __init__(self, run_config: RunConfig, module_classes: dict[str, type[StageModule]] | None = None) -> None:
         self.run_config = run_config
+        self.module_classes = module_classes or {}  # a user's subclasses, by stage
         self._datamodules: dict[str, StageDataModule] = {}
         self._only_prepares = False
 
@@ -49,7 +51,9 @@ class Planner:
                 self._size_new_model(started)
             log("The plan: " + "\n  - ".join(self.run_config.auto.reasons))
 
-        module = build_module(self.run_config.settings, stage, checkpoint, start)
+        module_class = self.module_classes.get(stage)
+        module = build_module(self.run_config.settings, stage, checkpoint, start, module_class)
+        del start  # a user's module has opened that model again
         execution = choose_execution(module.settings, stage, checkpoint)
         cast_frozen_weights(module.model, execution.precision, checkpoint and checkpoint["state_dict"])
         stages_to_store = 0 if self._only_prepares else 1 + len(self._stages_after(stage))
@@ -65,7 +69,7 @@ class Planner:
         del self._datamodules[stage]  # it will hold the Trainer, and so the model
         check_disk_space(module, stages_to_store, resumes=bool(checkpoint))  # the caches have taken their share
         execution = fit_into_memory(execution, module, datamodule.data)
-        return TrainingJob(datamodule, execution, module, checkpoint["global_step"] if checkpoint else 0)
+        return TrainingJob(datamodule, execution, module, checkpoint["global_step"] if checkpoint else 0, module_class)
 
     def prepare_all(self) -> list[StageDataModule]:
         """The data that each of the stages would have if it began now."""

@@ -87,6 +87,10 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(number)
         self.exit_code = 128 + number
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of the traceback."""
+        return ["Interrupted. Run the cell again to resume."]
+
 
 def stop_signals() -> list[signal.Signals]:
     """Return the signals that stop training between two steps. Only the main thread can listen for any."""

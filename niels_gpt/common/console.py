@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from niels_gpt.common.notebook import in_notebook, live_bar
 from niels_gpt.runtime.terminal import printable as printable
 
 LOG_LINE_SECONDS = 15
@@ -13,7 +14,8 @@ LOG_LINE_SECONDS = 15
 
 def log(message: str) -> None:
     try:
-        print(printable(message), file=sys.stderr, flush=True)
+        # Jupyter paints standard error red, as if all of it were a fault.
+        print(printable(message), file=sys.stdout if in_notebook() else sys.stderr, flush=True)
     except OSError:  # the terminal has closed, or Ctrl-C has ended `tee`: the step must still be saved
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
@@ -32,17 +34,22 @@ def format_count(number: float) -> str:
 
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[float | None, str], None]]:
-    """Yield `update(fraction, detail)`: a live bar on a terminal, and a plain line now and then in a log."""
+    """Yield `update(fraction, detail)`: a live bar on a terminal or in a notebook, and a line now and then in a log."""
+    if in_notebook():
+        with live_bar(label) as update:
+            yield update
+        return
+
     if not sys.stderr.isatty():
         last_line = time.monotonic()
 
-        def update(fraction: float | None, detail: str) -> None:
+        def log_now_and_then(fraction: float | None, detail: str) -> None:
             nonlocal last_line
             if time.monotonic() - last_line >= LOG_LINE_SECONDS:
                 last_line = time.monotonic()
                 log(f"{label} {detail}" if fraction is None else f"{label} {fraction:.0%} {detail}")
 
-        yield update
+        yield log_now_and_then
         return
 
     from rich.console import Console

@@ -130,7 +130,7 @@ def _settings_in_effect(history: History) -> dict[str, Any]:
             for name, source in getattr(history.options, key).items()
             if (cache := record.caches.get(name))
         }
-    values = record.model_dump(include={"threads", "precision", "versions"}) | {
+    values = record.model_dump(include={"threads", "precision", "versions", "module"}) | {
         "seed": resolved.seed,
         "init": resolved.init,
         "device": record.device_name,

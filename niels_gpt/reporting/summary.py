@@ -61,6 +61,8 @@ def describe_job(job: TrainingJob, run_config: RunConfig, spent: float) -> None:
         f"{module.stage}: {describe_parameters(module)}, {module.recipe.optimizer}, "
         f"for {' or '.join(budgets)}" + (f", resuming from step {job.first_step:,}" if job.first_step else "")
     )
+    if job.module_class:
+        log(f"Training with your {job.module_class.__name__}")
     if (ranks := world_size(job.settings)) > 1:
         log(f"Training on {ranks} ranks, with one device each")
     if job.settings.init and "stdlib" in data.train:

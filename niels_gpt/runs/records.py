@@ -74,6 +74,8 @@ class StageRecord(BaseModel):
     compiled: bool = False
     model: dict[str, Any]
     model_code_sha256: str | None = None
+    module: str | None = None  # the name of a user's subclass
+    module_sha256: str | None = None
     parameters: str | None = None
     seq_len: int
     micro_batch_size: PositiveInt

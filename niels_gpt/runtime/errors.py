@@ -7,12 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from .terminal import printable
+
 MAX_JSON_BYTES = 64 * 2**20
 MAX_NESTING = 64  # far below where code that recurses would fail
 
 
 class UserError(ValueError):
     """A mistake of the user's. The message gives the cause and the cure; commands print it and exit with code 2."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of the traceback."""
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {printable(str(self))}"]
 
 
 class NewerFormatError(UserError):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import cloudpickle
 import psutil
 import torch
 import torch.distributed as dist
@@ -119,8 +120,8 @@ class Mailbox:
         self._group = dist.new_group(backend="gloo", timeout=PREPARATION_TIMEOUT)
 
     def broadcast(self, message: Any = None) -> Any:
-        dist.broadcast_object_list(box := [message], 0, self._group, torch.device("cpu"))
-        return box[0]
+        dist.broadcast_object_list(box := [cloudpickle.dumps(message)], 0, self._group, torch.device("cpu"))
+        return cloudpickle.loads(box[0])  # a job may hold a class that was defined in a function
 
 
 class RankEnvironment(LightningEnvironment):

@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cloudpickle  # it also takes the callbacks that a script or a notebook defines
+import cloudpickle  # it also takes the callbacks and modules that a script or a notebook defines
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
@@ -112,7 +112,7 @@ def run_in_workers(function: Callable[[], T], size: int) -> T:
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
     variables = {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, sys.path))),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # in a notebook, "" is the current folder
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size)),
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"),
     }
@@ -120,7 +120,7 @@ def run_in_workers(function: Callable[[], T], size: int) -> T:
         try:
             Path(scratch, "job").write_bytes(cloudpickle.dumps(function))
         except (TypeError, cloudpickle.pickle.PicklingError) as error:
-            raise UserError(f"With several devices, callbacks must pickle: {error}") from None
+            raise UserError(f"With several devices, callbacks and modules must pickle: {error}") from None
         arguments = {rank: ("-P", "-m", __name__, scratch, rank, size, os.getpid()) for rank in range(size)}
         environments, logs = dict.fromkeys(arguments, variables), DefaultLogsSpecs(scratch)
         received, exit_codes = _wait(lambda: start_processes("fit", sys.executable, arguments, environments, logs))

@@ -31,6 +31,7 @@ from niels_gpt.training.lora import cast_frozen_weights, describe_parameters
 from niels_gpt.training.model_setup import being_restored, eager_mode
 from niels_gpt.training.optim import Recipe, is_our_optimizer
 from niels_gpt.training.own_layers import is_changed
+from niels_gpt.training.own_module import identity
 
 LIBRARIES = ("torch", "lightning", "sentencepiece", "tokenizers", "safetensors", "numpy", "datasets")
 
@@ -194,6 +195,7 @@ class StatefulModule(LightningModule):
             "compiled": self.compiled,
             "model": self.model.config.to_dict(),
             **({"model_code_sha256": self.settings.code.sha256} if self.settings.code else {}),
+            **identity(type(self)),
             "parameters": describe_parameters(self),
             "seq_len": self.seq_len,
             "micro_batch_size": datamodule.micro_batch_size,

@@ -4,6 +4,7 @@ from niels_gpt.training.callbacks.cadence import Cadence
 from niels_gpt.training.callbacks.checkpoint import AtomicCheckpointIO, RunCheckpoint
 from niels_gpt.training.callbacks.divergence import DivergenceGuard
 from niels_gpt.training.callbacks.logs import MetricsWriter, SampleWriter
+from niels_gpt.training.callbacks.recorder import RunRecorder
 from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.callbacks.self_check import SelfCheck
 from niels_gpt.training.callbacks.signals import GracefulStop
@@ -25,6 +26,7 @@ __all__ = [
     "PretrainDataModule",
     "PretrainModule",
     "RunCheckpoint",
+    "RunRecorder",
     "SFTDataModule",
     "SFTModule",
     "SampleWriter",

@@ -58,7 +58,8 @@ class SFTModule(ChatModule):
         if not (isinstance(settings, Settings) and settings.sft.label_layers):
             return super().__new__(cls)
         if cls is not SFTModule:
-            raise UserError(f"These settings train a classifier. Derive {cls.__name__} from ClassifierModule.")
+            cure = f"Derive {cls.__name__} from ClassifierModule, or set sft.label_layers to None"
+            raise UserError(f"These settings train a classifier. {cure}.")
         return ClassifierModule(settings, *args, **kwargs)
 
     def default_callbacks(self) -> list[Callback]:

@@ -3,7 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from niels_gpt.config.settings import Settings
+from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runs.checkpoint import SavedModel, saved_model
 from niels_gpt.runs.folder import Run
 from niels_gpt.training.classifier import ClassifierModule, has_labels, with_labels
@@ -23,9 +26,15 @@ DATA_MODULES: dict[str, type[StageDataModule]] = {
 
 
 def build_module(
-    settings: Settings, stage: str, checkpoint: dict[str, Any] | None = None, start: SavedModel | None = None
+    settings: Settings,
+    stage: str,
+    checkpoint: dict[str, Any] | None = None,
+    start: SavedModel | None = None,
+    module_class: type[StageModule] | None = None,
 ) -> StageModule:
     """The module of a new stage, or of the one that `checkpoint` resumes. `start` saves opening that model again."""
+    if module_class:
+        return _build_subclass(module_class, settings, checkpoint)
     if checkpoint:
         saved = saved_model(checkpoint, Run(settings.run_dir).stage(stage).last, settings.code)
         kind = ClassifierModule if has_labels(saved) else MODULES[stage]
@@ -34,3 +43,13 @@ def build_module(
     if start and stage == "sft" and (settings.sft.label_layers or has_labels(start)):
         return ClassifierModule(settings, with_labels(start, settings))
     return MODULES[stage](settings, start)
+
+
+@torch.random.fork_rng([])
+def _build_subclass(cls: type[StageModule], settings: Settings, checkpoint: dict[str, Any] | None) -> StageModule:
+    """Build a user's module as for a stock Trainer: from the settings alone. Lightning loads a checkpoint into it."""
+    torch.manual_seed(settings.seed)  # for any layers that it adds
+    module = cls(settings)
+    if checkpoint:
+        module.tokenizer = TextTokenizer.from_dict(checkpoint["tokenizer"], "The checkpoint")
+    return module

@@ -40,6 +40,7 @@ from niels_gpt.training.execution import Execution
 from niels_gpt.training.loggers import open_loggers
 from niels_gpt.training.module import StageModule
 from niels_gpt.training.own_layers import is_changed
+from niels_gpt.training.own_module import is_users
 from niels_gpt.training.stages import build_module
 
 
@@ -51,6 +52,7 @@ class TrainingJob:
     execution: Execution
     module: StageModule | None = field(repr=False)
     first_step: int = 0
+    module_class: type[StageModule] | None = None  # a user's subclass
 
     @property
     def settings(self) -> Settings:
@@ -65,7 +67,7 @@ class TrainingJob:
         module, self.module = self.module, None
         if module is None:
             checkpoint = read_checkpoint(self.folder.last) if self.folder.started else None
-            module = build_module(self.settings, self.datamodule.stage, checkpoint)
+            module = build_module(self.settings, self.datamodule.stage, checkpoint, module_class=self.module_class)
             self.first_step = checkpoint["global_step"] if checkpoint else 0
         module.compiled, module.precision_reason = self.execution.compiled, self.execution.precision_reason
         module.model.activation_checkpointing = self.execution.activation_checkpointing
@@ -77,7 +79,7 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
     module, settings, options = job.take_module(), job.settings, job.datamodule.options
     module.logs_steps = bool(settings.loggers or user_callbacks)  # nothing else reads `self.log`
-    module.reproducible = not user_callbacks  # then the model card may say how to train it again
+    module.reproducible = not (user_callbacks or job.module_class)  # then the model card may say how to train it again
     job.datamodule.takes_trainers_budget = False  # the budget is that of the settings
     precision = PrecisionConfig(find_device(settings.device), job.execution.precision)
 
@@ -131,7 +133,7 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
 
 
 def _ddp(module: StageModule) -> DDPStrategy:
-    may_skip_layers = is_changed(module.model)  # such as an expert that gets no tokens
+    may_skip_layers = is_changed(module.model) or is_users(type(module))  # such as an expert that gets no tokens
     return DDPStrategy(broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=may_skip_layers)
 
 

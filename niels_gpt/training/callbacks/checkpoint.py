@@ -41,6 +41,8 @@ class RunCheckpoint(StepCallback):
 
     def on_fit_start(self, *_: Any) -> None:
         self.folder = self.claim_folder()
+        if not self.trainer.global_step:  # an earlier Trainer may have had this callback
+            self.state = _State()
 
     def on_train_start(self, *_: Any) -> None:
         if self.trainer.is_global_zero:

@@ -1,35 +1,50 @@
-"""What the terminal shows of training."""
+"""What the terminal or the notebook shows of training."""
 
 from contextlib import ExitStack
 from typing import Any
 
 from niels_gpt.common.console import format_duration, log, progress
+from niels_gpt.common.notebook import Point, in_notebook, live_bar, loss_curve
 from niels_gpt.training.callbacks.base import StepCallback
 from niels_gpt.training.callbacks.schedule import Schedule
 
+CURVE_POINTS = 320  # at most
+
 
 class Progress(StepCallback):
-    """A bar through the budget, on standard error, and a line for each validation. Lightning's bars count epochs."""
+    """A bar through the budget, and a line for each validation. Lightning's bars count epochs.
+
+    In a notebook, the loss curve grows above the bar.
+    """
 
     def __init__(self) -> None:
         self._bar, self._loss = ExitStack(), ""
+        self._train_losses: dict[int, Point] = {}  # the latest in each stretch of the budget
+        self._val_losses: list[Point] = []
 
     def on_train_start(self, *_: Any) -> None:
         if self.trainer.is_global_zero:
             if self.module.state.progress == 1 and not self.trainer.global_step:
                 log("The time ran out before training could begin, so it takes a single step. Give a larger --time.")
-            self._update = self._bar.enter_context(progress(self.module.stage))
+            bar = live_bar(self.module.stage, self._curve) if in_notebook() else progress(self.module.stage)
+            self._update = self._bar.enter_context(bar)
+
+    def _curve(self) -> str:
+        return loss_curve(list(self._train_losses.values()), self._val_losses)
 
     def on_step_end(self) -> None:
         if self.trainer.is_global_zero:
             state, left = self.module.state, format_duration(self.sibling(Schedule).seconds_left())
             speed = f"{state.tokens / state.train_seconds:,.0f} tokens/s, " if state.train_seconds else ""
             if self.may_read_metrics:
-                self._loss = f"loss {float(self.module.step_metrics['train_loss']):.3f}, "
+                loss = float(self.module.step_metrics["train_loss"])
+                self._loss = f"loss {loss:.3f}, "
+                self._train_losses[int(state.progress * CURVE_POINTS)] = state.progress, loss
             self._update(state.progress, f"step {self.trainer.global_step:,}, {self._loss}{speed}{left} left")
 
     def on_validation_end(self, *_: Any) -> None:
         if self.trainer.is_global_zero and (metrics := self.module.val_metrics):
+            self._val_losses.append((self.module.state.progress, metrics["val_loss"]))
             each = ", ".join(f"{name} {source['val_loss']:.3f}" for name, source in metrics["val_sources"].items())
             log(
                 f"{self.module.stage} step {self.trainer.global_step:,}: validation loss {metrics['val_loss']:.3f}"
