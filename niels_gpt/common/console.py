@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 from niels_gpt.common.notebook import in_notebook, live_bar
 from niels_gpt.runtime.terminal import printable as printable
@@ -12,10 +13,14 @@ from niels_gpt.runtime.terminal import printable as printable
 LOG_LINE_SECONDS = 15
 
 
+def log_stream() -> TextIO:
+    """Return standard error, except in a notebook, which would paint it red as if all of it were a fault."""
+    return sys.stdout if in_notebook() else sys.stderr
+
+
 def log(message: str) -> None:
     try:
-        # Jupyter paints standard error red, as if all of it were a fault.
-        print(printable(message), file=sys.stdout if in_notebook() else sys.stderr, flush=True)
+        print(printable(message), file=log_stream(), flush=True)
     except OSError:  # the terminal has closed, or Ctrl-C has ended `tee`: the step must still be saved
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 

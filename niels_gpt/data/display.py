@@ -59,7 +59,7 @@ def print_table(data: StageData, stream: TextIO) -> None:
             f"{row['bytes_per_token']:.2f}",
             *((f"{use['share']:.1%}", f"{use['repeats']:.2f}") if use else ("-", "-")),
         )
-    Console(file=stream, width=None if stream.isatty() else 160).print(table)
+    Console(file=stream, width=None if stream.isatty() else 160, force_jupyter=False).print(table)
     for name, source in data.sources.items():
         cache, dropped = data.caches[source.folder], Dropped(data.dropped[name])
         dropped.files = read_drop_report(cache.folder).files

@@ -3,13 +3,12 @@
 import lzma
 import math
 import shlex
-import sys
 import textwrap
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TextIO
 
-from niels_gpt.common.console import format_duration, log, printable
+from niels_gpt.common.console import format_duration, log, log_stream, printable
 from niels_gpt.common.storage import write_json
 from niels_gpt.config.settings import Settings
 from niels_gpt.config.stages import STAGES
@@ -50,7 +49,7 @@ def describe_job(job: TrainingJob, run_config: RunConfig, spent: float) -> None:
     for section, _, name in (key.partition(".") for key in run_config.overridden):
         if section in ("model", "tokenizer") and name in shape and asked[section][name] not in (None, shape[name]):
             log(f"--set {section}.{name}={asked[section][name]} has no effect: the starting model has {shape[name]}.")
-    print_table(data, sys.stderr)
+    print_table(data, log_stream())
     warn_of_limits(data)
     within_reach = (data.max_steps or math.inf) * module.options.batch_size <= 2 * (data.expected_draws or math.inf)
     budgets = [f"{data.max_steps:,} steps"] if data.max_steps and within_reach else []

@@ -92,7 +92,9 @@ def test_each_subclass_trains_its_own_stage(flags, chat_file, tmp_path):
             api.fit(**flags(), module=module)
     both = flags(steps=2) | {"stage": "all", "chat": chat_file}
     api.fit(**both, module=Mine)
-    records = [read_json(tmp_path / "run" / stage / "resolved_settings.json")["record"] for stage in ("pretrain", "sft")]
+    records = [
+        read_json(tmp_path / "run" / stage / "resolved_settings.json")["record"] for stage in ("pretrain", "sft")
+    ]
     assert [record.get("module") for record in records] == [None, "Mine"]
     with pytest.raises(ValueError, match="began with Mine"):  # more pretraining makes SFT begin anew
         api.fit(**both | {"steps": 20})
