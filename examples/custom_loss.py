@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-import lightning as L
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,7 +16,5 @@ class SmoothedModule(api.PretrainModule):
 
 
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 200
-settings = api.load_settings("quickstart", run_dir="runs/smoothed")
-trainer = L.Trainer(max_steps=steps, accumulate_grad_batches=2, default_root_dir="runs/smoothed")
-trainer.fit(SmoothedModule(settings), datamodule=api.PretrainDataModule(settings))
-print(f"val_loss, which is never smoothed: {trainer.callback_metrics['val_loss']:.3f}")
+summaries = api.fit("quickstart", stage="pretrain", module=SmoothedModule, run_dir="runs/smoothed", steps=steps)
+print(f"val_loss, which is never smoothed: {summaries['pretrain']['val_loss']:.3f}")

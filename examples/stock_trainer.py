@@ -15,9 +15,9 @@ trainer = L.Trainer(
     max_steps=steps,
     val_check_interval=50,
     check_val_every_n_epoch=None,
-    callbacks=[EarlyStopping("val_loss")],
+    callbacks=[EarlyStopping("val_loss"), api.RunRecorder()],
     logger=logger,
 )
 trainer.fit(api.PretrainModule(settings), datamodule=api.PretrainDataModule(settings))
 trainer.save_checkpoint("runs/stock/model.ckpt")  # `export --model` and `fit --init` take this file
-print(f"The losses are in {logger.log_dir}/metrics.csv")
+print(f"The losses are in {logger.log_dir}/metrics.csv, and plotted in {api.report('runs/stock')}")

@@ -9,6 +9,7 @@ import runpy
 import signal
 import threading
 
+import jedi
 import numpy as np
 import pytest
 import torch
@@ -56,6 +57,17 @@ def test_the_functions_return_what_the_commands_report_and_leave_the_process_as_
     assert (api.export(run_dir=tmp_path / "run", out=tmp_path / "out", format="transformers") / "config.json").exists()
     assert process_state() == before
     assert not capsys.readouterr().out
+
+
+def test_dir_help_and_an_editor_show_the_public_names_and_no_others():
+    functions = {"evaluate", "export", "fit", "load", "load_settings", "predict", "prepare", "report"}
+    assert {name for name in dir(api) if name.islower()} == functions
+    classes = [getattr(api, name) for name in set(dir(api)) - functions]
+    assert {api.SFTModule, api.RunRecorder} < {*classes}
+    assert all(each.__module__.startswith("niels_gpt.training.") for each in classes)
+    assert sorted(api.__all__) == dir(api)
+    script = jedi.Script("from niels_gpt import api\napi.", project=jedi.Project(ROOT))  # it only reads the source
+    assert {each.name for each in script.complete() if not each.name.startswith("_")} == set(dir(api))
 
 
 def test_fit_works_in_a_thread(flags):

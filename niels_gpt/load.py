@@ -1,0 +1,39 @@
+"""The functions of the API that have no command: loading a model, and loading settings."""
+
+from typing import TYPE_CHECKING, Unpack
+
+from niels_gpt.common.paths import PathLike
+from niels_gpt.config.flags import Flags
+from niels_gpt.config.settings import Settings
+from niels_gpt.runs.run_config import resolve
+from niels_gpt.runs.stored_rows import stores_rows
+
+if TYPE_CHECKING:
+    from niels_gpt.formats.loaded_model import LoadedModel
+
+
+def load(
+    model: PathLike | None = None,
+    *,
+    device: str = "auto",
+    quantize: str | None = None,
+    model_code: PathLike | None = None,
+) -> "LoadedModel":
+    """Load a run (default: the newest), checkpoint, bundle, Transformers folder or hub id, ready to `generate`."""
+    from niels_gpt.formats.loaded_model import LoadedModel
+
+    return LoadedModel(model, device, quantize, model_code)
+
+
+@stores_rows
+def load_settings(config: PathLike | None = None, **flags: Unpack[Flags]) -> Settings:
+    """The settings that `fit` would use. A plan of `auto` is stored in the run, so that the next call gets the same."""
+    run_config = resolve(config, flags)
+    if run_config.settings.auto:
+        from niels_gpt.autotune.planner import with_choices
+
+        run_config = with_choices(run_config)
+        if not run_config.run.stage(run_config.stages[0]).started:
+            run_config.run.path.mkdir(parents=True, exist_ok=True)
+            run_config.store()
+    return run_config.settings
