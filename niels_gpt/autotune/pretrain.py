@@ -28,7 +28,8 @@ from niels_gpt.training.execution import choose_execution, rows_within
 from niels_gpt.training.measure import meta_model, published_peak_flops, time_step, usual_micro_batch_size
 from niels_gpt.training.precision import choose_precision
 
-TIMINGS = 2  # of the plan for a guessed speed and, if its real speed calls for another model, of that one
+TIMINGS = 3  # at most: of the plan for a guessed speed, and of those that the measured speeds lead to
+LARGE_BATCH_TOKENS = 2**14  # below this, the optimizer takes so much of a step that twice the batch is 25% quicker
 OUTGROWN = 4  # times the earlier budget
 GUESSED_FLOPS = {"cpu": 4e10, "mps": 1.5e12, "cuda": 2e13}  # of a thread or a device, until it is measured
 GUESSED_MFU = 0.35
@@ -50,16 +51,24 @@ class ModelSizer:
         self._text_sizes, self._text_bytes = text_sizes(settings), 0.0
         self.machine = guessed_machine(settings)
         # A run is measured once, so that `prepare` and `fit` come to the same plan.
-        if known := not run_config.restart and run_config.auto.flops.get(self.machine.name):
-            self.machine = replace(self.machine, flops=known)
-        timed = None
-        for _ in range(0 if known else TIMINGS):
-            if (plan := self.plan()).size.depth != timed:
-                flops = measure_step(self._settings(plan)) * plan.size.flops_per_token()
-                self.machine, timed = replace(self.machine, flops=flops), plan.size.depth
+        known = not run_config.restart and run_config.auto.flops.get(self.machine.name)
+        self.machine = replace(self.machine, flops=known or self.machine.flops)
+        self._timings_left, self._timed = 0 if known else TIMINGS, (0, 0)
 
     def plan(self, spent: float = 0.0) -> Plan:
-        """`spent` is the seconds of the budget that are gone."""
+        """Plan, and time the plan's step, until the two agree. `spent` is the seconds of the budget that are gone."""
+        plan = self._apply_rule(spent)
+        while self._timings_left:
+            settings = self._settings(plan)
+            batch_tokens = settings.pretrain.batch_size * sequence_length(settings, "pretrain")
+            if (step := (plan.size.depth, min(batch_tokens, LARGE_BATCH_TOKENS))) == self._timed:
+                break
+            self.machine = replace(self.machine, flops=measure_step(settings) * plan.size.flops_per_token())
+            self._timings_left, self._timed = self._timings_left - 1, step
+            plan = self._apply_rule(spent)
+        return plan
+
+    def _apply_rule(self, spent: float) -> Plan:
         rule = Rule(self.machine, self.run_config.settings.pretrain, self.fixed | self.given, spent)
         enough = rule.wanted_text_bytes()
         while self._text_bytes < enough and (more := next(self._text_sizes, None)) is not None:

@@ -280,8 +280,10 @@ class Rule:
         # This is the cost of a scored token, in trained ones.
         cost = size.flops_per_token(plan.values["tokenizer.vocab_size"]) / 3 / size.flops_per_token()
         scored = int(np.clip(tokens * EVALUATION_SHARE / cost / (count + 1), *EVALUATION_TOKENS)) // 1024 * 1024
+        # With a budget in time the steps are an estimate, and a validation just before the last one would be wasted.
+        intervals = count - 0.5 if self.budget.time else count
         plan.add(
-            {"pretrain.eval_every": math.ceil(steps / count), "pretrain.eval_tokens": scored},
+            {"pretrain.eval_every": math.ceil(steps / intervals), "pretrain.eval_tokens": scored},
             f"About {count} evaluations, small enough to take a percent or two of the time.",
         )
 

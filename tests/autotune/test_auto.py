@@ -126,6 +126,17 @@ def test_the_step_that_is_timed_is_the_planned_one_and_compiled_if_the_run_will_
         assert timed[-1] == (settings.model.d_model, settings.pretrain.sampled_softmax, compiled)
 
 
+def test_the_estimate_of_tokens_comes_from_timing_the_batch_size_that_is_planned(tmp_path, monkeypatch):
+    def tokens_per_second(settings):
+        tokens = settings.pretrain.batch_size * 512
+        return tokens / (tokens / 100_000 + 0.02)  # the optimizer's step takes as long for any batch
+
+    with_measured_speed(monkeypatch, tokens_per_second)
+    settings, out = dry_run(tmp_path / "run", "--time", "90s")
+    estimate = float(re.search(r"about ([\d.]+)M tokens in", out)[1]) * 1e6
+    assert estimate == pytest.approx(tokens_per_second(settings) * 84, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("vocabulary", "windows", "in_real_text"),
     [(32_000, 8, 1369), (32_000, 32, 3812), (16_000, 16, 2235), (8586, 8, 1076)],  # books, and last WikiText-2
