@@ -39,6 +39,13 @@ def fit(run: Path, *flags: object) -> tuple[float, dict[str, Any]]:
     return time.perf_counter() - started, read_json(run / "sft/summary.json")
 
 
+def duration(text: str) -> float:
+    """Parse a time such as 25s, 10m or 1h into seconds."""
+    if text[-1:] not in (units := {"s": 1, "m": 60, "h": 3600}):
+        raise ValueError(text)
+    return float(text[:-1]) * units[text[-1]]
+
+
 def sets(values: dict[str, Any]) -> list[str]:
     return [f"--set={key}={value}" for key, value in values.items()]
 

@@ -22,7 +22,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import yaml
-from common import THIS_CHECKOUT, Bundle, read_books, read_json, run_command, start_command
+from common import THIS_CHECKOUT, Bundle, duration, read_books, read_json, run_command, start_command
 from racing.drawing import draw, print_table
 from racing.results import Results
 from racing.scoring import bits_per_byte
@@ -185,13 +185,6 @@ def key_of(seconds: float, setting: Setting) -> str:
     usual = asdict(Setting())
     changes = [f"{name}={value}" for name, value in asdict(setting).items() if value != usual[name]]
     return " ".join(["nanochat", f"{seconds:g}s", *changes])
-
-
-def duration(text: str) -> float:
-    """Parse a time such as 25s, 10m or 1h into seconds."""
-    if text[-1:] not in (units := {"s": 1, "m": 60, "h": 3600}):
-        raise ValueError(text)
-    return float(text[:-1]) * units[text[-1]]
 
 
 def main() -> None:
