@@ -193,6 +193,11 @@ def _print_scores(scores: Scores) -> None:
     if scores.chat and (pairs := scores.chat.confused):
         lines = (f"{pair.rows:6,}  {pair.answer!r} was taken for {pair.prediction!r}" for pair in pairs)
         console.print(printable("\n".join(["\nMost often confused:", *lines])))
+    if scores.chat and scores.chat.is_matched and scores.chat.mistakes:
+        console.print("\nThe mistakes that it was surest of:")
+        for one in scores.chat.mistakes:
+            said = f"{one.confidence:6.0%}  {one.prompt!r}\n{'':8}got {one.prediction!r}, not {one.answer!r}"
+            console.print(printable(said), soft_wrap=True)
     if scores.quantize:
         console.print(f"\nThe weights were quantised to {scores.quantize}.")
     if scores.tasks:

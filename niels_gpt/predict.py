@@ -50,10 +50,11 @@ def predict(
 
     # These imports take seconds, so `--help` and a mistake in the flags are answered before them.
     from niels_gpt.common.memory import tune_allocator
+    from niels_gpt.data.readers.predictions import PREDICTED
     from niels_gpt.data.readers.prompts import arrow_table, asking, prompt_columns, table_rows, untrained_columns
     from niels_gpt.data.records import Dropped, describe, listed
     from niels_gpt.data.table_writer import check_rows_fit, check_table_name, write_extended_parquet, write_table
-    from niels_gpt.evaluation.answers import PREDICTED, Answerer, Prediction
+    from niels_gpt.evaluation.answers import Answerer, Prediction
     from niels_gpt.evaluation.questions import question_of
     from niels_gpt.formats.loaded_model import open_for_command
     from niels_gpt.formats.model_card import has_learned_to_answer

@@ -15,6 +15,7 @@ from niels_gpt.common.console import log
 from niels_gpt.common.paths import user_path
 from niels_gpt.common.storage import write_output
 from niels_gpt.data.readers.fields import as_text
+from niels_gpt.data.readers.predictions import FORMULA
 from niels_gpt.runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ Rows = Iterable[dict[str, Any]]
 
 EXCEL_ROWS, EXCEL_COLUMNS, EXCEL_CELL_CHARS, EXCEL_DIGITS, EXCEL_FIRST_YEAR = 1_048_576, 16_384, 32_767, 15, 1900
 
-_FORMULA = re.compile(r"\s*(?![+-](\d[\d.,]*|\.\d+)([eE][+-]?\d+)?%?\s*\Z)[=+@-]")
 # A workbook spells a character that XML forbids as _xHHHH_, so text that looks like that has its underscore escaped.
 _NEEDS_EXCEL_ESCAPE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
@@ -65,7 +65,7 @@ def _write_csv(file: BinaryIO, names: list[str], rows: Rows) -> None:
     writer, guarded = csv.writer(stream), 0
     for cells in _header_and_cells(names, rows):
         texts = [_text(cell) for cell in cells]
-        written = [f"'{text}" if _FORMULA.match(text) else text for text in texts]
+        written = [f"'{text}" if FORMULA.match(text) else text for text in texts]
         guarded += sum(before != after for before, after in zip(texts, written, strict=True))
         writer.writerow(written)
     stream.detach()

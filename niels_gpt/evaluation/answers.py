@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from niels_gpt.data.readers.predictions import PREDICTED
 from niels_gpt.evaluation.questions import Question, answer_text
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runtime.confidence import Classifier, log_odds
@@ -18,7 +19,6 @@ TOO_LONG, CUT_OFF = "the prompt is too long for the model", "the answer was cut 
 UNFAMILIAR = "the prompt is unlike the training rows"
 BATCH_TOKENS = 1024
 LABEL_TOKENS = 2  # a label, and the stop
-PREDICTED = ("prediction", "confidence", "prediction_note")
 
 Update = Callable[[float | None, str], None]
 Prompt = tuple[int, ...]

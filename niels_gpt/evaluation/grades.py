@@ -51,6 +51,18 @@ def answer_metrics(
     ]
 
 
+def change_since(
+    earlier: SavedModel, questions: list[Question], predictions: list[Prediction], cap: int
+) -> dict[str, Any]:
+    """Let the `earlier` model answer the questions too, and return the fields of a `Change`."""
+    log("For comparison, the model from before this training answers the same rows.")
+    before, after = (
+        {at for at, said in enumerate(each) if is_right(questions[at], said.text)}
+        for each in (answer_metrics(earlier, questions, [], cap)[1], predictions)
+    )
+    return {"exact_match": len(before) / len(questions), "fixed": len(after - before), "broken": len(before - after)}
+
+
 def _are_labels(saved: SavedModel, questions: list[Question], trained: list[Question]) -> bool:
     """Whether the right answers are labels: mostly the model's own, or by the rule that `--config task` follows."""
     if labels := set(map(label_key, saved.tokenizer.chat_format.labels or ())):
@@ -99,6 +111,7 @@ def _grade(
         **_agreement(questions, texts, are_labels),
         "mistakes": [
             {"prompt": _cut(asked.text), "answer": _cut(asked.answers[0]), "prediction": _cut(said.text)}
+            | {"confidence": said.confidence}
             for asked, said in wrong[:SHOWN]
         ],
     }

@@ -26,7 +26,8 @@ from niels_gpt.data.preparation import Preparation
 from niels_gpt.data.readers import fields
 from niels_gpt.data.readers.columns import Columns, known_columns
 from niels_gpt.data.readers.fields import plain_name
-from niels_gpt.data.readers.prompts import prompt_columns, table_rows, untrained_columns
+from niels_gpt.data.readers.predictions import PREDICTION
+from niels_gpt.data.readers.prompts import corrected_answers, prompt_columns, table_rows, untrained_columns
 from niels_gpt.data.records import Dropped, Record, describe, listed
 from niels_gpt.data.sources.read import read_source
 from niels_gpt.data.split import occurs_in
@@ -252,8 +253,13 @@ def _with_remembered_columns(path: str, given: SourceSettings, task: ChatTask) -
         cure = "Name the user's turn with --prompt-column."
         raise UserError(f"The model trained on no column like {listed(context)} of {path}. {cure}")
     source = SourceSettings().model_copy(update={"prompt_columns": list(chosen.prompts) if chosen.asked else []})
-    if "columns" in task and set(map(plain_name, as_strings(task["columns"]["answer_column"]))) <= set(names):
-        source = source.model_copy(update={"answer_column": task["columns"]["answer_column"]})
+    if "columns" in task and not given.answer_column:
+        own = task["columns"]["answer_column"]
+        answers = corrected_answers(path, given.encoding, {"prompt_columns": [*chosen.prompts], "answer_column": own})
+        if answers == PREDICTION:
+            log(f"The column {PREDICTION!r} counts as the right answers, so it must have been corrected.")
+        if answers or set(map(plain_name, as_strings(own))) <= set(names):
+            source = source.model_copy(update={"answer_column": answers or own})
     return source, bool(untrained)
 
 

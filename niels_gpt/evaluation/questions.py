@@ -10,6 +10,7 @@ import numpy as np
 from niels_gpt.config.stages import STAGES
 from niels_gpt.data.drop_report import read_drop_report
 from niels_gpt.data.examples import Examples, ExtendedExamples, even_picks
+from niels_gpt.data.readers.predictions import PREDICTION
 from niels_gpt.data.readers.tool_calls import tools_of
 from niels_gpt.data.records import MASKED, Record
 from niels_gpt.data.stage_data import StageData
@@ -89,14 +90,18 @@ def validation_questions(data: StageData, tokenizer: TextTokenizer, eval_tokens:
     return cached_questions(data.val, tokenizer, eval_tokens and max(1, rows * eval_tokens // tokens))
 
 
-def task_of(data: StageData) -> ChatTask:
-    """Return the columns that a model which trains on these chats remembers."""
+def task_of(data: StageData, earlier: ChatTask) -> ChatTask:
+    """Return the columns that a model which trains on these chats remembers. Until now it remembered `earlier`."""
     if STAGES[data.stage].content != "chat":
         return {}
     sources = [read_drop_report(data.caches[data.sources[name].folder].folder) for name in data.train]
     task = ChatTask()
-    if columns := next((source.columns for source in sources if source.columns), None):
-        task["columns"] = columns
+    if tables := [source.columns for source in sources if source.columns]:
+        # Corrected predictions stand in for the model's own answer column, and do not replace it.
+        own = [columns for columns in tables if columns["answer_column"] != PREDICTION]
+        if "columns" in earlier and earlier["columns"]["prompt_columns"] == tables[0]["prompt_columns"]:
+            own.append(earlier["columns"])
+        task["columns"] = (own or tables)[0]
     if all(source.extra_columns is not None for source in sources):
         task["extra_columns"] = sorted({kind for source in sources for kind in source.extra_columns or ()})
     return task

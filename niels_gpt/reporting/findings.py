@@ -139,6 +139,15 @@ def _exact_match_findings(score: AnswerScore, rows: str) -> Iterator[Finding]:
     rival = max(rules, key=rules.__getitem__, default=None)
     tone: Tone = "good" if rival and rules[rival] < low else "note"
     yield Finding(tone, f"Right on {share:.1%} of {score.answers:,} {rows}", detail)
+    if before := score.before:
+        # By McNemar's test, a gap within twice the root of the changed rows may be luck.
+        gain, luck = before.fixed - before.broken, 2 * (before.fixed + before.broken) ** 0.5
+        detail = f"On the same rows, {before.fixed:,} went from wrong to right, and {before.broken:,} the other way."
+        yield Finding(
+            "good" if gain > luck else "warning" if gain < -luck else "note",
+            f"Right on {before.exact_match:.1%} before this training, and on {share:.1%} after",
+            detail + " Luck could explain that." * (0 < abs(gain) <= luck),
+        )
     if rival and rules[rival] > share:
         doubt = ", though luck could explain the gap" if rules[rival] <= high else ""
         cure = "More training or more rows may help."

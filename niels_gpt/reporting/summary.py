@@ -15,7 +15,7 @@ from niels_gpt.config.stages import STAGES
 from niels_gpt.data.display import print_table, warn_of_limits
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.evaluation.grades import answer_metrics
+from niels_gpt.evaluation.grades import answer_metrics, change_since
 from niels_gpt.evaluation.held_out import data_of_stages
 from niels_gpt.evaluation.questions import BASELINE_ROWS, cached_questions
 from niels_gpt.reporting import findings
@@ -32,6 +32,7 @@ from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.closing import LONG_ANSWER_ROWS, MOST_LONG_ANSWERS, SHORT_ANSWER, trial_rows
 from niels_gpt.training.distributed import world_size
 from niels_gpt.training.lora import describe_parameters
+from niels_gpt.training.model_setup import starting_model
 from niels_gpt.training.trainer import TrainingJob
 
 BASELINE_FROM_ROWS = 16
@@ -119,7 +120,7 @@ def try_out(run_config: RunConfig, stage: str) -> None:
             outcome["xz_bits_per_byte"] = _xz_bits_per_byte(data, saved.tokenizer)
         else:
             saved.model.to(find_device(run_config.settings.device))
-            outcome["answers"] = _answers(saved, data, TrainState(**checkpoint["tally"]))
+            outcome["answers"] = _answers(saved, data, TrainState(**checkpoint["tally"]), run_config.settings)
         write_json(folder.outcome, Outcome.model_validate(outcome).model_dump(exclude_none=True))
     except Exception as error:  # whatever went wrong, the next stage must still train
         log(f"Could not try out {folder.path}: {error}\nThe run is unharmed. `niels-gpt evaluate` measures it.")
@@ -139,7 +140,7 @@ def _xz_bits_per_byte(data: StageData, tokenizer: TextTokenizer) -> float:
     return bits
 
 
-def _answers(saved: SavedModel, data: StageData, state: TrainState) -> dict[str, Any]:
+def _answers(saved: SavedModel, data: StageData, state: TrainState, settings: Settings) -> dict[str, Any]:
     is_chats, is_specialist = STAGES[data.stage].content == "chat", bool(saved.tokenizer.chat_format.labels)
     rows = trial_rows(data, state.tokens, state.tokens / state.train_seconds if state.train_seconds else math.inf)
     questions = cached_questions(data.val, saved.tokenizer, rows)
@@ -152,7 +153,22 @@ def _answers(saved: SavedModel, data: StageData, state: TrainState) -> dict[str,
         return {key: scores[key] for key in ("answers", "stopped", "empty", "repetitive")}
     compares = data.held_out and (is_specialist or len(questions) >= BASELINE_FROM_ROWS)
     trained = cached_questions(data.train, saved.tokenizer, BASELINE_ROWS) if compares else []
-    return answer_metrics(saved, questions, trained, cap)[0]
+    scores, predictions = answer_metrics(saved, questions, trained, cap)
+    if data.held_out and (earlier := _earlier_model(saved, settings)):
+        scores["before"] = change_since(earlier, questions, predictions, cap)
+    return scores
+
+
+def _earlier_model(saved: SavedModel, settings: Settings) -> SavedModel | None:
+    """Return the fine-tuned model that SFT went on from, if it is still there and reads the same prompts."""
+    is_there = (settings.run_dir / (settings.sft.continues or "")).exists()
+    if not (is_there and [stage["stage"] for stage in saved.stages[-2:]] == ["sft", "sft"]):
+        return None
+    earlier = starting_model(settings, "sft", accept_labels=True)
+    if not earlier or earlier.tokenizer.chat_format.before != saved.tokenizer.chat_format.before:
+        return None
+    earlier.model.to(saved.model.device)
+    return earlier
 
 
 def print_conclusion(run_config: RunConfig, stream: TextIO) -> None:

@@ -36,6 +36,7 @@ from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.in_memory import is_rows_file
 from niels_gpt.data.labels import refuse_another_job
 from niels_gpt.data.sources import KINDS, kind_of
+from niels_gpt.runs.corrections import corrected_columns
 from niels_gpt.runs.folder import RUNS, Run
 from niels_gpt.runs.lineage import is_stale
 from niels_gpt.runs.migrations import RUN_FILE_VERSION
@@ -111,12 +112,17 @@ def resolve(config_name: PathLike | None, flags: Flags) -> RunConfig:
     if restart and _names_sources(flags, overrides):
         _reset_sources(values, config, STAGES.keys() - started)
     earlier_chats = deepcopy(values["sft"]["sources"])
+    stored_chats = earlier_chats | values["sft"]["val_sources"]
     apply_data_flags(values, flags)
     repeats_a_file = any(_is_among(source, earlier_chats) for source in values["sft"]["sources"].values())
     same_init = stored.settings.get("init") in (values["init"], values["init"] and absolute_path(values["init"]))
     adds_chats = "sft" in stages and (restart or same_init) and _add_chats(run, values["sft"], earlier_chats, restart)
     if adds_chats:
         started.discard("sft")
+    if "sft" in stages:
+        for source in (values["sft"]["sources"] | values["sft"]["val_sources"]).values():
+            if not _is_among(source, stored_chats):
+                source |= corrected_columns(source, run, values["init"])
     given = {*stored.given, *config.own_keys, *flattened(overrides)}
     stages = _stages_to_run(validated(overridden(values, overrides)), stages, given, started)
 

@@ -89,6 +89,15 @@ class Mistake(_Checked):
     prompt: str
     answer: str
     prediction: str
+    confidence: float | None = None
+
+
+class Change(_Checked):
+    """How the model that a stage began from did on the same rows."""
+
+    exact_match: Share
+    fixed: int  # rows that it got wrong, and that are now right
+    broken: int
 
 
 class CallScore(_Checked):
@@ -109,6 +118,7 @@ class AnswerScore(Agreement):
     confused: list[Confusion] = []
     mistakes: list[Mistake] = []
     tool_calls: CallScore | None = None
+    before: Change | None = None
 
     @property
     def is_matched(self) -> bool:

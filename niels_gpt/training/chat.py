@@ -24,7 +24,7 @@ class ChatModule(StageModule):
             freeze_embeddings(self.model, untrained_ids)
 
     def remembered_task(self) -> ChatTask:
-        return task_of(self.datamodule.data)
+        return task_of(self.datamodule.data, self.provenance.get("task", {}))
 
     @property
     def stop_id(self) -> int:

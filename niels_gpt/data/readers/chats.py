@@ -25,6 +25,7 @@ from niels_gpt.data.readers.columns import (
 from niels_gpt.data.readers.fields import DEFAULTS, Row, as_id, as_text, first_of, is_blank, is_message, parsed_cell
 from niels_gpt.data.readers.files import data_files, read_each, read_rows
 from niels_gpt.data.readers.input_file import InputFile
+from niels_gpt.data.readers.predictions import PREDICTION, without_apostrophes
 from niels_gpt.data.readers.tool_calls import TOOLS
 from niels_gpt.data.readers.turns import is_labelled_bad, make_chat, role_of
 from niels_gpt.data.records import Dropped, Record, listed
@@ -67,6 +68,8 @@ def row_chats(
     longer_sample, rows = fields.sampled(rows, dropped, SAMPLE_ROWS)
     chosen, by_names = table_columns(longer_sample, source, not file or file.named), lru_cache(known_columns)
     chat_id = _chat_id_column(sample)
+    if file and file.suffix == ".csv" and PREDICTION in fields.column_names(sample):
+        rows = without_apostrophes(rows)
     if file and (names := fields.column_names(sample)):
         uses = (chosen or by_names(tuple(names)) or Columns(_TURN_FIELDS)).uses() | {"chat id": [chat_id or ""]}
         dropped.note_columns(file.name, names, uses)
@@ -168,7 +171,9 @@ def _turns(values: dict[str, Any], columns: Columns, origin: str) -> list[Turn]:
     for name in columns.messages:
         # Beside a pair of columns, "conversation" may be an id or a title.
         if not is_blank(values.get(name)) and (not (question and answer) or fields.holds_turns(values)):
-            return _turn_list(values[name], name, origin)
+            turns = _turn_list(values[name], name, origin)
+            is_open = answer == PREDICTION and turns and role_of(turns[-1]) != "assistant"
+            return turns + (_answers(values, PREDICTION, origin) if is_open else [])
     if not answer:
         return []
     history = [] if columns.asked else _turn_list(values.get("history"), "history", origin)

@@ -9,6 +9,7 @@ from niels_gpt.common.paths import as_strings
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers import fields
 from niels_gpt.data.readers.fields import Row, as_text, first_of, is_blank, is_message, parsed_cell, plain_name
+from niels_gpt.data.readers.predictions import PREDICTION, without_remarks
 from niels_gpt.data.readers.tool_calls import TOOLS, tools_of
 from niels_gpt.data.readers.turns import TEXT_PARTS, role_of
 from niels_gpt.data.records import TableColumns, listed
@@ -97,7 +98,8 @@ def table_columns(sample: list[Row], source: SourceSettings, named: bool) -> Col
     for row in sample if not prompts else ():  # Only the user can say that the text is the whole prompt.
         if isinstance(row.values, dict):
             refuse_media({name: cell for name, cell in row.values.items() if name not in asked}, row.origin)
-    rest = [name for name in names if name not in (*asked, *fields.SYSTEM, "username") and not _ID.fullmatch(name)]
+    taken = (*asked, *fields.SYSTEM, "username")
+    rest = [name for name in without_remarks(names) if name not in taken and not _ID.fullmatch(name)]
     offered = [name for name in rest if name in (*TOOLS, "function") and _lists_tools(sample, name)]
     rest = [name for name in rest if name not in offered]
     if asked:
@@ -107,6 +109,8 @@ def table_columns(sample: list[Row], source: SourceSettings, named: bool) -> Col
         if (source.answer_column or len(answers) == 1) and (source.prompt_columns or len(prompts) == 1):
             # The names of several columns are the keys of the answer, so they keep the user's spelling.
             return Columns((), prompts, answers if len(answers) > 1 else [plain_name(answers[0])], asked=True)
+    elif predicted := _answered_by_prediction(names):
+        return predicted
     elif has_turns or (known and not _is_a_name(known, rest, sample)):
         return None
     elif len(rest) == 2 and {"rejected", *fields.MEDIA}.isdisjoint(rest) and all(map(_HEADER.fullmatch, rest)):
@@ -120,6 +124,14 @@ def table_columns(sample: list[Row], source: SourceSettings, named: bool) -> Col
         raise UserError(f"{origin} has no answers: {offered[0]!r} only lists the tools that may be called. {cure}")
     cure = f"{CURE} A table needs a header row. Give plain text with --text."
     raise UserError(f"{origin}: cannot tell which of the columns {listed(names)} hold the chat. {cure}")
+
+
+def _answered_by_prediction(names: list[str]) -> Columns | None:
+    """Return the columns of a table from `predict` whose prompts have a usual name, unless it may have own answers."""
+    if PREDICTION not in names or not {*fields.ANSWER, *fields.OTHER_ANSWER, *_CLASSES}.isdisjoint(names):
+        return None
+    usual = known_columns([*names, fields.ANSWER[0]])
+    return usual and usual._replace(answers=[PREDICTION])
 
 
 def refuse_media(values: dict[str, Any], origin: str) -> None:

@@ -15,6 +15,7 @@ from niels_gpt.data.readers.columns import Columns, known_columns
 from niels_gpt.data.readers.fields import Row, is_blank, parsed_cell, plain_name, with_plain_names
 from niels_gpt.data.readers.files import data_files, read_rows
 from niels_gpt.data.readers.input_file import InputFile
+from niels_gpt.data.readers.predictions import PREDICTION
 from niels_gpt.data.readers.tool_calls import TOOLS
 from niels_gpt.data.readers.turns import role_of
 from niels_gpt.data.records import Dropped, TableColumns, listed
@@ -71,6 +72,20 @@ def table_rows(path: str, encoding: str | None, dropped: Dropped, needed: Sequen
 def has_columns(path: str, encoding: str | None, columns: TableColumns) -> bool:
     names = map(plain_name, fields.column_names(list(islice(table_rows(path, encoding, Dropped()), 1))))
     return set(names) >= set(map(plain_name, [*columns["prompt_columns"], *as_strings(columns["answer_column"])]))
+
+
+def corrected_answers(path: str, encoding: str | None, columns: TableColumns) -> str | list[str] | None:
+    """Return where a table that `predict` wrote has its answers: in the model's own `columns`, or else in `prediction`.
+
+    Any other table gives None.
+    """
+    if not has_columns(path, encoding, columns | {"answer_column": PREDICTION}):
+        return None
+    own = {*map(plain_name, as_strings(columns["answer_column"]))}
+    rows = table_rows(path, encoding, Dropped())
+    cells = (cell for row in rows for name, cell in row.values.items() if plain_name(name) in own)
+    is_filled = has_columns(path, encoding, columns) and not all(map(is_blank, cells))
+    return columns["answer_column"] if is_filled else PREDICTION
 
 
 def prompt_columns(path: str, spelled: Sequence[str], asked: Sequence[str], remembered: Sequence[str]) -> Columns:
