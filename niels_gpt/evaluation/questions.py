@@ -72,7 +72,10 @@ def cached_questions(sources: Sources, tokenizer: TextTokenizer, limit: int | No
         text = tokenizer.decode(prompt := ids[:start].tolist())
         tools = _tools_in(text, chat.tools) if chat.tools else []
         text = text.rsplit(closing, 1)[0] if closing else text
-        text = text.rpartition(opening)[2] if opening else text
+        if opening:
+            text = text.rpartition(opening)[2]
+        else:  # A specialist's format does not name the roles.
+            text = text.removeprefix(spelled(chat.start)).lstrip().removeprefix(chat.default_system or "")
         questions.append(Question(prompt, text.strip(), [answer_text(tokenizer, ids[start:end].tolist())], tools))
     return questions
 

@@ -72,6 +72,7 @@ def test_corrected_predictions_train_as_they_are_and_fit_shows_before_and_after(
 
     api.evaluate(model=run, predictions=tmp_path / "after.jsonl")
     after = read_lines(tmp_path / "after.jsonl")
+    assert all(row["prompt"].startswith("@shop") for row in after)
     before = api.predict(model=run / "sft.old-1", input=[{"Text": row["prompt"]} for row in after])["data"]
     verdicts = [(old["prediction"] == new["answer"], new["correct"]) for old, new in zip(before, after, strict=True)]
     change = read_json(run / "sft/outcome.json")["answers"]["before"]
@@ -84,7 +85,7 @@ def test_corrected_predictions_train_as_they_are_and_fit_shows_before_and_after(
 @pytest.mark.parametrize("start", ["same run", "init"])
 @pytest.mark.parametrize(("team", "column"), [("repair", "team"), (None, "prediction")])
 def test_the_models_own_answer_column_wins_unless_it_is_empty(specialist, tmp_path, start, team, column):
-    rows = [row | {"team": team, "date": "today"} for row in tickets({"billing": "price"}, WORDS[12:14])]
+    rows = [row | {"team": team, "date": "today"} for row in tickets({"billing": "price"}, WORDS[:2])]
     api.predict(model=specialist, input=rows, out=tmp_path / "answered.xlsx")
     if start == "same run":
         shutil.copytree(specialist, tmp_path / "run")
