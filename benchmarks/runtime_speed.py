@@ -37,6 +37,12 @@ folder, prompt = sys.argv[1:]
 tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
 print(tokenizer.decode(model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=1)[0, -1:]), flush=True)
 """
+LOADING_SCRIPT = """
+import sys
+from niels_gpt import api
+print(api.load(sys.argv[1], device="cpu").complete(sys.argv[2], cap=1), flush=True)
+"""
+FIRST_TOKEN = "--stream", "--max-new-tokens", 1, "--device", "cpu"
 
 
 class Subject:
@@ -135,23 +141,44 @@ def batch(subject: Subject) -> Iterator[str]:
     )
 
 
-def start(subject: Subject) -> Iterator[str]:
-    def first_output(*arguments: object) -> float:
-        command, started = [sys.executable, *map(str, arguments)], time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:
-            assert process.stdout and process.stdout.read(1), f"no output from {command}"
-            elapsed = time.perf_counter() - started
-            process.stdout.read()
-        assert process.returncode == 0, f"{command} failed"
-        return elapsed
+def first_output(*arguments: object) -> float:
+    """Start Python on the CPU, and return the seconds until it prints."""
+    command, started = [sys.executable, *map(str, arguments)], time.perf_counter()
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:
+        assert process.stdout and process.stdout.read(1), f"no output from {command}"
+        elapsed = time.perf_counter() - started
+        process.stdout.read()
+    assert process.returncode == 0, f"{command} failed"
+    return elapsed
 
-    environment, prompt = os.environ | {"CUDA_VISIBLE_DEVICES": ""}, "Who are you?"
+
+def start(subject: Subject) -> Iterator[str]:
+    prompt = "Who are you?"
     script = subject.exported("bundle") / "inference.py"
     ours, theirs = subject.medians(
-        partial(first_output, script, "--complete", prompt, "--stream", "--max-new-tokens", 1, "--device", "cpu"),
+        partial(first_output, script, "--complete", prompt, *FIRST_TOKEN),
         partial(first_output, "-c", THEIR_SCRIPT, subject.exported("transformers"), prompt),
     )
     yield table_row("Command start to first token, s", ours, "a Transformers script", theirs)
+
+
+def loaded(subject: Subject) -> Iterator[str]:
+    prompt, model = subject.passage(0, PROMPT_TOKENS), api.load(subject.model, device="cpu")
+    script = subject.exported("bundle") / "inference.py"
+    ours, theirs = subject.medians(
+        partial(first_output, "-c", LOADING_SCRIPT, subject.model, prompt),
+        partial(first_output, script, "--complete", prompt, *FIRST_TOKEN),
+    )
+    yield table_row("`api.load`: start to first token, s", ours, "the bundle's command", theirs)
+
+    def speed(complete: Callable[..., dict[str, Any]]) -> float:
+        return decoding_speed(lambda cap: complete(prompt, cap=cap)["generated_token_ids"], NEW_TOKENS)
+
+    ours, theirs = subject.medians(
+        partial(speed, partial(model.complete, details=True)), partial(speed, subject.fp32.complete)
+    )
+    yield table_row("`api.load`: decoding, tokens/s", ours, "the bundle", theirs)
 
 
 def table_row(name: str, ours: float, baseline: str, theirs: float) -> str:
@@ -165,7 +192,7 @@ def laptop_model(books: Path, run: Path) -> Path:
     return run / "pretrain/last.ckpt"
 
 
-MEASURES = {each.__name__: each for each in (decoding, long_prompt, int8_cost, batch, start)}
+MEASURES = {each.__name__: each for each in (decoding, long_prompt, int8_cost, batch, start, loaded)}
 
 
 def main() -> None:

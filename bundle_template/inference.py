@@ -1,8 +1,8 @@
 """Run this bundle's model: `python inference.py --help`, or `from inference import load_bundle, generate`.
 
-The functions raise ValueError for bad input or a damaged bundle. They compute on the model's device, and `sampling`
-stands for temperature, top_k, top_p, min_p, repetition_penalty and seed. `generate` and `generate_batch` also take
-`choices`, and `tools` if the model has tool turns. README.md has the details.
+The functions raise ValueError for bad input or a damaged bundle. They compute on the model's device, and `options`
+stands for stop, confidence, logprobs, temperature, top_k, top_p, min_p, repetition_penalty and seed. With a chat, they
+also take `choices`, and `tools` if the model has tool turns. README.md has the details.
 """
 
 import hashlib
@@ -31,24 +31,24 @@ def load_bundle(path: str | Path, quantize: str | None = None) -> tuple[Any, Any
 
 
 def generate(
-    model: Any, tokenizer: Any, messages: _Chat, cap: int | None = None, profile: str | None = None, **sampling: Any
+    model: Any, tokenizer: Any, messages: _Chat, cap: int | None = None, profile: str | None = None, **options: Any
 ) -> dict[str, Any]:
     """Answer a chat with at most `cap` tokens."""
-    return _module("generation").generate(model, tokenizer, messages, cap, profile, **sampling)
+    return _module("generation").generate(model, tokenizer, messages, cap, profile, **options)
 
 
 def generate_batch(
-    model: Any, tokenizer: Any, chats: list[_Chat], cap: int | None = None, profile: str | None = None, **sampling: Any
+    model: Any, tokenizer: Any, chats: list[_Chat], cap: int | None = None, profile: str | None = None, **options: Any
 ) -> list[dict[str, Any]]:
     """Answer each chat as `generate` does, in less time."""
-    return _module("generation").generate_batch(model, tokenizer, chats, cap, profile, **sampling)
+    return _module("generation").generate_batch(model, tokenizer, chats, cap, profile, **options)
 
 
 def complete(
-    model: Any, tokenizer: Any, text: str, cap: int | None = None, profile: str | None = None, **sampling: Any
+    model: Any, tokenizer: Any, text: str, cap: int | None = None, profile: str | None = None, **options: Any
 ) -> dict[str, Any]:
     """Continue a document that begins with `text`."""
-    return _module("generation").complete(model, tokenizer, text, cap, profile, **sampling)
+    return _module("generation").complete(model, tokenizer, text, cap, profile, **options)
 
 
 def stream(
@@ -57,10 +57,10 @@ def stream(
     messages: _Chat | str,
     cap: int | None = None,
     profile: str | None = None,
-    **sampling: Any,
+    **options: Any,
 ) -> Iterator[str]:
     """Yield the text of `generate` or, for a string, of `complete`, as it comes. Then `.result` holds the rest."""
-    return _module("generation").stream(model, tokenizer, messages, cap, profile, **sampling)
+    return _module("generation").stream(model, tokenizer, messages, cap, profile, **options)
 
 
 def _module(name: str) -> Any:

@@ -15,6 +15,7 @@ COMMANDS = {
     "predict": "answer every row of a table",
     "report": "write one HTML page about a run, or several compared",
     "export": "write a model as a folder that runs without the trainer",
+    "generate": "print a model's answer, or have it continue a text",
     "chat": "talk to a model in the terminal",
     "doctor": "check this machine's devices, time them, and say what to change",
 }

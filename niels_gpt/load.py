@@ -1,5 +1,8 @@
 """The functions of the API that have no command: loading a model, and loading settings."""
 
+import gc
+import importlib
+import sys
 from typing import TYPE_CHECKING, Unpack
 
 from niels_gpt.common.paths import PathLike
@@ -7,6 +10,7 @@ from niels_gpt.config.flags import Flags
 from niels_gpt.config.settings import Settings
 from niels_gpt.runs.run_config import resolve
 from niels_gpt.runs.stored_rows import stores_rows
+from niels_gpt.runtime.cli import importing_torch
 
 if TYPE_CHECKING:
     from niels_gpt.formats.loaded_model import LoadedModel
@@ -20,6 +24,10 @@ def load(
     model_code: PathLike | None = None,
 ) -> "LoadedModel":
     """Load a run (default: the newest), checkpoint, bundle, Transformers folder or hub id, ready to `generate`."""
+    if "torch" not in sys.modules:
+        with importing_torch():
+            importlib.import_module("niels_gpt.formats.loaded_model")
+        gc.unfreeze()  # or the caller's own garbage would stay for good
     from niels_gpt.formats.loaded_model import LoadedModel
 
     return LoadedModel(model, device, quantize, model_code)

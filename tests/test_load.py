@@ -121,6 +121,16 @@ def test_a_hook_is_evaluated_and_never_exported(model, tmp_path):
         api.export(model=model, format="transformers", out=tmp_path / "out")
 
 
+@pytest.mark.parametrize("change", ["rare", "attribute"])
+def test_no_other_change_of_a_layer_is_exported(model, tmp_path, change):
+    if change == "rare":
+        model.model.norm_f.register_forward_hook(lambda layer, inputs, output: output.clamp(max=1000))
+    else:
+        model.model.norm_f.eps = 10
+    with pytest.raises(ValueError, match="a hook or a layer"):
+        api.export(model=model, format="transformers", out=tmp_path / "out")
+
+
 def test_a_model_of_another_family_answers_and_exports(tmp_path):
     model = api.load(save_model(tmp_path / "phi", "phi"))
     with torch.no_grad():
@@ -128,4 +138,8 @@ def test_a_model_of_another_family_answers_and_exports(tmp_path):
     theirs = load_model(api.export(model=model, format="transformers", out=tmp_path / "out"))
     result = model.generate("Hello", cap=20, logprobs=True)
     assert result["generated_token_ids"] == their_greedy_ids(theirs, result["prompt_token_ids"], 20)
-    assert "".join(model.stream("Hello", cap=20)) == result["output_text_for_scoring"]
+    stream = model.stream("Hello", **HOT)
+    first = next(stream)
+    assert stream.result is None  # the rest is still to come
+    assert first + "".join(stream) == (whole := model.generate("Hello", **HOT))
+    assert "".join(model.stream("Hello", stop=whole[-1], **HOT)) == whole.partition(whole[-1])[0]

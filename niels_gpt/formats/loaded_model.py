@@ -15,14 +15,14 @@ from niels_gpt.formats.model_card import has_learned_to_answer
 from niels_gpt.other_families.model import TransformersModel
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.folder import Run
-from niels_gpt.runs.probe import LONG, gives, take_probe
+from niels_gpt.runs.probe import SHORT, gives, take_probe
 from niels_gpt.runs.provenance import weights_sha256
 from niels_gpt.runtime.decoder import decoder_for
 from niels_gpt.runtime.devices import device_of
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.generation import Result, Stream, results
 from niels_gpt.runtime.model import GPT
-from niels_gpt.runtime.quantization import quantization_of, quantize_model
+from niels_gpt.runtime.quantization import is_customised, quantization_of, quantize_model
 from niels_gpt.runtime.request import Request, RequestBuilder
 
 
@@ -99,8 +99,8 @@ class LoadedModel:
             model: GPT = TransformersModel.from_checkpoint(config, weights, [], "The loaded model")[0]
         else:
             model = GPT.from_weights(config, weights, "The loaded model", code=saved.code)
-        probe = take_probe(self.model, saved.probe.length if saved.probe else min(LONG, config.max_seq_len))
-        if not gives(model, probe):
+        probe = take_probe(self.model, saved.probe.length if saved.probe else min(SHORT, config.max_seq_len))
+        if _layers(model) != _layers(self.model) or not gives(model, probe):
             raise UserError(
                 "The loaded model has a hook or a layer that its weights do not describe, so an export would be "
                 "another model. Undo that change, or train with it in a file that model_code names."
@@ -119,18 +119,26 @@ class LoadedModel:
         return replace(saved, model=model, stages=stages, probe=probe).checked("The loaded model")
 
 
+def _layers(model: GPT) -> list[tuple[type, bool]]:
+    return [(type(layer), is_customised(layer)) for layer in model.modules()]
+
+
 class _Requests(RequestBuilder):
     """A bundle's requests, with fewer refusals: a prompt may be a string, and only the context limits the cap."""
 
-    def __init__(self, loaded: LoadedModel, continues: bool, cap: Any = None, **options: Any) -> None:
-        config, cap = loaded.model.config, options.pop("max_new_tokens", cap)
-        super().__init__(replace(config, max_new_tokens=config.max_seq_len), loaded.tokenizer, cap, **options)
-        self.continues, self.has_own_cap = continues, cap is not None
+    def __init__(
+        self, loaded: LoadedModel, continues: bool, cap: Any = None, open_ended: bool = False, **options: Any
+    ) -> None:
+        """If `open_ended`, an answer may fill the context, unless it loops."""
+        context = (config := loaded.model.config).max_seq_len
+        cap = context if open_ended else options.pop("max_new_tokens", cap)
+        super().__init__(replace(config, max_new_tokens=context), loaded.tokenizer, cap, **options)
+        self.continues, self.open_ended, self.has_own_cap = continues, open_ended, cap is not None
 
     def of(self, prompt: Any) -> Request:
-        if not isinstance(prompt, str):
-            return self.chat(prompt)
-        return self.completion(prompt) if self.continues else self.chat([{"role": "user", "content": prompt}])
+        if isinstance(prompt, str) and not self.continues:
+            prompt = [{"role": "user", "content": prompt}]
+        return replace((self.completion if isinstance(prompt, str) else self.chat)(prompt), open_ended=self.open_ended)
 
     def cap_after(self, prompt: list[int]) -> int:
         if (room := self.config.max_seq_len - len(prompt)) < 1:

@@ -1,7 +1,10 @@
 """Decoding with Transformers' `generate`, which knows each family's cache. Each `Answer` still chooses its tokens."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,23 @@ from torch import Tensor
 from niels_gpt.other_families.network import library
 from niels_gpt.runtime.decoder import MAX_BATCH_SIZE, Answer, Decoder
 from niels_gpt.runtime.precision import choose_profile, use_profile
+
+
+class _Scout(Answer):
+    """Goes ahead of an answer, draws the same tokens, and hands on the logits of each step."""
+
+    def __init__(self, answer: Answer) -> None:
+        super().__init__(answer.request)
+        self.generator, self.cancelled = copy.deepcopy(answer.generator), False
+        self.logits: SimpleQueue[np.ndarray | None] = SimpleQueue()
+
+    def add(self, logits: np.ndarray) -> None:
+        self.logits.put(logits)
+        super().add(logits)
+
+    @property
+    def done(self) -> bool:
+        return super().done or (self.cancelled and bool(self.ids))
 
 
 class TransformersDecoder(Decoder):
@@ -30,6 +50,21 @@ class TransformersDecoder(Decoder):
                 with torch.no_grad(), use_profile(self.profile, self.device), np.errstate(all="ignore"):
                     self._generate(alike[start : start + MAX_BATCH_SIZE])
                 yield
+
+    def stream(self, answer: Answer) -> Iterator[None]:
+        """`generate` cannot pause, so it runs in a thread."""
+        scout = _Scout(answer)
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(lambda: list(self.run([scout])))
+            running.add_done_callback(lambda _: scout.logits.put(None))
+            try:
+                while not answer.done and (logits := scout.logits.get()) is not None:
+                    with np.errstate(all="ignore"):
+                        answer.add(logits)
+                    yield
+            finally:
+                scout.cancelled = True
+            running.result()
 
     def _generate(self, answers: list[Answer]) -> None:
         def choose(ids: Tensor, logits: Tensor) -> Tensor:

@@ -56,6 +56,7 @@ class Sample(BaseModel):
     step: Count
     prompt: str
     text: str
+    sampled: bool = False
 
 
 class Options(StageSettings, extra="allow"):

@@ -236,7 +236,10 @@ def _training_commands(history: History, run: Run, needs_time: bool) -> dict[str
 def _model_commands(history: History, run: str) -> dict[str, str]:
     """Return the commands that use the model, each with its purpose."""
     if STAGES[history.stage].content == "text":
-        return {f"evaluate --model {run} --task blimp": "measure its grammar"}
+        return {
+            f'generate --model {run} "Once upon a time"': "have it continue a text",
+            f"evaluate --model {run} --task blimp": "measure its grammar",
+        }
     commands = {}
     answers = history.outcome and history.outcome.answers
     if answers and (answers.is_matched or answers.baselines):

@@ -6,8 +6,8 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .decoder import Decoder
 
 BATCH_HINT = 'Write each chat on one line, such as {"prompt": "Hello"}.'
+GREEDY_HINT = "Decoding is greedy without one of the first four."
 
 Entry = tuple[dict[str, Any], Request | None]  # the start of a line's output record and its request, or an error record
 
@@ -94,14 +95,14 @@ def main(bundle: Path) -> int:
     return 0
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that a bundle's command shares with `niels-gpt chat`."""
+def add_options(parser: argparse.ArgumentParser, on_sampling: str = GREEDY_HINT) -> None:
+    """Add the flags that a bundle's command shares with `niels-gpt chat` and `niels-gpt generate`."""
     add = parser.add_argument
     add("--max-new-tokens", metavar="N", type=_integer_if_possible, help="the longest answer")
     add("--profile", choices=PROFILES, help="default: the fastest for the device")
     add("--device", metavar="D", default="auto", help="auto (default), cpu, cuda, cuda:N or mps")
     add("--quantize", choices=QUANTIZATIONS, help="round the weights, for speed on a CPU")
-    add = parser.add_argument_group("sampling", "Decoding is greedy without one of the first four.").add_argument
+    add = parser.add_argument_group("sampling", on_sampling).add_argument
     add("--temperature", metavar="T", type=float, help="divides the logits; 0 is greedy")
     add("--top-k", metavar="K", type=int, help="keep the K likeliest tokens")
     add("--top-p", metavar="P", type=float, help="keep the likeliest tokens that add up to P")
@@ -119,13 +120,22 @@ def _integer_if_possible(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
 
 
-def _load(args: argparse.Namespace, config: ModelConfig) -> "Decoder":
-    gc.disable()  # importing torch makes a million objects that stay, and the collector would visit them many times
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Hide from the garbage collector the million objects that torch makes, which it would visit many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        model = load_model(args.model_directory, config, args.quantize)
+        yield
     finally:
         gc.freeze()
-        gc.enable()
+        if was_enabled:
+            gc.enable()
+
+
+def _load(args: argparse.Namespace, config: ModelConfig) -> "Decoder":
+    with importing_torch():
+        model = load_model(args.model_directory, config, args.quantize)
     from .decoder import Decoder
     from .devices import device_of
 

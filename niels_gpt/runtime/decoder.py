@@ -117,6 +117,10 @@ class Decoder:
                         active.pop()
             yield
 
+    def stream(self, answer: Answer) -> Iterator[None]:
+        """Fill in one answer, pausing after each token, even where `run` would not."""
+        return self.run([answer])
+
     @torch.inference_mode()
     def _reserve(self, answers: Sequence[Answer]) -> None:
         """Make the cache long enough for `answers`. It grows by doubling, since a whole context can take gigabytes."""

@@ -110,7 +110,7 @@ class Stream(Iterator[str]):
 
 def _chunks(decoder: Decoder, answer: "TextAnswer") -> Iterator[str]:
     sent, held_back = 0, max(map(len, answer.request.stop), default=1) - 1  # so many characters may begin a stop text
-    for _ in decoder.run([answer]):
+    for _ in decoder.stream(answer):
         if not answer.done and is_byte_token(answer.tokenizer, answer.ids[-1]):
             continue  # one wrong byte would turn the whole run of bytes into replacement characters
         text = answer.text

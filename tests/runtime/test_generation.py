@@ -329,8 +329,8 @@ class Reciter:
     def __init__(self, ids):
         self.ids = ids
 
-    def run(self, answers):
-        yield from map(answers[0].ids.append, self.ids)
+    def stream(self, answer):
+        yield from map(answer.ids.append, self.ids)
 
 
 def space_stripping():

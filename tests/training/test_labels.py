@@ -131,6 +131,11 @@ def test_a_loaded_model_and_a_bundle_give_the_confidence_of_predict(trained, tmp
         assert row["confidence"] == pytest.approx(result["confidence"], abs=1e-4)
 
 
+def test_generate_gives_the_likeliest_label(trained):
+    said = {command("generate", "--model", trained / "run", "--seed", seed, "?").out for seed in range(8)}
+    assert said == {api.load(trained / "run").generate("?") + "\n"}
+
+
 def test_a_later_table_corrects_the_earlier_one(trained, tmp_path):
     run = shutil.copytree(trained / "run", tmp_path / "run")
     rows = [(text, "refunds" if text.startswith(f"my {THINGS[0]} ") else label) for text, label in tickets()]

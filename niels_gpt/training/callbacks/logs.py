@@ -5,6 +5,7 @@ import math
 import operator
 import os
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, TypeAdapter
@@ -13,10 +14,13 @@ from niels_gpt.common.clock import clock
 from niels_gpt.common.console import log
 from niels_gpt.common.memory import peak_memory_bytes
 from niels_gpt.common.storage import sync
+from niels_gpt.config.sampling import default_sampling
 from niels_gpt.config.settings import ChatSettings
+from niels_gpt.config.stages import STAGES
 from niels_gpt.evaluation.questions import Question, cached_questions
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.generation import greedy_ids
+from niels_gpt.runtime.generation import generate_ids
+from niels_gpt.runtime.request import Request
 from niels_gpt.training.batch import MicroBatch
 from niels_gpt.training.callbacks.base import StepCallback
 from niels_gpt.training.callbacks.schedule import Schedule
@@ -162,7 +166,7 @@ class MetricsWriter(JsonlLogger):
 
 
 class SampleWriter(JsonlLogger):
-    """After each validation, the greedy continuation of each of `sample_prompts`."""
+    """After each validation, a sample for each of `sample_prompts`, drawn as `niels-gpt generate` draws it."""
 
     name = "samples"
 
@@ -170,13 +174,17 @@ class SampleWriter(JsonlLogger):
         module, step = self.module, self.trainer.global_step
         if not (self.trainer.is_global_zero and self.trainer.state.fn == "fit" and module.val_metrics):
             return
+        is_text = STAGES[module.stage].content == "text"
+        sampling = default_sampling(module.datamodule.tokenizer.chat_format, module.remembered_task(), is_text)
         for number, (ids, prompt, *_rest) in enumerate(self._questions()):
             if (cap := min(module.options.sample_tokens, module.model.config.max_seq_len - len(ids))) < 1:
                 continue
+            # A prompt keeps its seed, so that its samples differ only by what the model has learned.
+            request = Request(ids, cap, module.stop_id, replace(sampling, seed=number))
             with module.eager():
-                answer = greedy_ids(module.model, ids, cap, module.stop_id, module.precision.profile)
+                (answer,) = generate_ids(module.model, [request], module.precision.profile)
             text = module.datamodule.tokenizer.decode(answer)
-            self.append({"step": step, "prompt": prompt, "text": text})
+            self.append({"step": step, "prompt": prompt, "text": text, "sampled": sampling.is_random})
             if number == 0 and step:
                 log(f"  {prompt[:100]!r} -> {text[:100]!r}")
 
