@@ -11,7 +11,7 @@ from common import BASE
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.trainer.utils import disable_dropout_in_model
 
 # Its defaults are for a GPU. Without recomputation, it is much faster.
@@ -32,6 +32,15 @@ def _model(dtype: torch.dtype = torch.float32, name: str = BASE) -> Any:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     disable_dropout_in_model(model)  # as on our side. GPT-2's would slow it down
     return model
+
+
+def _adapters(lora: bool) -> LoraConfig | None:
+    return LoraConfig(r=32, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
+
+
+def _save(trainer: Any, lora: bool, out: Path) -> None:
+    (trainer.model.float().merge_and_unload() if lora else trainer.model).save_pretrained(out)
+    trainer.processing_class.save_pretrained(out)
 
 
 class _ByTheClock(TrainerCallback):
@@ -58,15 +67,13 @@ def sft_for(
     config = SFTConfig(
         **AT_ITS_BEST, bf16=bf16, per_device_train_batch_size=4, train_sampling_strategy="group_by_length"
     )
-    adapters = LoraConfig(r=32, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
     data: Any = {"train_dataset": Dataset.from_list(train), "eval_dataset": Dataset.from_list(val)}
     model = _model(torch.bfloat16 if lora and bf16 else torch.float32)
-    trainer: Any = SFTTrainer(model, config, **data, peft_config=adapters, callbacks=[_ByTheClock(seconds, lr)])
+    trainer: Any = SFTTrainer(model, config, **data, peft_config=_adapters(lora), callbacks=[_ByTheClock(seconds, lr)])
     trainer.train()
     result = {"rows": 4 * trainer.state.global_step, "val_loss": trainer.evaluate()["eval_loss"]}
     if out:
-        (trainer.model.float().merge_and_unload() if lora else trainer.model).save_pretrained(out)
-        trainer.processing_class.save_pretrained(out)
+        _save(trainer, lora, out)
     return result
 
 
@@ -98,3 +105,21 @@ def dpo_speed(bf16: bool, pairs: list[Any], at_once: int, per_step: int) -> dict
         "pairs_per_second": len(pairs) / sum(seconds),
         "gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
     }
+
+
+def grpo_trainer(bf16: bool, rows: list[Any], reward: Any, cap: int, lora: bool, prompts: int, at_once: int) -> Any:
+    """A step samples 8 answers to each of so many `prompts` in one batch, and trains on `at_once` of them at a time."""
+    sizes: Any = {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": 8 * prompts // at_once}
+    config = GRPOConfig(**AT_ITS_BEST, bf16=bf16, **sizes, num_generations=8, max_completion_length=cap)
+    model = _model(torch.bfloat16 if lora and bf16 else torch.float32)
+    return GRPOTrainer(model, reward, config, Dataset.from_list(rows), peft_config=_adapters(lora))
+
+
+def grpo_for(seconds: float, lr: float, out: Path, *setup: Any) -> int:
+    """Train by the clock, save the model, and return how many answers it has sampled."""
+    trainer = grpo_trainer(*setup)
+    trainer.args.num_train_epochs = 100
+    trainer.add_callback(_ByTheClock(seconds, lr))
+    trainer.train()
+    _save(trainer, hasattr(trainer.model, "peft_config"), out)
+    return trainer.state.global_step * trainer.args.generation_batch_size

@@ -10,6 +10,7 @@ import numpy as np
 
 from niels_gpt.common.console import format_count
 from niels_gpt.config.files import flattened, merged, overridden, without_withdrawn
+from niels_gpt.config.rewards import EXACT_MATCH
 from niels_gpt.config.settings import Settings, check_together
 from niels_gpt.config.stages import STAGES, UNITS, StageName
 from niels_gpt.data.examples import even_picks
@@ -34,6 +35,8 @@ TASK_LORA = {"momentum": 0.7, "lora_lr_ratio": 12.0, "warmup_steps": 4, "decay_f
 SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word
 SECONDS_PER_VALIDATION, STEPS_PER_VALIDATION = 200, 100  # at least
 VALIDATION_SHARE, VALIDATION_TOKENS = 0.04, (256, 8192)
+GRPO_STEPS, PROMPTS_PER_STEP, NEW_TOKENS, VALIDATION_PROMPTS = 60, (2, 8), (32, 256), (32, 256)  # at least and at most
+SAMPLING_COST = 1.5  # of a token that is first sampled, against one that is only trained on
 
 
 def plan_finetuning(
@@ -86,6 +89,8 @@ class _Rule:
             length = self._set("seq_len", length)
             return self._add_steps(tokens / length, 4, FEWEST_STEPS, f"sequences of {length:,} tokens")
         self.chats = stage_chats(self.settings, self.stage, SURVEYED_CHATS)
+        if STAGES[self.stage].content == "prompts":
+            return self._add_sampling()
         is_task = self.stage == "sft" and self.settings.sft.task
         if self.stage == "sft" and (self.given.get("sft.label_layers") or self.start.tokenizer.chat_format.labels):
             return self._add_classifier()
@@ -162,6 +167,22 @@ class _Rule:
             TASK_STEPS if is_task or is_little else FEWEST_STEPS,
             UNITS[STAGES[self.stage].content],
         )
+
+    def _add_sampling(self) -> None:
+        """Choose GRPO's longest answer, its prompts in a step and how many held-out ones it answers."""
+        options, tokenizer = self.settings.grpo, self.start.tokenizer
+        some = [self.chats[at] for at in even_picks(len(self.chats), ENCODED_CHATS)]
+        prompt = fmean(len(tokenizer.chat_format.encode_prompt(chat[:-1], tokenizer.encode)) for chat in some)
+        needed = math.ceil(1.25 * max(len(tokenizer.encode(chat[-1]["content"])) for chat in some)) + 2
+        flops = flops_per_token(self.config, self.config.vocab_size, prompt, bool(options.lora_rank))
+        tokens = self._affordable(flops * SAMPLING_COST)
+        affordable = _power_of_two(tokens / GRPO_STEPS / PROMPTS_PER_STEP[0] / options.num_generations, *NEW_TOKENS)
+        cap = self._set("max_new_tokens", needed if options.rewards == [EXACT_MATCH] else max(needed, affordable))
+        self.reasons.append(f"Each prompt gets {options.num_generations} answers of up to {cap:,} tokens.")
+        group = prompt + options.num_generations * cap / 2  # most answers stop sooner
+        self._add_steps(tokens / group, PROMPTS_PER_STEP[1], GRPO_STEPS, "prompts")
+        answered = np.clip(2 * VALIDATION_SHARE * tokens / (prompt + cap / 2), *VALIDATION_PROMPTS)
+        self._set("eval_tokens", math.ceil(answered * prompt))
 
     def _add_classifier(self) -> None:
         count, config, encode = len(self.chats), self.config, self.start.tokenizer.encode

@@ -66,6 +66,8 @@ class Planner:
         else:
             datamodule.prepare(module.tokenizer, module.model.config, speed)
         self._prepare_later_stages(stage, datamodule.tokenizer, module.model.config)
+        for each in self._datamodules.values() if not self._only_prepares else ():
+            each.check()
         del self._datamodules[stage]  # it will hold the Trainer, and so the model
         check_disk_space(module, stages_to_store, resumes=bool(checkpoint))  # the caches have taken their share
         execution = fit_into_memory(execution, module, datamodule.data)

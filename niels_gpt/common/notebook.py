@@ -56,7 +56,7 @@ def live_bar(label: str, figure: Callable[[], str] | None = None) -> Iterator[Ca
             handle.update({"text/plain": ""}, raw=True)
 
 
-def loss_curve(training: list[Point], validation: list[Point]) -> str:
+def loss_curve(training: list[Point], validation: list[Point], name: str = "loss") -> str:
     """Draw losses against the progress from 0 to 1, so that the curve ends where the bar under it does."""
     losses = [loss for _, loss in training + validation if math.isfinite(loss)]
     low, high = min(losses, default=0), max(losses, default=0)
@@ -71,8 +71,8 @@ def loss_curve(training: list[Point], validation: list[Point]) -> str:
         '<svg viewBox="0 0 640 164" style="width:100%;overflow:visible" font-size="12" fill="currentColor">'
         '<path d="M0 24H640M0 144H640" stroke="currentColor" opacity="0.2"/>'
         f'<text y="16">{high:.3g}</text><text y="160">{low:.3g}</text>'
-        f'<text x="640" y="16" text-anchor="end"><tspan fill="{BLUE}">training loss</tspan>'
-        f'<tspan fill="{ORANGE}" dx="16">validation loss</tspan></text>'
+        f'<text x="640" y="16" text-anchor="end"><tspan fill="{BLUE}">training {name}</tspan>'
+        f'<tspan fill="{ORANGE}" dx="16">validation {name}</tspan></text>'
         f'<polyline points="{line}" fill="none" stroke="{BLUE}" stroke-width="1.5"/>{dots}</svg>'
     )
 

@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 from niels_gpt.common.cli import CommandParser
 from niels_gpt.common.paths import Data, PathLike, Paths, absolute_path, as_strings, user_path
 from niels_gpt.config.files import describe_presets, parse_yaml
+from niels_gpt.config.rewards import GivenRewards
 from niels_gpt.config.settings import BUDGETS, Values, validated
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.runtime.errors import UserError
@@ -30,6 +31,8 @@ SOURCE_FLAGS = {
     "val_chat": "chats to validate on, instead of a held-out part",
     "preferences": "pairs of a chosen and a rejected answer, for DPO",
     "val_preferences": "pairs to validate on, instead of a held-out part",
+    "prompts": "prompts whose answers --reward scores, for GRPO",
+    "val_prompts": "prompts to validate on, instead of a held-out part",
     "notes": "Roam, Obsidian or Markdown notes that join the mix",
 }
 
@@ -46,6 +49,9 @@ class Flags(TypedDict, total=False):
     val_chat: Data
     preferences: Data
     val_preferences: Data
+    prompts: Data
+    val_prompts: Data
+    reward: GivenRewards
     notes: Paths
     prompt_column: str | Sequence[str] | None
     answer_column: str | Sequence[str] | None
@@ -88,6 +94,7 @@ def training_parser(name: str, description: str | None, *examples: str) -> Comma
         add(
             f"--{flag.replace('_', '-')}", metavar="PATH", action="extend", nargs="+", help=f"{what} (files or folders)"
         )
+    add("--reward", metavar="FILE:NAME", action="append", help="a function that scores answers, or exact_match")
     add_reading_flags(parser)
     add("--steps", metavar="N", type=int, help="optimizer steps of each stage")
     add("--time", metavar="90s|30m|8h", help="time for all the command's work, summed over resumes")
@@ -140,7 +147,7 @@ def apply_data_flags(values: Values, flags: Mapping[str, Any]) -> None:
             section["sources"]["notes"] = notes
         options = {"encoding": flags.get("encoding")}
         options |= {"system": flags.get("system")} if stage.content != "text" else {}
-        options |= columns if stage.content == "chat" else {}
+        options |= columns if stage.content in ("chat", "prompts") else {}
         for source in (*section["sources"].values(), *section["val_sources"].values()):
             if source["path"]:
                 source |= {key: value for key, value in options.items() if value}

@@ -12,7 +12,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, create_model
 
-from niels_gpt.config.stages import StageName
+from niels_gpt.config.rewards import Rewards
+from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.runtime.config import IMPORTED_KEYS, ModelConfig
 from niels_gpt.runtime.errors import UserError, is_nested_too_deeply
 from niels_gpt.runtime.model_code import ModelCode
@@ -218,6 +219,15 @@ class StageSettings(Section):
     sample_tokens: Size = 48
     """The length of each sample."""
 
+    @property
+    def sequences_per_step(self) -> int:
+        return self.batch_size
+
+    @property
+    def generated_tokens(self) -> int:
+        """The most tokens that the model itself adds to each item of a batch."""
+        return 0
+
 
 class PretrainSettings(StageSettings):
     sources: Sources = {"stdlib": SourceSettings()}
@@ -267,6 +277,32 @@ class DPOSettings(ChatSettings):
     """The weight of the SFT loss on the chosen answer. 0 gives plain DPO."""
 
 
+class GRPOSettings(ChatSettings):
+    batch_size: Size = 4
+    """Prompts in an optimizer step. Each gets `num_generations` answers."""
+    eval_tokens: Count | None = 8192
+    """Tokens of the held-out prompts that each validation answers."""
+    log_every: Count = 1
+    num_generations: Annotated[int, Field(ge=2, le=1024)] = 8
+    """Answers that are sampled for each prompt, and compared with each other."""
+    max_new_tokens: Size = 128
+    """The longest answer. It is cut off there, or where it fills `seq_len` with its prompt."""
+    temperature: Positive = 1.0
+    """The temperature of sampling. Validation decodes greedily."""
+    beta: Annotated[float, Field(ge=0)] = 0.0
+    """The weight of the KL divergence from the starting model. Above 0, that model is held in memory too."""
+    rewards: Texts = []
+    """Set by `--reward`: the names of the reward functions."""
+
+    @property
+    def sequences_per_step(self) -> int:
+        return self.batch_size * self.num_generations
+
+    @property
+    def generated_tokens(self) -> int:
+        return self.num_generations * self.max_new_tokens
+
+
 class ExportSettings(Section):
     checkpoint: Literal["best", "last"] = "best"
     """Which checkpoint of a fine-tuning stage is the run's model."""
@@ -301,9 +337,11 @@ class Settings(Section):
     pretrain: PretrainSettings = PretrainSettings()
     sft: SFTSettings = SFTSettings()
     dpo: DPOSettings = DPOSettings()
+    grpo: GRPOSettings = GRPOSettings()
     export: ExportSettings = ExportSettings()
     _run_dir: Path = Path("runs/quickstart")  # never stored, since a run may be moved
     _code: ModelCode | None = None  # never stored either, since code runs only if the command itself names it
+    _rewards: Rewards = {}  # likewise
 
     def stage(self, name: str) -> StageSettings:
         return getattr(self, name)
@@ -316,14 +354,24 @@ class Settings(Section):
         settings._run_dir, settings._code = run_dir, code
         return settings
 
+    def with_rewards(self, rewards: Rewards) -> Self:
+        settings = self.with_stage("grpo", rewards=list(rewards) or self.grpo.rewards)
+        settings._rewards = rewards
+        return settings
+
     def with_values(self, values: Values, origin: object = None) -> "Settings":
         """Return other settings for the same command."""
-        return validated(values, origin).in_run(self.run_dir, self.code)
+        return validated(values, origin).in_run(self.run_dir, self.code).with_rewards(self.rewards)
 
     @property
     def code(self) -> ModelCode | None:
         """The file that `--model-code` names."""
         return self._code
+
+    @property
+    def rewards(self) -> Rewards:
+        """The functions that `--reward` names."""
+        return self._rewards
 
     @property
     def run_dir(self) -> Path:
@@ -393,8 +441,10 @@ def check_together(settings: Settings, stages: list[StageName]) -> None:
             raise UserError("pretrain.lora_rank needs trained weights to adapt. Give --init, or leave it out.")
     if settings.sft.label_layers and settings.sft.lora_rank:
         raise UserError("A specialist for labels (sft.label_layers) trains whole layers. Leave out sft.lora_rank.")
-    if settings.sft.label_layers and "dpo" in stages:
-        raise UserError("A specialist for labels (sft.label_layers) cannot learn preferences. Leave out --preferences.")
+    if settings.sft.label_layers and (others := [STAGES[name].content for name in stages if STAGES[name].optional]):
+        raise UserError(
+            f"A specialist for labels (sft.label_layers) cannot learn {others[0]}. Leave out --{others[0]}."
+        )
     for name in stages:
         stage = settings.stage(name)
         if not settings.init:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 StageName = str
-Content = Literal["text", "chat", "preferences"]
-UNITS: dict[Content, str] = {"text": "documents", "chat": "chats", "preferences": "pairs"}
+Content = Literal["text", "chat", "preferences", "prompts"]
+UNITS: dict[Content, str] = {"text": "documents", "chat": "chats", "preferences": "pairs", "prompts": "prompts"}
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,12 @@ class StageSpec:
     budget_within_time: dict[str, Any] = field(default_factory=dict)  # what may then end it sooner
     starts_from: StageName | None = None  # that stage's best checkpoint; with None it may start from random weights
     optional: bool = False  # then `all` includes it only if it has sources
+    metric: Literal["loss", "reward"] = "loss"  # what users are shown, from `train_METRIC` and `val_METRIC`
+    unit: str = "nats per token"  # of that metric
+
+    def shown(self, val_loss: float) -> str:
+        """Return the metric that a validation loss stands for. With a reward, the loss is that reward negated."""
+        return f"{0.0 - val_loss if self.metric == 'reward' else val_loss:.3f}"
 
 
 STAGES = {
@@ -48,6 +54,18 @@ STAGES = {
             budget_within_time={"epochs": 1.0},
             starts_from="sft",
             optional=True,
+            unit="nats per pair",
+        ),
+        StageSpec(
+            name="grpo",
+            title="GRPO",
+            content="prompts",
+            budget={"steps": 100},
+            time_share=0.3,
+            starts_from="dpo",
+            optional=True,
+            metric="reward",
+            unit="mean per answer",
         ),
     )
 }

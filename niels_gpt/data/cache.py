@@ -13,6 +13,7 @@ A cache is a folder. Its shards are numbered from 00000, and no document spans t
     00000.bin    the token ids of its documents, one after another
     00000.idx    an `INDEX` entry for each document, whose lengths tell where each one starts
     00000.mask   only for chats: a byte for each token, which is 1 if the loss counts that token
+    00000.rows   only for prompts: a line of JSON for each, with what its reward functions get
     meta.json    the size and hash of each file. It is written last, so a half-built cache is never used
 """
 
@@ -57,6 +58,7 @@ class Cache:
         self.folder, self.tokenizer = folder, tokenizer
         self._dtype = token_dtype(tokenizer.vocab_size)
         self._mapped = lru_cache(maxsize=64)(self._map)  # Each map keeps a file open.
+        self._rows = lru_cache(maxsize=8)(lambda shard: _shard_file(folder, shard, ".rows").read_bytes().splitlines())
         if not (folder / META_FILE).exists():
             raise UserError(f"The cache {folder} is missing. Put it back, or start anew with --restart.")
         try:
@@ -89,12 +91,20 @@ class Cache:
         """Return which of a chat's tokens are supervised."""
         return self._slice(document, ".mask")
 
+    def row(self, document: int) -> dict[str, Any]:
+        """Return the columns that came with a prompt."""
+        shard = self._shard_of(document)
+        return json.loads(self._rows(shard)[document - self._first_documents[shard]])
+
     def close(self) -> None:
         """Unmap the shards, since Windows cannot delete a file that is mapped. Reading maps them again."""
         self._mapped.cache_clear()
 
+    def _shard_of(self, document: int) -> int:
+        return int(np.searchsorted(self._first_documents, document, side="right")) - 1
+
     def _slice(self, document: int, suffix: str) -> np.ndarray:
-        shard = int(np.searchsorted(self._first_documents, document, side="right")) - 1
+        shard = self._shard_of(document)
         shard_offset = self._offsets[self._first_documents[shard]]
         start, stop = self._offsets[document : document + 2] - shard_offset
         return self._mapped(shard, suffix)[start:stop]
@@ -139,6 +149,7 @@ def _build(folder: Path, name: str, corpus: Corpus, groups: np.ndarray, encoder:
             for document in encoded.documents:  # There is one, unless a chat is longer than the context.
                 shard.ids += document.ids
                 shard.mask += document.mask
+                shard.rows += document.row
                 own_hash = document.new_hash or hashes[at]  # A part of a long chat has a hash of its own.
                 scored_bytes = document.answer_bytes or sizes[at]  # Of a chat, only the answers are scored.
                 tokens = len(document.ids) // dtype.itemsize
@@ -171,6 +182,7 @@ class _Shard:
 
     ids: bytearray = field(default_factory=bytearray)
     mask: bytearray = field(default_factory=bytearray)
+    rows: bytearray = field(default_factory=bytearray)
     index: list[tuple[int, ...]] = field(default_factory=list)
 
     def write(self, folder: Path, number: int) -> dict[str, Any]:
@@ -182,7 +194,8 @@ class _Shard:
             return {"file": path.name, "bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
         entry = write_file(".bin", self.ids) | {"index": write_file(".idx", np.array(self.index, INDEX).tobytes())}
-        return entry | ({"mask": write_file(".mask", self.mask)} if self.mask else {})
+        optional = {"mask": self.mask, "rows": self.rows}
+        return entry | {name: write_file(f".{name}", data) for name, data in optional.items() if data}
 
 
 def _shard_file(folder: Path, shard: int, suffix: str) -> Path:
@@ -192,7 +205,8 @@ def _shard_file(folder: Path, shard: int, suffix: str) -> Path:
 def _verify_shards(folder: Path, shards: list[dict[str, Any]]) -> None:
     """Refuse a file that is missing, or differs from its shard's entry in `meta.json`."""
     for number, shard in enumerate(shards):
-        files = {".bin": shard, ".idx": shard["index"]} | ({".mask": shard["mask"]} if "mask" in shard else {})
+        files = {".bin": shard, ".idx": shard["index"]}
+        files |= {f".{name}": shard[name] for name in ("mask", "rows") if name in shard}
         for suffix, expected in files.items():
             if not (path := _shard_file(folder, number, suffix)).is_file():
                 raise UserError(f"The shard {path} is missing")

@@ -75,9 +75,8 @@ class Corpus:
         if not self.holds_chats:
             return int(self.entries["bytes"].sum())
         turns = (turn for chat, _ in self.contents(self.entries) for turn in NATIVE_FORMAT.as_text(chat))  # type: ignore[arg-type]
-        return sum(
-            len(turn["content"].encode()) for turn in turns if turn["role"] == "assistant" and "train" not in turn
-        )
+        trained = (turn for turn in turns if turn["role"] == "assistant" and {*MASKED, "row"}.isdisjoint(turn))
+        return sum(len(turn["content"].encode()) for turn in trained)
 
     def exact_groups(self) -> np.ndarray:
         """Return the chats' groups as splits before version 3 made them: by the exact first user turn."""

@@ -41,7 +41,7 @@ def preview_sources(settings: Settings, stage: StageName) -> None:
         turns = NATIVE_FORMAT.as_text(
             turns + [turn["rejected"] | {"role": "rejected"} for turn in turns if "rejected" in turn]
         )
-        for turn in turns[:_EXAMPLE_TURNS]:
+        for turn in [turn for turn in turns if turn["content"]][:_EXAMPLE_TURNS]:
             text = turn["content"].strip()
             shown = text[:_EXAMPLE_CHARS].replace("\n", "\\n") + "..." * (len(text) > _EXAMPLE_CHARS)
             log(f"  {turn['role']}{' (masked)' * (MASKED.keys() <= turn.keys())}: {shown}")

@@ -27,6 +27,7 @@ _CURES = {
     "chats with a call": "`prepare` shows the first few: mend the calls or their schemas.",
     "chats with a tool's result": "Let one result follow each call, before the next answer.",
     "pairs too long": "Raise dpo.seq_len and model.max_seq_len, or shorten them.",
+    "prompts too long": "Raise grpo.seq_len and model.max_seq_len, or shorten them.",
     "pairs whose answers do not follow": "Let both chats be the same up to their last answer.",
     "chats with an unknown role": "Call the roles system, user and assistant.",
     "chats with a system turn": "Move the system turn to the start of its chat.",
@@ -79,8 +80,8 @@ def _warning(corpus: Corpus, index: np.ndarray, unencoded: dict[str, int]) -> st
     rows = lost.total() / (lost.total() + len(index) + counts["duplicates"])
     # Bytes stand for tokens, since what is lost in reading never meets the tokenizer.
     kept = corpus.read_bytes / (corpus.read_bytes + corpus.dropped.lost_bytes)
-    if unencoded:
-        kept *= int(index["bytes"].sum()) / corpus.trained_bytes()
+    if unencoded and (trained := corpus.trained_bytes()):
+        kept *= int(index["bytes"].sum()) / trained
     if max(rows, 1 - kept) <= MAX_DROPPED_SHARE:
         return None
     share = f"{rows:.0%} of its rows" if rows >= 1 - kept else f"about {1 - kept:.0%} of its tokens"

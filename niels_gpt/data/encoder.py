@@ -33,6 +33,7 @@ class Document(NamedTuple):
     mask: bytes = b""
     answer_bytes: int | None = None  # None for text, whose size the corpus knows
     new_hash: int | None = None  # for a part of a long chat
+    row: bytes = b""  # for a prompt of GRPO, a line of JSON
 
 
 class Encoded(NamedTuple):
@@ -104,7 +105,8 @@ class Encoder:
         longest_first = corpus.contents(corpus.entries[np.argsort(corpus.entries["bytes"])[::-1]])
         chats = (chat for chat, _ in longest_first if isinstance(chat, list) and len(chat) > 3)
         return not self.last_turn_only and any(
-            "rejected" not in chat[-1] and self._exchanges(chat)[2][-1] > (self.chat_limit or 0) for chat in chats
+            {"rejected", "row"}.isdisjoint(chat[-1]) and self._exchanges(chat)[2][-1] > (self.chat_limit or 0)
+            for chat in chats
         )
 
     def _exchanges(self, chat: list[Message]) -> tuple[list[int], list[bool], list[int]]:
@@ -114,7 +116,18 @@ class Encoder:
         ends = [at + 1 for at, token in enumerate(ids) if supervised[at] and token == chat_format.stop_id]
         return ids, supervised, ends
 
+    def _prompt(self, chat: list[Message], row: str) -> Encoded:
+        """Encode a prompt as a chat with an empty answer, in whose place the model will put its own."""
+        chat_format = self.tokenizer.chat_format
+        ids = chat_format.encode_prompt(chat, self.tokenizer.encode)
+        if len(ids) >= (self.chat_limit or 0):
+            return Encoded([], ("prompts too long for the context",))
+        stored, size = self._to_bytes([*ids, chat_format.stop_id]), len(self.tokenizer.decode(ids).encode())
+        return Encoded([Document(stored, len(ids), bytes(len(ids)) + b"\1", size, row=f"{row}\n".encode())])
+
     def _chat(self, chat: list[Message]) -> Encoded:
+        if "row" in chat[-1]:
+            return self._prompt(chat[:-1], chat[-1]["row"])
         chat_format, rejected = self.tokenizer.chat_format, chat[-1].get("rejected")
         left_out = 0 if chat_format.has_thoughts else sum("reasoning_content" in turn for turn in chat)
         turns = [self._with_label(turn) for turn in chat_format.as_text(chat)]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,20 @@ class Example(NamedTuple):
 
     ids: np.ndarray
     supervised: np.ndarray | None = None  # one flag for each id; None is all
+
+    @classmethod
+    def of_answer(cls, prompt: list[int], answer: list[int]) -> "Example":
+        return cls(np.array(prompt + answer), np.arange(len(prompt + answer)) >= len(prompt))
+
+
+class Prompt(Example):
+    """A chat whose answer is nothing but the stop token, for the model to write another."""
+
+    row: dict[str, Any]  # what the reward functions get
+
+    @property
+    def question(self) -> list[int]:
+        return self.ids[:-1].tolist()
 
 
 class Examples(ABC):
@@ -99,7 +113,19 @@ class ChatExamples(Examples):
         return [self._example(number, 0) for number in _even_sample(len(self), self.tokens, max_tokens)]
 
 
-EXAMPLES: dict[Content, type[Examples]] = {"text": TextExamples, "chat": ChatExamples, "preferences": ChatExamples}
+class PromptExamples(ChatExamples):
+    def _example(self, number: int, shift: int) -> Prompt:
+        prompt = Prompt(*super()._example(number, shift))
+        prompt.row = self.cache.row(self.documents[number])
+        return prompt
+
+
+EXAMPLES: dict[Content, type[Examples]] = {
+    "text": TextExamples,
+    "chat": ChatExamples,
+    "preferences": ChatExamples,
+    "prompts": PromptExamples,
+}
 
 
 def halves(pair: Example) -> tuple[Example, Example]:

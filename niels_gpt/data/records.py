@@ -58,7 +58,7 @@ class Record(NamedTuple):
     A document is not blank and has LF line ends. A chat is an optional system turn, then alternating user and
     assistant turns that end in assistant, none of them blank. The results of calls take the place of a user turn, and
     the first user turn has any `tools`. A preference pair is the chosen chat, whose last answer has the `rejected` one.
-    None holds a lone surrogate.
+    The last answer to a prompt of GRPO has its `row`, and may be blank. None holds a lone surrogate.
     """
 
     content: str | list[Message]

@@ -136,7 +136,7 @@ class StageData:
         epochs = min(filter(None, (options.epochs, options.max_epochs)), default=None)
         self.max_steps = self._steps_within(options.steps, epochs and epochs * sum(sizes.values()))
         tokens_per_draw = sum(self.weights[name] * part.tokens / len(part) for name, part in train.items())
-        self.expected_draws = expected_tokens and expected_tokens / tokens_per_draw
+        self.expected_draws = expected_tokens and expected_tokens / (tokens_per_draw + options.generated_tokens)
         self.planned_draws = (self._steps_within(self.max_steps, self.expected_draws) or 1) * options.batch_size
         # Lowering a small source's share from the start spreads it over the run, instead of spending it early.
         amounts = allot(min(self.planned_draws, sum(self.limits.values())), self.weights, self.limits)

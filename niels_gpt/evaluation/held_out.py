@@ -134,6 +134,8 @@ def from_run(saved: SavedModel, model: Path) -> dict[str, ScoredData]:
             content = STAGES[data.stage].content
             if content in found or content + TRAINED_ON in found:  # Further chats went on from this stage.
                 continue
+            if content == "prompts":  # Only their reward functions can score them.
+                continue
             scored = ScoredData(content, data.val, data.val_weights, data.seq_len, limit and -(-limit // len(data.val)))
             if content == "chat":
                 scored.questions = dict(enumerate(cached_questions(data.val, saved.tokenizer)))
@@ -142,7 +144,9 @@ def from_run(saved: SavedModel, model: Path) -> dict[str, ScoredData]:
     except UserError as error:
         raise UserError(f"{model} has no validation data. Give --text, --chat or --task. {error}") from None
     if not found:
-        raise UserError(f"The run around {model} has been trained anew since. Give --text, --chat or --task.")
+        raise UserError(
+            f"The run around {model} has been trained anew since, or holds only prompts. Give --text, --chat or --task."
+        )
     return dict(reversed(found.items()))
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from niels_gpt.config.stages import STAGES
 from niels_gpt.data.drop_report import read_drop_report
 from niels_gpt.data.examples import Examples, ExtendedExamples, even_picks
 from niels_gpt.data.readers.predictions import PREDICTION
@@ -95,8 +94,6 @@ def validation_questions(data: StageData, tokenizer: TextTokenizer, eval_tokens:
 
 def task_of(data: StageData, earlier: ChatTask) -> ChatTask:
     """Return the columns that a model which trains on these chats remembers. Until now it remembered `earlier`."""
-    if STAGES[data.stage].content != "chat":
-        return {}
     sources = [read_drop_report(data.caches[data.sources[name].folder].folder) for name in data.train]
     task = ChatTask()
     if tables := [source.columns for source in sources if source.columns]:

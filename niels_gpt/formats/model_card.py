@@ -73,9 +73,11 @@ def _metrics(saved: SavedModel) -> list[str]:
         title = _title(stage) + ("" if stage["held_out"] else " (measured on its training data)")
         cells = ["not measured at this step" if value is None else f"{value:.3f}" for value in measured]
         rows.append([title, f"{metrics['steps']:,}", f"{metrics['tokens']:,}", *cells])
+    has_rewards = any(STAGES[stage["stage"]].metric == "reward" for stage in saved.stages)
     return [
         _table(["stage", "steps", "tokens", "validation loss", "perplexity", "bits per byte"], rows),
-        "Each stage is measured on its own validation data; for chats, on the answers alone.",
+        "Each stage is measured on its own validation data; for chats, on the answers alone."
+        + " GRPO's loss is the mean reward of its answers, negated." * has_rewards,
     ]
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from niels_gpt.other_families.network import library
-from niels_gpt.runtime.decoder import MAX_BATCH_SIZE, Answer, Decoder
+from niels_gpt.runtime.decoder import Answer, Decoder
 from niels_gpt.runtime.precision import choose_profile, use_profile
 
 
@@ -46,9 +46,9 @@ class TransformersDecoder(Decoder):
         for answer in answers:
             by_length[len(answer.request.prompt)].append(answer)
         for alike in by_length.values():
-            for start in range(0, len(alike), MAX_BATCH_SIZE):
+            for start in range(0, len(alike), self.max_rows):
                 with torch.no_grad(), use_profile(self.profile, self.device), np.errstate(all="ignore"):
-                    self._generate(alike[start : start + MAX_BATCH_SIZE])
+                    self._generate(alike[start : start + self.max_rows])
                 yield
 
     def stream(self, answer: Answer) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """What the metrics say, in plain words."""
 
+import math
 from collections.abc import Iterator
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
@@ -16,6 +17,7 @@ MANY_REPEATS = 5  # training allows itself four epochs, which are nearly as good
 FEW_STEPS = 20
 FORGOTTEN = 0.5  # a rise of the loss on general data, in nats
 FAULTY, ENDLESS = 0.2, 0.5  # the shares of answers that may loop or be empty, and that may not stop
+COLLAPSED, NO_SIGNAL = 0.8, 0.9  # the shares of answers that are the same, and of groups with equal rewards
 TOO_SHORT, IMPROVING = NEEDS_TIME = "Trained too little", "Still improving"
 
 
@@ -37,7 +39,10 @@ def of_one(history: History) -> Iterator[Finding]:
         if history.evaluations:
             reached += f". The validation metrics are those of step {history.evaluations[-1].step:,}"
         yield Finding("note", "Unfinished", f"{reached}. If it has stopped, the same fit command resumes it.")
-    if history.outcome and history.held_out:
+    has_rewards = STAGES[history.stage].metric == "reward"
+    if has_rewards:
+        yield from _reward_findings(history)
+    elif history.outcome and history.held_out:
         yield from _result(history, history.outcome)
     if history.outcome and history.outcome.answers:
         yield from _faulty_answers(history.outcome.answers)
@@ -45,8 +50,8 @@ def of_one(history: History) -> Iterator[Finding]:
     if not history.held_out:
         detail = "There was too little data, so the validation metrics are those of the training data."
         yield Finding("warning", "Nothing was held out", detail)
-    elif history.evaluations:
-        yield _trend(history)
+    elif history.evaluations and not has_rewards:
+        yield next(_too_short(history), None) or _trend(history)
         yield from _worsening_sources(history.evaluations)
     yield from _task_findings(history)
     for name, source in history.record.data.items():
@@ -118,6 +123,46 @@ def _preference_findings(start: Evaluation, now: Evaluation) -> Iterator[Finding
         yield Finding("warning", "The chosen answers have become less likely", cure)
 
 
+def _reward_findings(history: History) -> Iterator[Finding]:
+    """Compare the answers of the stage's model with those at its start, and say what kept it from learning."""
+    if len(history.evaluations) > 1:
+        start, last = history.evaluations[0], history.evaluations[-1]
+        step = history.outcome.step if history.outcome else last.step
+        now = next((line for line in history.evaluations if line.step == step), last)
+        gain, noise = now.val_reward - start.val_reward, 2 * math.hypot(now.val_reward_error, start.val_reward_error)
+        keys = {name: f"val_rewards/{name}" for name in history.options.rewards if history.options.rewards[1:]}
+        parts = (
+            f" {name} went from {start.by_function.get(key, 0):.3f} to {now.by_function.get(key, 0):.3f}."
+            for name, key in keys.items()
+        )
+        yield Finding(
+            "good" if gain > noise else "note" if gain > 0 else "warning",
+            f"A reward of {now.val_reward:.3f} on {now.val_answers:,.0f} {'held-out ' * history.held_out}prompts",
+            f"At the start it was {start.val_reward:.3f}{', and luck could explain the gain' * (0 < gain <= noise)}."
+            f"{''.join(parts)} An answer has {now.val_answer_tokens or 0:.0f} tokens, and had "
+            f"{start.val_answer_tokens or 0:.0f}. Read some: a model can meet a reward in ways that you did not mean.",
+        )
+        if last.val_reward < now.val_reward - noise:
+            detail = f"The reward has fallen to {last.val_reward:.3f}. Try a lower {history.stage}.lr."
+            yield Finding("warning", f"Getting worse since step {now.step:,}", detail)
+        if now.val_commonest_answer >= COLLAPSED > start.val_commonest_answer:
+            detail = "If the reward lets one answer do for all prompts, make it ask for more. Or set grpo.beta=0.05."
+            yield Finding("warning", f"{now.val_commonest_answer:.0%} of the answers are the same", detail)
+        if now.val_cut_off >= ENDLESS:
+            detail = "The reward sees only their start. Raise grpo.max_new_tokens, or reward short answers."
+            yield Finding("warning", f"{now.val_cut_off:.0%} of the answers are cut off", detail)
+    steps = [line for line in history.metrics if line.groups_without_signal is not None]
+    if steps and (share := fmean(line.groups_without_signal or 0 for line in steps)) >= NO_SIGNAL:
+        never = share == 1 and all((line.train_reward or 0) <= 0 for line in steps)
+        yield Finding(
+            "warning",
+            "Nothing was ever rewarded" if never else f"{share:.0%} of the groups gave no signal",
+            "GRPO learns only where the answers to one prompt get different rewards. If they are all wrong, train on "
+            "a few right answers with SFT first, or add a reward for being partly right.",
+        )
+    yield from _too_short(history)
+
+
 def _forgetting(history: History) -> Iterator[Finding]:
     losses = {line.step: line.val_general_loss for line in history.evaluations if line.val_general_loss is not None}
     if 0 in losses and (step := history.outcome.step if history.outcome else max(losses)) and step in losses:
@@ -126,7 +171,9 @@ def _forgetting(history: History) -> Iterator[Finding]:
             f"questions), the loss went from {losses[0]:.2f} to {losses[step]:.2f}."
         )
         if losses[step] > losses[0] + FORGOTTEN:
-            yield Finding("warning", "It has forgotten much", f"{detail} A higher sft.replay or a lower sft.lr helps.")
+            anchor = f"{history.stage}.{'replay' if history.stage == 'sft' else 'beta'}"
+            cure = f"A higher {anchor} or a lower {history.stage}.lr helps."
+            yield Finding("warning", "It has forgotten much", f"{detail} {cure}")
         else:
             yield Finding("good", "It has forgotten little", detail)
 
@@ -179,10 +226,13 @@ def _merit(score: TextScore) -> tuple[float, float]:
     return score.exact_match or 0 if isinstance(score, ChatScore) and score.is_matched else 0, -score.bits_per_byte
 
 
-def _trend(history: History) -> Finding:
+def _too_short(history: History) -> Iterator[Finding]:
     if history.summary and history.summary.steps < FEW_STEPS and history.summary.epochs < 1:
         detail = f"It took {history.summary.steps:,} of the {FEW_STEPS} or more steps that a model needs to learn much."
-        return Finding("warning", TOO_SHORT, f"{detail} Give it a larger --time or --steps.")
+        yield Finding("warning", TOO_SHORT, f"{detail} Give it a larger --time or --steps.")
+
+
+def _trend(history: History) -> Finding:
     evaluations, lower_lr = history.evaluations, f"Try a lower {history.stage}.lr."
     best, last = min(evaluations, key=lambda line: line.val_loss), evaluations[-1]
     change = f"from {best.val_loss:.3f} to {last.val_loss:.3f}"
@@ -260,6 +310,8 @@ def _task_findings(history: History) -> Iterator[Finding]:
 def compared(histories: list[History]) -> Iterator[Finding]:
     evaluated = [history for history in histories if history.evaluations]
     if len(evaluated) < 2:
+        return
+    if STAGES[evaluated[0].stage].metric == "reward":  # functions of the same name need not be the same
         return
     if all(history.held_out and _validation_data(history) == _validation_data(evaluated[0]) for history in evaluated):
         (lowest, winner), (second, runner_up), *_ = sorted(

@@ -1,6 +1,6 @@
 """What one stage of one run has done so far, as its files tell. A key with a default may be absent from them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -34,6 +34,10 @@ class Measurement(BaseModel):
     tokens_per_second: Number | None = None
     share_of_peak: Number | None = None
     peak_memory_bytes: Number | None = None
+    train_reward: Number | None = None  # this and the rest are GRPO's
+    train_answer_tokens: Number | None = None
+    groups_without_signal: Number | None = None
+    by_function: dict[str, Number] = {}  # the keys `train_rewards/NAME` and `val_rewards/NAME`
 
 
 class Validation(BaseModel):
@@ -50,6 +54,12 @@ class Evaluation(Measurement, Validation):
     val_reward_accuracy: Number = 0
     val_reward_margin: Number = 0
     val_chosen_log_prob: Number = 0
+    val_reward: Number = 0  # this and the rest are GRPO's
+    val_reward_error: Number = 0
+    val_answers: Number = 0
+    val_answer_tokens: Number | None = None
+    val_commonest_answer: Number = 0
+    val_cut_off: Number = 0
 
 
 class Sample(BaseModel):
@@ -65,6 +75,7 @@ class Options(StageSettings, extra="allow"):
     start_from_counts: bool = False
     sampled_softmax: Count | None = None
     short_context: Count | None = None
+    rewards: Sequence[str] = ()
 
 
 class Resolved(BaseModel):
@@ -160,7 +171,10 @@ def _read_file(path: Path, model: type[Model], section: str | None = None) -> Mo
 
 
 def _parse_metrics(values: Any) -> Measurement:
-    return (Evaluation if isinstance(values, dict) and "val_loss" in values else Measurement).model_validate(values)
+    if not isinstance(values, dict):
+        raise ValueError("a line must be an object")
+    by_function = {key: value for key, value in values.items() if "_rewards/" in key}
+    return (Evaluation if "val_loss" in values else Measurement).model_validate(values | {"by_function": by_function})
 
 
 def read_histories(runs: list[Run]) -> Iterator[History]:

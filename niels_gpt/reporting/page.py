@@ -11,7 +11,7 @@ from niels_gpt import __version__
 from niels_gpt.common.console import format_duration, printable
 from niels_gpt.common.storage import write_bytes
 from niels_gpt.config.files import flattened
-from niels_gpt.config.stages import STAGES
+from niels_gpt.config.stages import STAGES, UNITS
 from niels_gpt.reporting import findings, plots
 from niels_gpt.reporting.history import History, Label, Sample, read_histories
 from niels_gpt.reporting.plots import compact
@@ -40,7 +40,10 @@ def render_report(runs: list[Run], private_samples: bool = False) -> bytes:
     templates.globals |= {helper.__name__: helper for helper in helpers}
     templates.globals |= {"findings": findings, "plots": plots, "scores": scores, "version": __version__}
     page = templates.get_template("page.html").render(
-        all_histories=list(read_histories(runs)), all_stages=STAGES.values(), private_samples=private_samples
+        all_histories=list(read_histories(runs)),
+        all_stages=STAGES.values(),
+        units=UNITS,
+        private_samples=private_samples,
     )
     return printable(page).encode()
 
@@ -56,10 +59,14 @@ def key_metrics(history: History) -> dict[str, str]:
     speeds = [line.tokens_per_second for line in history.metrics if line.tokens_per_second]
     speed = history.summary.tokens_per_second if history.summary else median(speeds) if speeds else None
     shares = [line.share_of_peak for line in history.metrics if line.share_of_peak]
-    return {
+    quality = {
         "bits per byte": f"{evaluation.val_bits_per_byte:.3f}" if evaluation else ABSENT,
         "validation loss": f"{evaluation.val_loss:.3f}" if evaluation else ABSENT,
         "perplexity": compact(evaluation.val_perplexity, digits=3) if evaluation else ABSENT,
+    }
+    if STAGES[history.stage].metric == "reward":
+        quality = {"validation reward": f"{evaluation.val_reward:.3f}" if evaluation else ABSENT}
+    return quality | {
         "steps": f"{last.step:,}" if last else ABSENT,
         "tokens": compact(last.tokens, digits=3) if last else ABSENT,
         "time": format_duration(last.seconds) if last else ABSENT,

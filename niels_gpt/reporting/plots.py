@@ -59,6 +59,7 @@ def _round_step(span: float) -> float:
 Point = tuple[float, float]
 
 _HEALTH: list[tuple[str, str, str, float, Callable[[list[float]], float]]] = [
+    ("Groups without a signal", "share whose answers all got one reward", "groups_without_signal", 1, fmean),
     ("Learning rate", "of the blocks", "lr", 1, fmean),
     ("Gradient norm", "before clipping", "grad_norm", 1, max),  # an average would hide the spikes
     ("Throughput", "tokens per second", "tokens_per_second", 1, fmean),
@@ -92,22 +93,20 @@ class Plot:
 
 
 def loss_plots(histories: list[History]) -> Iterator[Plot]:
+    spec = STAGES[histories[0].stage]
     for x_key, x_name in (("tokens", "tokens"), ("seconds", "time")):
-        lines = [
-            Line(history.run, kind, _merged(_series(history, x_key, key)))
-            for kind, key in (("training", "train_loss"), ("validation", "val_loss"))
-            for history in histories
-        ]
-        yield Plot(
-            f"Loss against {x_name}",
-            f"nats per {'pair' if STAGES[histories[0].stage].content == 'preferences' else 'token'}",
-            lines,
-            x_name,
-        )
+        lines = _both_sides(histories, x_key, spec.metric)
+        yield Plot(f"{spec.metric.capitalize()} against {x_name}", spec.unit, lines, x_name)
+
+
+def _both_sides(histories: list[History], x: str, metric: str) -> list[Line]:
+    sides = (("training", f"train_{metric}"), ("validation", f"val_{metric}"))
+    return [Line(one.run, kind, _merged(_series(one, x, key))) for kind, key in sides for one in histories]
 
 
 def small_plots(histories: list[History]) -> Iterator[Plot]:
-    evaluations = [evaluation for history in histories for evaluation in history.evaluations]
+    spec = STAGES[histories[0].stage]
+    evaluations = [evaluation for history in histories for evaluation in history.evaluations if spec.metric == "loss"]
     for name in dict.fromkeys(name for evaluation in evaluations for name in evaluation.val_sources):
         lines = []
         for history in histories:
@@ -115,7 +114,10 @@ def small_plots(histories: list[History]) -> Iterator[Plot]:
             points = [(x, sources[name].val_bits_per_byte) for x, sources in series if name in sources]
             lines.append(Line(history.run, "validation", _merged(points)))
         yield Plot(f"Validation: {name}", "bits per byte", lines)
-    for title, unit, key in _PREFERENCES if STAGES[histories[0].stage].content == "preferences" else ():
+    for name in dict.fromkeys(name for history in histories for name in history.options.rewards):
+        yield Plot(f"Reward: {name}", spec.unit, _both_sides(histories, "tokens", f"rewards/{name}"))
+    yield Plot("Length of the answers", "tokens", _both_sides(histories, "tokens", "answer_tokens"))
+    for title, unit, key in _PREFERENCES if spec.content == "preferences" else ():
         yield Plot(
             title, unit, [Line(one.run, "validation", _merged(_series(one, "tokens", key))) for one in histories]
         )
@@ -131,7 +133,8 @@ def _series(history: History, x: str, y: str) -> list[tuple[float, Any]]:
     """Return two metrics as points. Step 0 of random weights is left out, as it would hide how the loss fell."""
     trained = STAGES[history.stage].starts_from or history.resolved.init or history.options.start_from_counts
     metrics = [line for line in history.metrics if line.step or trained]
-    return [(getattr(line, x), value) for line in metrics if (value := getattr(line, y, None)) is not None]
+    points = [(getattr(line, x), getattr(line, y, line.by_function.get(y))) for line in metrics]
+    return [point for point in points if point[1] is not None]
 
 
 def _merged(points: list[Point], merge: Callable[[list[float]], float] = fmean) -> list[Point]:

@@ -4,7 +4,6 @@ import lzma
 import math
 import shlex
 import textwrap
-from pathlib import Path
 from statistics import fmean
 from typing import Any, TextIO
 
@@ -81,7 +80,7 @@ def warn_after_training(job: TrainingJob, values: dict[str, Any]) -> None:
             f"{format_duration(summary.train_seconds)} to reach step {summary.steps:,}, and the rest of its "
             f"{format_duration(summary.seconds)} went into starting, preparing data, validating and saving. "
             f"To train on, close other programs and run:\n"
-            f"  niels-gpt {_fit_command(job.settings.run_dir, stage)} {_larger_time(summary)}{_code_flag(job.settings)}"
+            f"  niels-gpt {_fit_command(job.settings, stage)} {_larger_time(summary)}{_code_flag(job.settings)}"
         )
 
 
@@ -97,10 +96,12 @@ def summarise_stage(run_config: RunConfig, stage: str, summary: dict[str, Any], 
             cure = f"The run is unharmed. `niels-gpt report {run.path}` tries again."
             log(f"Could not write {run.report}: {error}\n{cure}")
     if stream:
+        spec = STAGES[stage]
+        bits = f", {summary['val_bits_per_byte']:.3f} bits per byte" * (spec.metric == "loss")
         print(
             f"{stage}: {summary['steps']:,} steps, {summary['tokens']:,} tokens, "
-            f"{summary['tokens_per_second']:,.0f} tokens/s, validation loss {summary['val_loss']:.3f}, "
-            f"{summary['val_bits_per_byte']:.3f} bits per byte",
+            f"{summary['tokens_per_second']:,.0f} tokens/s, validation {spec.metric} {spec.shown(summary['val_loss'])}"
+            + bits,
             file=stream,
             flush=True,
         )
@@ -118,7 +119,7 @@ def try_out(run_config: RunConfig, stage: str) -> None:
         outcome: dict[str, Any] = {"checkpoint": path.name, "step": checkpoint["global_step"]}
         if STAGES[stage].content == "text":
             outcome["xz_bits_per_byte"] = _xz_bits_per_byte(data, saved.tokenizer)
-        else:
+        elif STAGES[stage].metric == "loss":  # with a reward, validation has tried its answers already
             saved.model.to(find_device(run_config.settings.device))
             outcome["answers"] = _answers(saved, data, TrainState(**checkpoint["tally"]), run_config.settings)
         write_json(folder.outcome, Outcome.model_validate(outcome).model_dump(exclude_none=True))
@@ -184,7 +185,7 @@ def print_conclusion(run_config: RunConfig, stream: TextIO) -> None:
     for tone, headline, detail in found:
         text = f"{'Warning: ' * (tone == 'warning')}{headline}. {detail}"
         lines += textwrap.wrap(text, 100, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False)
-    commands = _training_commands(history, run, any(one.headline in findings.NEEDS_TIME for one in found))
+    commands = _training_commands(history, run_config, any(one.headline in findings.NEEDS_TIME for one in found))
     lines.append("What to do next:")
     if blocker := _blocker(run):
         lines.append(f"  {blocker}.")
@@ -203,8 +204,9 @@ def _blocker(run: Run) -> str | None:
         return str(error).rstrip(".")
 
 
-def _fit_command(run_dir: Path, stage: str) -> str:
-    return f"fit --run-dir {shlex.quote(str(run_dir))} --stage {stage}"
+def _fit_command(settings: Settings, stage: str) -> str:
+    rewards = [f" --reward {shlex.quote(str(each))}" for each in settings.rewards.values() if not callable(each)]
+    return f"fit --run-dir {shlex.quote(str(settings.run_dir))} --stage {stage}" + "".join(rewards)
 
 
 def _code_flag(settings: Settings) -> str:
@@ -217,9 +219,10 @@ def _larger_time(summary: Summary) -> str:
     return f"--time {math.ceil(max(3 * summary.seconds, for_more_steps) / 60)}m"
 
 
-def _training_commands(history: History, run: Run, needs_time: bool) -> dict[str, str]:
+def _training_commands(history: History, run_config: RunConfig, needs_time: bool) -> dict[str, str]:
     """Return the `fit` commands that would improve the model, each with its purpose."""
-    commands, summary, fit = {}, history.summary, _fit_command(run.path, history.stage)
+    run, settings = run_config.run, run_config.settings
+    commands, summary, fit = {}, history.summary, _fit_command(settings, history.stage)
     if needs_time and summary and not findings.reached_epoch_limit(history):
         budget = _larger_time(summary) if history.options.time else f"--steps {max(3 * summary.steps, ENOUGH_STEPS)}"
         commands[f"{fit} {budget}"] = "train on, to this total"
@@ -227,7 +230,7 @@ def _training_commands(history: History, run: Run, needs_time: bool) -> dict[str
         commands[f"{fit} --set {history.stage}.epochs={MOST_EPOCHS}"] = "train on, for more epochs"
     if STAGES[history.stage].content != "text":
         return commands
-    sft = _fit_command(run.path, "sft")
+    sft = _fit_command(settings, "sft")
     if chats := ", ".join(run.read_settings_file().settings["sft"]["sources"]):
         return commands | {sft: f"teach it to answer, from {chats}; --chat PATH takes others"}
     return commands | {f"{sft} --chat CHATS.jsonl": "teach it to answer"}

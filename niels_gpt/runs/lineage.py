@@ -29,7 +29,10 @@ def _parent(run: Run, stage: StageName) -> StageName | None:
 
 
 def check_can_start(run: Run, stage: StageName, init: str | None) -> None:
-    if (parent := STAGES[stage].starts_from) and not (init or (earlier := run.stage(parent)).best.exists()):
+    parent = STAGES[stage].starts_from
+    while parent and STAGES[parent].optional:
+        parent = STAGES[parent].starts_from
+    if parent and not (init or (earlier := run.stage(parent)).best.exists()):
         cure = f"Give --init {earlier.last}" if earlier.started else f"Run --stage {parent} first, or give --init"
         raise UserError(
             f"{STAGES[stage].title} needs a model to start from, and {earlier.best} does not exist. {cure}."
@@ -61,7 +64,7 @@ def export_blocker(run: Run, path: Path, checkpoint: dict[str, Any]) -> str | No
     stage, is_current = folder.stage, folder.path.name == folder.stage
     fit = f"niels-gpt fit --stage {stage} --run-dir {run.path}"
     if is_current and is_stale(run, stage):
-        parent = STAGES[str(STAGES[stage].starts_from)].title
+        parent = STAGES[str(_parent(run, stage))].title
         return f"{path} is stale: the {parent} has changed since it began. Bring it up to date with `{fit}`"
     if (step := _unfinished_step(folder, path, checkpoint)) is not None:
         problem = f"{folder.path} is unfinished: it has only reached step {step:,}"
@@ -108,15 +111,17 @@ def _harm_done(folder: StageFolder, path: Path, checkpoint: dict[str, Any]) -> s
             return f"{path} began from a stage that only did harm. {problem}"
     before, after = checkpoint["tally"].get("initial_val_loss"), last["figures"].get("val_loss")
     began_trained = earlier_stages or checkpoint["provenance"]["base"]
-    if not (began_trained and before and after and after >= before):
+    if not began_trained or before is None or after is None or after < before:
         return None
     if STAGES[folder.stage].content == "chat" and trains_on_primer_alone(checkpoint["settings"]):
         return None
     if _kept_its_accuracy(folder, last["figures"]["steps"]):
         return None
+    spec = STAGES[folder.stage]
     problem = (
-        f"The start was better: the validation loss of {path} is {after:.3f}, and it was {before:.3f} before "
-        f"this training. Train again with --stage {folder.stage} --restart and a lower {folder.stage}.lr or more data"
+        f"The start was {'better' if after > before else 'as good'}: the validation {spec.metric} of {path} is "
+        f"{spec.shown(after)}, and it was {spec.shown(before)} before this training. "
+        f"Train again with --stage {folder.stage} --restart and a lower {folder.stage}.lr or more data"
     )
     return f"{problem}. The earlier model is still there: --model {start.best}" if start else problem
 

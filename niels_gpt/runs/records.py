@@ -127,6 +127,7 @@ class TrainState(BaseModel, allow_inf_nan=False):
     calibration: tuple[float, float] | None = None  # of a classifier, at the last validation
     novelty: NoveltyModel | None = None  # likewise
     replayed: list[tuple[list[int], list[int]]] | None = None  # prompts and answers; empty if it replays text
+    reference_sha256: str | None = None  # of the weights that GRPO's KL term measures from
     summary: Annotated[dict[str, Any], AfterValidator(_checked_summary)] | None = None  # once the stage has finished
 
     def count_step(self, tokens: int, padding: int, skipped: Any) -> None:

@@ -31,6 +31,7 @@ from niels_gpt.config.flags import (
     overrides_of,
     read_model_code,
 )
+from niels_gpt.config.rewards import read_rewards
 from niels_gpt.config.settings import BUDGETS, SOURCE_LISTS, Settings, check_together, trains_on_primer_alone, validated
 from niels_gpt.config.stages import STAGES, StageName
 from niels_gpt.data.in_memory import is_rows_file
@@ -114,6 +115,8 @@ def resolve(config_name: PathLike | None, flags: Flags) -> RunConfig:
     earlier_chats = deepcopy(values["sft"]["sources"])
     stored_chats = earlier_chats | values["sft"]["val_sources"]
     apply_data_flags(values, flags)
+    for source in (one for key in SOURCE_LISTS for one in values["grpo"][key].values() if "grpo" not in started):
+        source |= _same_columns(source, values["sft"]["sources"]) if source["path"] else {}
     repeats_a_file = any(_is_among(source, earlier_chats) for source in values["sft"]["sources"].values())
     same_init = stored.settings.get("init") in (values["init"], values["init"] and absolute_path(values["init"]))
     adds_chats = "sft" in stages and (restart or same_init) and _add_chats(run, values["sft"], earlier_chats, restart)
@@ -138,6 +141,7 @@ def resolve(config_name: PathLike | None, flags: Flags) -> RunConfig:
             values[each] |= STAGES[each].budget
 
     settings = validated(values).in_run(run.path, read_model_code(flags.get("model_code")))
+    settings = settings.with_rewards(read_rewards(flags.get("reward")))
     if not settings.auto or started:  # else its choices come first
         check_together(settings, stages)
     if adds_chats and not repeats_a_file:
@@ -286,7 +290,7 @@ def _same_columns(source: Values, earlier: Values) -> Values:
 
     if source.get("prompt_columns") or source.get("answer_column") or not all(map(os.path.exists, source["path"])):
         return {}
-    named: list[Any] = [{key: one[key] for key in ("prompt_columns", "answer_column")} for one in earlier.values()]
+    named: list[Any] = [{key: one.get(key) for key in ("prompt_columns", "answer_column")} for one in earlier.values()]
     fitting = (
         one for one in named if any(one.values()) and has_columns(source["path"][0], source.get("encoding"), one)
     )

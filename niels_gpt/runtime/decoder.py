@@ -80,6 +80,8 @@ def repeated_4gram_fraction(ids: list[int]) -> float:
 class Decoder:
     """Decodes answers with continuous batching. It serves one caller, and keeps its KV cache between runs."""
 
+    max_rows = MAX_BATCH_SIZE
+
     def __init__(self, model: GPT, profile: str | None) -> None:
         self.config, self.device = model.config, model.device
         self.profile = choose_profile(profile, self.device)
@@ -89,6 +91,7 @@ class Decoder:
         self.original, self.model = model, for_decoding(model, self.profile)
         self.cache = KVCache(self.config, 0, self.device, self.dtype, batch_size=0)
         self.cached_ids: list[list[int]] = []  # by row of the cache
+        self.last_prefill: tuple[list[int], Tensor] | None = None  # a prompt and its logits, for further samples of it
         self.static_shapes = self.device.type != "cpu"  # CUDA graphs need them, and MPS keeps memory for each shape
         self.static_step: Callable[[], Tensor] | None = None
         self.longest_sum = MPS_LONGEST_SUM if self.device.type == "mps" else self.config.max_seq_len
@@ -130,20 +133,26 @@ class Decoder:
             return
         capacity = max(tokens, min(2 * old.capacity, config.max_seq_len))
         row_bytes = 2 * config.n_layers * config.qkv_sizes[1] * capacity * self.dtype.itemsize
-        rows = max(1, min(max(old_rows, len(answers)), MAX_BATCH_SIZE, MAX_CACHE_BYTES // row_bytes))
+        rows = max(1, min(max(old_rows, len(answers)), self.max_rows, MAX_CACHE_BYTES // row_bytes))
         self.cache, self.static_step = KVCache(config, capacity, self.device, self.dtype, rows), None
         self.cache.view(slice(old_rows), old.capacity).entries.copy_(old.entries[:, :, :rows])
         self.cached_ids = self.cached_ids[:rows] + [[] for _ in range(rows - old_rows)]
 
     def _prefill(self, row: int, prompt: list[int]) -> Tensor:
-        """Return the logits (1, V) after `prompt`. A prefix that the row has cached is not computed again."""
+        """Return the logits (1, V) after `prompt`. A prefix that any row has cached is not computed again."""
+        shared = [common_prefix_length(cached, prompt) for cached in self.cached_ids]
+        self._move(row if shared[row] == max(shared) else shared.index(max(shared)), row)
         cached = self.cached_ids[row]
-        del cached[common_prefix_length(cached, prompt[:-1]) :]
+        del cached[max(shared) :]
+        if self.last_prefill and self.last_prefill[0] == prompt == cached:
+            return self.last_prefill[1]
+        del cached[len(prompt) - 1 :]
         while True:
             # Attention sums over all keys so far, so past `longest_sum` of them a pass takes only a few queries.
             end = max(self.longest_sum, len(cached) + MPS_SAFE_ROWS)
             logits = self._append(row, prompt[len(cached) : end])
             if end >= len(prompt):
+                self.last_prefill = prompt, logits
                 return logits
 
     def _append(self, row: int, ids: list[int]) -> Tensor:

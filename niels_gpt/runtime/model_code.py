@@ -1,4 +1,4 @@
-"""A user's changes to the model: a Python file with a function `modify(model)`."""
+"""A user's Python file, such as the one whose function `modify(model)` changes the model."""
 
 import hashlib
 import sys
@@ -27,10 +27,10 @@ class ModelCode:
     def sha256(self) -> str:
         return hashlib.sha256(self.source).hexdigest()
 
-    def modify(self, model: Any) -> None:
-        """Run the file, and let its `modify` change `model` in place."""
+    def run(self) -> ModuleType:
+        """Return the file as a module. It runs once in a process."""
         name = f"model_code_{self.sha256[:16]}"
-        if not hasattr(sys.modules.get(name), "modify"):
+        if getattr(sys.modules.get(name), "_run_from", None) != self.path:
             module = sys.modules[name] = ModuleType(name)  # dataclasses and torch.compile look it up there
             module.__file__ = str(self.path)
             try:
@@ -38,7 +38,12 @@ class ModelCode:
             except (SyntaxError, ValueError) as error:
                 raise UserError(f"{self.path} is not valid Python: {error}") from None
             exec(compiled, vars(module))
-            if not hasattr(module, "modify"):
-                raise UserError(f"{self.path} must define a function modify(model).")
-        if sys.modules[name].modify(model) not in (None, model):
+            vars(module)["_run_from"] = self.path
+        return sys.modules[name]
+
+    def modify(self, model: Any) -> None:
+        """Let the file's `modify` change `model` in place."""
+        if not hasattr(module := self.run(), "modify"):
+            raise UserError(f"{self.path} must define a function modify(model).")
+        if module.modify(model) not in (None, model):
             raise UserError(f"modify in {self.path} must change the model that it gets, and not return another.")

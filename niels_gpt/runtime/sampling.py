@@ -11,6 +11,7 @@ import numpy as np
 
 from .errors import UserError
 
+BLOCK = 256  # tokens
 _RULES: dict[str, tuple[type | Any, Callable[[Any], bool], str]] = {
     "temperature": (int | float, lambda value: 0 <= value <= sys.float_info.max, "a number, 0 or more"),
     "top_k": (int, lambda value: value >= 1, "an integer, 1 or more"),
@@ -81,6 +82,12 @@ class Sampling:
         scores = self.scores(logits, seen)
         if not self.is_random:
             return int(scores.argmax())
-        # Gumbel noise for every token. One draw against the cumulative sum would be quicker, but the rounding that
-        # differs between a batch and a single row would then shift it to a neighbouring token far more often.
-        return int((scores - np.log(generator.standard_exponential(len(scores)))).argmax())
+        # The Gumbel trick, among blocks of tokens and then within one. One draw against the cumulative sum would let
+        # the rounding that differs between a batch and a single row shift it to a neighbouring token far more often.
+        weights = np.exp(scores, dtype=np.float32)
+        start = BLOCK * _draw(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)), generator)
+        return start + _draw(weights[start : start + BLOCK], generator)
+
+
+def _draw(weights: np.ndarray, generator: np.random.Generator) -> int:
+    return int((weights / generator.standard_exponential(len(weights))).argmax())

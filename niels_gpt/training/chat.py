@@ -1,15 +1,33 @@
 """What the stages that train on chats share: the stop token, frozen embeddings, and prompts as a user's turn."""
 
+import math
+
 import torch
 
+from niels_gpt.data.examples import Example
+from niels_gpt.evaluation.log_probs import token_losses
 from niels_gpt.evaluation.questions import task_of
 from niels_gpt.runs.provenance import ChatTask
 from niels_gpt.runtime.chat_format import ChatFormat
 from niels_gpt.runtime.model import GPT
+from niels_gpt.training.batch import MicroBatch, collate_padded
 from niels_gpt.training.lora import embeddings_dominate, freeze_embeddings
+from niels_gpt.training.model_setup import starting_model
 from niels_gpt.training.module import StageModule
+from niels_gpt.training.varlen import varlen_rows
 
 TWIN_DISTANCE = 0.25  # as a share of the usual distance between rows
+
+
+def collate_chats(chats: list[Example], rows: int, seq_len: int, max_batches: int, pads: bool) -> list[MicroBatch]:
+    """Lay chats into micro-batches of `rows * seq_len` tokens, or larger ones to keep within `max_batches`."""
+    max_tokens, chats_per_batch = rows * seq_len, math.ceil(len(chats) / max_batches)
+    if pads:
+        # Positions restart with each chat, so a row may be wider than the context. Up to twice that saves padding.
+        max_width = seq_len * min(rows, chats_per_batch, 2)
+        return collate_padded(chats, max_tokens, max_batches, max_width, bucketed=True)
+    longest = max((len(ids) - 1 for ids, _ in chats), default=0)
+    return [MicroBatch.of(*row) for row in varlen_rows(chats, max(max_tokens, chats_per_batch * longest))]
 
 
 class ChatModule(StageModule):
@@ -24,7 +42,27 @@ class ChatModule(StageModule):
             freeze_embeddings(self.model, untrained_ids)
 
     def remembered_task(self) -> ChatTask:
-        return task_of(self.datamodule.data, self.provenance.get("task", {}))
+        """A stage that names no columns keeps those that the model knew."""
+        earlier = self.provenance.get("task", {})
+        known = earlier | task_of(self.datamodule.data, earlier)
+        return {"columns": known["columns"]} if "columns" in known else {}
+
+    def reopen_starting_model(self) -> GPT:
+        """The model as it was before this stage's first step."""
+        start = starting_model(self.settings, self.stage)
+        assert start
+        init_stop_token(start.model, start.tokenizer.chat_format, start.untrained_ids)
+        return start.model.to(self.device)
+
+    def mean_loss(self, examples: list[Example]) -> float:
+        """The cross-entropy of the examples' supervised tokens, during validation."""
+        total = count = 0.0
+        for batch in collate_chats(examples, 1, self.seq_len, len(examples), self.datamodule.pads):
+            batch = batch.to(self.device)
+            with self.eager(), self.precision.autocast():
+                losses = token_losses(self.model, batch.hidden_states(self.model), batch.targets)
+            total, count = total + float(losses.sum()), count + batch.supervised
+        return total / count
 
     @property
     def stop_id(self) -> int:

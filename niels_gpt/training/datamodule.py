@@ -88,6 +88,9 @@ class StageDataModule(LightningDataModule):
         data, self.tokenizer = self._preparation.fresh(tokenizer)  # the chats may add to its chat format
         self._use(data)
 
+    def check(self) -> None:
+        """Refuse, before any stage trains, whatever else than its data would make this one fail."""
+
     def resize(self, settings: Settings, tokens: float) -> None:
         """Keep the caches of text, for a new model of another size that will train on about so many tokens."""
         self.settings, record = settings, self.data.record()
@@ -160,9 +163,9 @@ class StageDataModule(LightningDataModule):
 
     @property
     def micro_batch_size(self) -> int:
-        """`batch_size`, split over the Trainer's accumulation and ranks."""
+        """A step's sequences, split over the Trainer's accumulation and ranks."""
         accumulation, _, world_size = self._layout
-        return math.ceil(self.options.batch_size / accumulation / world_size)
+        return math.ceil(self.options.sequences_per_step / accumulation / world_size)
 
     @property
     def usual_rows(self) -> int:
@@ -192,7 +195,6 @@ class StageDataModule(LightningDataModule):
         lengths = np.array([len(ids) - 1 for ids, _ in examples])
         surplus = (sum(batch.inputs.numel() for batch in batches) - int(lengths[rank::world_size].sum())) * world_size
         totals = StepTotals(
-            micro_batches=accumulation * world_size,
             loss_count=self.loss_count(examples),
             supervised=_supervised_tokens(examples),
             tokens=int(lengths.sum()),
@@ -204,6 +206,12 @@ class StageDataModule(LightningDataModule):
         if size := getattr(self.options, "sampled_softmax", None):
             self._sampler = self._sampler or NegativeSampler.for_data(self.data, self._config.vocab_size, size)
             negatives = self._sampler.draw(examples, (self.settings.seed, step))
+        return self.as_step(batches, totals, step, negatives)
+
+    def as_step(self, batches: list[Any], totals: StepTotals, step: int, negatives: Any = None) -> list[Any]:
+        """Fill micro-batches up to as many as the Trainer accumulates, and give each what it needs of its step."""
+        accumulation, rank, world_size = self._layout
+        totals = totals._replace(micro_batches=accumulation * world_size)
         # DDP averages during the last backward pass, so that one must reach every weight, even on a rank without data.
         batches = batches or [self.batch_class.unsupervised(1)]
         batches = [self.batch_class.unsupervised(0)] * (accumulation - len(batches)) + batches

@@ -113,6 +113,14 @@ def process_group(place: Place) -> Iterator[None]:
     dist.destroy_process_group()
 
 
+def from_all_ranks(value: Any, size: int) -> list[Any]:
+    """Each rank's `value`, in their order. Every rank calls this alike."""
+    values = [value] * size
+    if size > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
 class Mailbox:
     """Carries messages from rank 0 to the others, which may have to wait while it prepares the data."""
 

@@ -8,25 +8,23 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch import Callback
 from torch import Tensor
 
 from niels_gpt.common.console import progress
 from niels_gpt.data.examples import Example, halves
-from niels_gpt.data.packing import BUCKET_WIDTH_STEP, IGNORE_INDEX, bucket
+from niels_gpt.data.packing import IGNORE_INDEX
 from niels_gpt.evaluation.log_probs import token_losses
-from niels_gpt.runs.provenance import ChatTask
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.batch import MicroBatch
 from niels_gpt.training.callbacks.schedule import Schedule
-from niels_gpt.training.chat import ChatModule, init_stop_token
+from niels_gpt.training.chat import ChatModule
 from niels_gpt.training.datamodule import StageDataModule
-from niels_gpt.training.model_setup import starting_model
+from niels_gpt.training.distributed import from_all_ranks
 from niels_gpt.training.speedups.induction_head import HoldInductionHead
-from niels_gpt.training.varlen import varlen_rows
+from niels_gpt.training.varlen import padded_rows, varlen_rows
 
 SAME_MODEL = 0.02  # the most by which a reference's log-probability may move, as a share, when it is opened again
 
@@ -69,8 +67,9 @@ class DPODataModule(StageDataModule):
         longest = max((len(pair.ids) for pair in examples), default=1)
         max_tokens = max(self.usual_rows * self.data.seq_len, per_batch * longest)
         if self.pads:
-            size = 2 * (max_tokens // longest)
-            batches = [_one_to_a_row(chats[at : at + size]) for at in range(0, len(chats), size)]
+            rows, size = list(varlen_rows(chats, 0, together=2)), max_tokens // longest  # a row for each pair
+            parts = [padded_rows(rows[at : at + size]) for at in range(0, len(rows), size)]
+            batches = [PairBatch.of(*part, bucketed=True) for part in parts]
             counts = [len(batch.inputs) for batch in batches]
         else:
             rows = list(varlen_rows(chats, max_tokens, together=2))
@@ -80,23 +79,12 @@ class DPODataModule(StageDataModule):
         return [replace(batch, pairs=[next(pairs) for _ in range(n)]) for batch, n in zip(batches, counts, strict=True)]
 
 
-def _one_to_a_row(chats: list[Example]) -> PairBatch:
-    """A padded row for each pair, with a mask that keeps its two answers apart."""
-    rows = list(varlen_rows(chats, 0, together=2))
-    width = BUCKET_WIDTH_STEP * bucket(math.ceil(max(row[0].numel() for row in rows) / BUCKET_WIDTH_STEP))
-    inputs, targets, positions = (
-        torch.cat([F.pad(row[at], (0, width - row[0].numel()), value=padding) for row in rows])  # type: ignore[arg-type]
-        for at, padding in enumerate((0, IGNORE_INDEX, 0))
-    )
-    mask = torch.stack([row[3].as_mask(width) for row in rows])
-    return PairBatch.of(inputs, targets, positions, mask, bucketed=True)
-
-
 class DPOModule(ChatModule):
     """Makes each chosen answer likelier than its rejected one, beyond what it was under the starting model."""
 
     stage = "dpo"
     extra_metrics = ("val_loss", "val_accuracy", "val_reward_accuracy", "val_reward_margin", "val_chosen_log_prob")
+    shown_metrics = ChatModule.shown_metrics | {"val_accuracy": "chosen is likelier in {:.1%}"}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -105,10 +93,6 @@ class DPOModule(ChatModule):
     def default_callbacks(self) -> list[Callback]:
         """No faster kernels and no BF16 residual: the loss is a small difference from a reference without them."""
         return [Schedule(), HoldInductionHead()]
-
-    def remembered_task(self) -> ChatTask:
-        earlier = self.provenance.get("task", {})
-        return {"columns": earlier["columns"]} if "columns" in earlier else {}
 
     def compute_loss(self, batch: PairBatch) -> Tensor:  # type: ignore[override]
         """The loss, summed over the pairs."""
@@ -181,9 +165,7 @@ class DPOModule(ChatModule):
                 scored |= self._log_probs(model, group)
                 if trainer.is_global_zero:
                     update(number / len(own), f"{len(scored) * trainer.world_size:,} pairs")
-        parts = [scored] * trainer.world_size
-        if trainer.world_size > 1:
-            dist.all_gather_object(parts, scored)
+        parts = from_all_ranks(scored, trainer.world_size)
         self.reference |= {key: value for part in parts for key, value in part.items()}
 
     def _log_probs(self, model: GPT, pairs: list[Example]) -> Reference:
@@ -202,10 +184,7 @@ class DPOModule(ChatModule):
         """Before the first step it is the model itself. Later it is opened again, for as long as the scoring takes."""
         if not (self.state.tokens or self.loaded_from):
             return self.model
-        start = starting_model(self.settings, self.stage)
-        assert start
-        init_stop_token(start.model, start.tokenizer.chat_format, start.untrained_ids)
-        model = start.model.to(self.device)
+        model = self.reopen_starting_model()
         known = [pair for pair in self._validation_groups()[0] if _key(pair) in self.reference][:2]
         for key, values in self._log_probs(model, known).items() if known else ():
             if not all(

@@ -88,7 +88,7 @@ def choose_execution(settings: Settings, stage: str, checkpoint: dict[str, Any] 
 
 def fit_into_memory(execution: Execution, module: StageModule, data: StageData) -> Execution:
     """Choose a micro-batch size unless one is set, and activation checkpointing if even one sequence is too much."""
-    share = math.ceil(module.options.batch_size / world_size(module.settings))  # of one rank
+    share = math.ceil(module.options.sequences_per_step / world_size(module.settings))  # of one rank
     if execution.micro_batch_size:
         rows = min(execution.micro_batch_size, share)
         return execution.model_copy(update={"micro_batch_size": rows})
@@ -100,7 +100,8 @@ def fit_into_memory(execution: Execution, module: StageModule, data: StageData) 
     if not (rows or checkpointing):
         length = seq_len
         if STAGES[module.stage].content != "text":  # a step of short chats may fill much less than one row
-            length = min(seq_len, max(int(part.index["tokens"].max(initial=1)) for part in data.train.values()))
+            longest = max(int(part.index["tokens"].max(initial=1)) for part in data.train.values())
+            length = min(seq_len, longest + module.options.generated_tokens)
         chats = min(share, math.ceil(seq_len / length))
         if checkpointing := peak_bytes(model, device.type, execution.precision, chats, length, False) > free:
             log("Activation checkpointing is on, because a step would not fit into the free memory without it.")

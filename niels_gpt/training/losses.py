@@ -34,12 +34,13 @@ def logits(model: GPT, hidden: Tensor, head: Tensor) -> Tensor:
     return model.finish_logits(torch.cat(parts, dim=-1) if parts[1:] else parts[0]).float()
 
 
-def token_log_probs(model: GPT, hidden: Tensor, targets: Tensor) -> Tensor:
+def token_log_probs(model: GPT, hidden: Tensor, targets: Tensor, temperature: float = 1) -> Tensor:
     """The targets' log-probabilities (N). Large logits are computed a part at a time, and again for the gradients."""
     head = model.lm_head.weight
 
     def log_probs(rows: slice) -> Tensor:
-        return -F.cross_entropy(logits(model, hidden[rows], head), targets[rows], reduction="none")
+        scores = logits(model, hidden[rows], head)
+        return -F.cross_entropy(scores if temperature == 1 else scores / temperature, targets[rows], reduction="none")
 
     chunks = row_chunks(hidden, head) or [slice(0)]
     if len(chunks) > 1 and hidden.requires_grad:

@@ -1,7 +1,8 @@
 """The LightningModule that all stages share: the training step, validation and the optimizer."""
 
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import Callback
@@ -33,6 +34,8 @@ class StageModule(StatefulModule):
     """
 
     extra_metrics: tuple[str, ...] = ()  # the names of a stage's own validation metrics
+    # The validation metrics that the terminal shows after the first, each with its format.
+    shown_metrics: ClassVar = {"val_perplexity": "perplexity {:,.1f}", "val_bits_per_byte": "{:.3f} bits per byte"}
     logs_steps = True  # `self.log` takes 2% of a small model's step, so `fit` turns it off where nothing reads it
 
     def __init__(self, settings: Settings, start: SavedModel | None = None) -> None:
@@ -76,6 +79,10 @@ class StageModule(StatefulModule):
     def prompt_ids(self, prompt: str) -> list[int]:
         """The tokens from which the model writes a sample for `prompt`."""
         raise NotImplementedError
+
+    def summary_metrics(self) -> dict[str, Any]:
+        """What the stage adds to `summary.json`, besides its validation metrics."""
+        return {}
 
     def setup(self, stage: str) -> None:
         """Here `stage` is Lightning's word for "fit" or "validate", and `self.stage` is ours."""
@@ -153,6 +160,16 @@ class StageModule(StatefulModule):
     def eager(self) -> AbstractContextManager[None]:
         """A context for validating and sampling, whose shapes should not be compiled."""
         return eager_mode(self.compiled)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """A context for decoding at any time of training, without dropout."""
+        training = self.training
+        try:
+            with self.eval().eager():
+                yield
+        finally:
+            self.train(training)
 
     def on_validation_epoch_start(self) -> None:
         self.meter = ValidationMeter(self.datamodule.data, self.stop_id, self.extra_metrics)

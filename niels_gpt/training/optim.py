@@ -78,17 +78,21 @@ class Recipe:
     table_betas: tuple[float, ...] = BETAS  # of the embedding, the head and the norms
     table_decay_steps: float | None = None  # the timescale of the weight decay of the embedding and the head
 
+    def scaled(self, factor: float) -> Self:
+        """This recipe with all its learning rates multiplied."""
+        rates = {name: getattr(self, name) for name in ("lr", "embedding_lr", "head_lr", "norm_lr")}
+        return replace(self, **{name: rate and rate * factor for name, rate in rates.items()})
+
     def overridden_by(self, options: StageSettings, start: Provenance) -> Self:
         """These defaults with what the settings name. Setting `lr` alone scales all the learning rates."""
-        factor = (options.lr or self.lr) / self.lr
+        scaled = self.scaled((options.lr or self.lr) / self.lr)
         # An imported model whose weights are small gets a lower default.
         damping = start["base"].get("lr_factor", 1.0) if start["base"] and not options.lr else 1.0
         return replace(
-            self,
-            lr=self.lr * factor * damping,
-            embedding_lr=options.embedding_lr or self.embedding_lr * factor,
-            head_lr=options.head_lr or self.head_lr * factor,
-            norm_lr=self.norm_lr and self.norm_lr * factor,
+            scaled,
+            lr=scaled.lr * damping,
+            embedding_lr=options.embedding_lr or scaled.embedding_lr,
+            head_lr=options.head_lr or scaled.head_lr,
             warmup_steps=self.warmup_steps if options.warmup_steps is None else options.warmup_steps,
             momentum=self.momentum if options.momentum is None else options.momentum,
             weight_decay=options.weight_decay,

@@ -10,6 +10,7 @@ from niels_gpt.training.callbacks.self_check import SelfCheck
 from niels_gpt.training.callbacks.signals import GracefulStop
 from niels_gpt.training.classifier import ClassifierModule, LabelAccuracy
 from niels_gpt.training.dpo import DPODataModule, DPOModule
+from niels_gpt.training.grpo import GRPODataModule, GRPOModule
 from niels_gpt.training.pretrain import PretrainDataModule, PretrainModule
 from niels_gpt.training.sft import SFTDataModule, SFTModule
 
@@ -20,6 +21,8 @@ __all__ = [
     "DPODataModule",
     "DPOModule",
     "DivergenceGuard",
+    "GRPODataModule",
+    "GRPOModule",
     "GracefulStop",
     "LabelAccuracy",
     "MetricsWriter",

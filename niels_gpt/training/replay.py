@@ -63,13 +63,12 @@ def plan_replay(module: StageModule) -> Replay | None:
         return Replay(text, held_out, per_step, min(max(chat, SHORTEST_TEXT), data.seq_len))
     if is_new and answers:
         count = int(np.clip(HELD_OUT + share * data.planned_draws / REPEATS[0], *QUESTIONS))
-        own = _own_answers(module, count) if module.trainer.is_global_zero else None
-        state.replayed = module.trainer.strategy.broadcast(own)
+        state.replayed = general_chats(module, count)
     if not state.replayed:
         if state.replayed is not None:
             log("The pretraining text is no longer at hand, so SFT goes on without replaying it.")
         return None
-    chats = [Example(np.r_[asked, said], np.arange(len(asked + said)) >= len(asked)) for asked, said in state.replayed]
+    chats = [Example.of_answer(*chat) for chat in state.replayed]
     held = even_picks(len(chats), HELD_OUT)
     trained = [chat for at, chat in enumerate(chats) if at not in held]
     most = REPEATS[1] * len(trained) * module.options.batch_size / data.planned_draws
@@ -86,8 +85,12 @@ def _pretraining_text(module: StageModule, start: SavedModel) -> StageData | Non
     return None
 
 
+def general_chats(module: StageModule, count: int) -> list[tuple[list[int], list[int]]] | None:
+    """The primer's questions with the model's answers, the same on all ranks. One that is cut has no stop token."""
+    return module.trainer.strategy.broadcast(_own_answers(module, count) if module.trainer.is_global_zero else None)
+
+
 def _own_answers(module: StageModule, count: int) -> list[tuple[list[int], list[int]]] | None:
-    """The model's answers to the primer's questions. An answer that is cut short has no stop token."""
     chats = (record.content for record in read_chats([str(PRIMER)], Dropped()))
     asked = {chat[0]["content"] for chat in chats if isinstance(chat, list) and chat[0]["role"] == "user"}
     general = sorted(text for text in asked if text.endswith("?") and not _PERSONAL.search(text))
@@ -95,10 +98,8 @@ def _own_answers(module: StageModule, count: int) -> list[tuple[list[int], list[
     prompts = [prompt for prompt in prompts if len(prompt) + ANSWER_TOKENS <= module.seq_len]
     if len(prompts) <= HELD_OUT:
         return None
-    log(f"Asking the starting model {len(prompts)} general questions, so that it does not forget its answers")
-    module.eval()
-    with module.eager():
+    log(f"Asking the starting model {len(prompts)} general questions, to watch that it does not forget its answers")
+    with module.evaluating():
         requests = [Request(prompt, ANSWER_TOKENS, module.stop_id) for prompt in prompts]
         answers = generate_ids(module.model, requests, module.precision.profile)
-    module.train()
     return list(zip(prompts, answers, strict=True))

@@ -1,6 +1,5 @@
 """Supervised fine-tuning (SFT): predicting the assistant's answers in chats."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,18 +8,19 @@ from torch import Tensor
 
 from niels_gpt.config.settings import Settings
 from niels_gpt.data.examples import Example
-from niels_gpt.evaluation.log_probs import log_probability_chunks, token_losses
+from niels_gpt.evaluation.log_probs import log_probability_chunks
+from niels_gpt.evaluation.questions import task_of
+from niels_gpt.runs.provenance import ChatTask
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.training.batch import MicroBatch, collate_padded
+from niels_gpt.training.batch import MicroBatch
 from niels_gpt.training.callbacks.schedule import Schedule
-from niels_gpt.training.chat import ChatModule
+from niels_gpt.training.chat import ChatModule, collate_chats
 from niels_gpt.training.classifier import ClassifierModule
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.replay import Replay, plan_replay
 from niels_gpt.training.speedups.bf16_residual import BF16Residual
 from niels_gpt.training.speedups.cpu_kernels import CPUKernels
 from niels_gpt.training.speedups.induction_head import HoldInductionHead
-from niels_gpt.training.varlen import varlen_rows
 
 
 class SFTDataModule(StageDataModule):
@@ -34,17 +34,6 @@ class SFTDataModule(StageDataModule):
 
     def collate(self, examples: list[Example], max_batches: int) -> list[MicroBatch]:
         return collate_chats(examples, self.usual_rows, self.data.seq_len, max_batches, self.pads)
-
-
-def collate_chats(chats: list[Example], rows: int, seq_len: int, max_batches: int, pads: bool) -> list[MicroBatch]:
-    """Lay chats into micro-batches of `rows * seq_len` tokens, or larger ones to keep within `max_batches`."""
-    max_tokens, chats_per_batch = rows * seq_len, math.ceil(len(chats) / max_batches)
-    if pads:
-        # Positions restart with each chat, so a row may be wider than the context. Up to twice that saves padding.
-        max_width = seq_len * min(rows, chats_per_batch, 2)
-        return collate_padded(chats, max_tokens, max_batches, max_width, bucketed=True)
-    longest = max((len(ids) - 1 for ids, _ in chats), default=0)
-    return [MicroBatch.of(*row) for row in varlen_rows(chats, max(max_tokens, chats_per_batch * longest))]
 
 
 class SFTModule(ChatModule):
@@ -64,6 +53,9 @@ class SFTModule(ChatModule):
 
     def default_callbacks(self) -> list[Callback]:
         return [Schedule(), HoldInductionHead(), CPUKernels(), BF16Residual()]
+
+    def remembered_task(self) -> ChatTask:
+        return task_of(self.datamodule.data, self.provenance.get("task", {}))
 
     def on_fit_start(self) -> None:
         self.datamodule.replay = plan_replay(self)
@@ -88,14 +80,5 @@ class SFTModule(ChatModule):
 
     def on_validation_epoch_end(self) -> None:
         if replay := self.datamodule.replay:
-            self.meter.other_metrics["val_general_loss"] = self._mean_loss(replay.held_out)
+            self.meter.other_metrics["val_general_loss"] = self.mean_loss(replay.held_out)
         super().on_validation_epoch_end()
-
-    def _mean_loss(self, examples: list[Example]) -> float:
-        total = count = 0.0
-        for batch in collate_chats(examples, 1, self.seq_len, len(examples), self.datamodule.pads):
-            batch = batch.to(self.device)
-            with self.eager(), self.precision.autocast():
-                losses = token_losses(self.model, batch.hidden_states(self.model), batch.targets)
-            total, count = total + float(losses.sum()), count + batch.supervised
-        return total / count

@@ -12,16 +12,17 @@ from niels_gpt.runs.folder import Run
 from niels_gpt.training.classifier import ClassifierModule, has_labels, with_labels
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.dpo import DPODataModule, DPOModule
+from niels_gpt.training.grpo import GRPODataModule, GRPOModule
 from niels_gpt.training.model_setup import starting_model
 from niels_gpt.training.module import StageModule
 from niels_gpt.training.pretrain import PretrainDataModule, PretrainModule
 from niels_gpt.training.sft import SFTDataModule, SFTModule
 
-MODULES: dict[str, type[StageModule]] = {"pretrain": PretrainModule, "sft": SFTModule, "dpo": DPOModule}
+MODULES: dict[str, type[StageModule]] = {
+    each.stage: each for each in (PretrainModule, SFTModule, DPOModule, GRPOModule)
+}
 DATA_MODULES: dict[str, type[StageDataModule]] = {
-    "pretrain": PretrainDataModule,
-    "sft": SFTDataModule,
-    "dpo": DPODataModule,
+    each.stage: each for each in (PretrainDataModule, SFTDataModule, DPODataModule, GRPODataModule)
 }
 
 

@@ -101,6 +101,7 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
         checkpoint,
         Cadence(checkpoint, stop, guard),  # decides when to validate, save and stop
     ]
+    rows = options.sequences_per_step / world_size
     with _quiet_lightning(), open_loggers(settings, job.folder, job.first_step, rank) as loggers:
         trainer = Trainer(
             accelerator=precision.device.type,
@@ -108,7 +109,7 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
             num_nodes=world_size,  # to Lightning, each rank is a node with one device
             strategy=_ddp(module) if world_size > 1 else "auto",
             plugins=[precision.plugin(), AtomicCheckpointIO(), RankEnvironment(rank)],
-            accumulate_grad_batches=math.ceil(options.batch_size / world_size / (job.execution.micro_batch_size or 1)),
+            accumulate_grad_batches=math.ceil(rows / (job.execution.micro_batch_size or 1)),
             max_epochs=-1,
             check_val_every_n_epoch=None,
             callbacks=callbacks,

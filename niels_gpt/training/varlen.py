@@ -1,5 +1,6 @@
 """Variable-length attention: chats lie end to end in one unpadded row, and a shared prefix is computed once."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -7,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from niels_gpt.data.examples import Example
-from niels_gpt.data.packing import IGNORE_INDEX
+from niels_gpt.data.packing import BUCKET_WIDTH_STEP, IGNORE_INDEX, bucket
 from niels_gpt.runtime.model import GPT, attend
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.own_layers import has_stock_attention
@@ -91,6 +93,16 @@ def varlen_rows(chats: Sequence[Example], max_tokens: int, together: int = 1) ->
             first, tokens = at, cost + shared[at] * (1 - KEYS_SHARE)
     if chats:
         yield _joined(chats[first:], shared[first + 1 :])
+
+
+def padded_rows(rows: list[Row]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The rows' inputs, targets and positions (B, T) and a mask (B, 1, T, T), for a device without a kernel."""
+    width = BUCKET_WIDTH_STEP * bucket(math.ceil(max(row[0].numel() for row in rows) / BUCKET_WIDTH_STEP))
+    inputs, targets, positions = (
+        torch.cat([F.pad(row[at], (0, width - row[0].numel()), value=padding) for row in rows])  # type: ignore[arg-type]
+        for at, padding in enumerate((0, IGNORE_INDEX, 0))
+    )
+    return inputs, targets, positions, torch.stack([row[3].as_mask(width) for row in rows])
 
 
 def _shared_prefix(*chats: Example) -> int:

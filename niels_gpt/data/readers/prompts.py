@@ -56,13 +56,18 @@ def arrow_table(path: str, encoding: str | None, needed: Sequence[str]) -> "pa.T
         return None
 
 
+def as_table_row(row: Row) -> Row:
+    """Give a row that is a bare text or a list of messages the usual name of such a column."""
+    if isinstance(row.values, dict):
+        return row
+    return Row({"messages" if fields.holds_turns(row.values) else "prompt": row.values}, row.origin)
+
+
 def table_rows(path: str, encoding: str | None, dropped: Dropped, needed: Sequence[str] = ()) -> Iterator[Row]:
     """Yield the rows with their names as spelled. Blank rows stay, except for the empty lines that end a file."""
     for file, rows in _tables(path, encoding, dropped, needed):
         held: list[Row] = []
-        for values, origin in rows:
-            if not isinstance(values, dict):
-                values = {"messages" if fields.holds_turns(values) else "prompt": values}
+        for values, origin in map(as_table_row, rows):
             held.append(Row(values, origin))
             if any(values.values()) if file.suffix == ".sheet" else values:  # a sheet pads its empty lines
                 yield from held

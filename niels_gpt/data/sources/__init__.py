@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from niels_gpt.config.settings import Settings, SourceSettings
-from niels_gpt.config.stages import STAGES, Content, StageName
+from niels_gpt.config.stages import STAGES, UNITS, Content, StageName
 from niels_gpt.runtime.errors import UserError
 
 _CHAT_OPTIONS = ("prompt_columns", "answer_column", "system", "languages")
@@ -32,8 +32,8 @@ class Kind:
 
 
 KINDS = {
-    "files": Kind(("text", "chat", "preferences")),
-    "hub": Kind(("text", "chat", "preferences"), id=""),
+    "files": Kind(tuple(UNITS)),
+    "hub": Kind(tuple(UNITS), id=""),
     "notes": Kind(("text",), ("path", "encoding")),
     "stdlib": Kind(
         ("text",),

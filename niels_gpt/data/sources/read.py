@@ -14,6 +14,7 @@ from niels_gpt.data.readers.fields import Row, as_text, sampled
 from niels_gpt.data.readers.files import data_files, read_rows, read_tables
 from niels_gpt.data.readers.input_file import InputFile, read_text, text_chunks, text_lines, with_lf
 from niels_gpt.data.readers.preferences import file_pairs, row_pairs
+from niels_gpt.data.readers.reward_prompts import file_prompts, row_prompts
 from niels_gpt.data.readers.texts import as_documents, read_texts, row_texts, split_documents
 from niels_gpt.data.records import Dropped, Record, describe
 from niels_gpt.data.sources import BYTES_PER_TOKEN, KINDS, gutenberg, kind_of, wikitext
@@ -77,9 +78,9 @@ def _records(
         yield from read_notes(source, dropped)
     elif not source.path:
         yield from _from_hub(kind, source, content, downloads, dropped)
-    elif content == "preferences":
+    elif content in ("preferences", "prompts"):
         files = data_files(source.path, dropped, source.encoding) if kind == "files" else _local_copy(source, dropped)
-        yield from file_pairs(files, dropped)
+        yield from file_pairs(files, dropped) if content == "preferences" else file_prompts(files, dropped, source)
     elif kind == "files":
         yield from (read_chats if content == "chat" else read_texts)(source.path, dropped, source)
     elif content == "chat":
@@ -117,8 +118,8 @@ def _from_hub(
         if content == "text":
             yield from _documents_of_rows(kind, rows, source.column, dropped)
             return
-        if content == "preferences":
-            yield from row_pairs(rows, dropped)
+        if content != "chat":
+            yield from row_pairs(rows, dropped) if content == "preferences" else row_prompts(rows, dropped, source)
             return
         sample, all_rows = sampled(rows, Dropped())
         if sample and source.column is None and is_oasst(sample[0].values):

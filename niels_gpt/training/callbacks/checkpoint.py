@@ -102,6 +102,7 @@ class RunCheckpoint(StepCallback):
             "seconds": self.sibling(Schedule).elapsed(),
             "tokens_per_second": state.tokens / (state.train_seconds or math.inf),
             **self.module.val_metrics,
+            **self.module.summary_metrics(),
             "val_held_out": data.held_out,
             "initial_val_loss": state.initial_val_loss,
             "best": self.state.best,

@@ -5,6 +5,7 @@ from typing import Any
 
 from niels_gpt.common.console import format_duration, log, progress
 from niels_gpt.common.notebook import Point, in_notebook, live_bar, loss_curve
+from niels_gpt.config.stages import STAGES
 from niels_gpt.training.callbacks.base import StepCallback
 from niels_gpt.training.callbacks.schedule import Schedule
 
@@ -29,28 +30,33 @@ class Progress(StepCallback):
             bar = live_bar(self.module.stage, self._curve) if in_notebook() else progress(self.module.stage)
             self._update = self._bar.enter_context(bar)
 
+    @property
+    def _metric(self) -> str:
+        return STAGES[self.module.stage].metric
+
     def _curve(self) -> str:
-        return loss_curve(list(self._train_losses.values()), self._val_losses)
+        return loss_curve(list(self._train_losses.values()), self._val_losses, self._metric)
 
     def on_step_end(self) -> None:
         if self.trainer.is_global_zero:
             state, left = self.module.state, format_duration(self.sibling(Schedule).seconds_left())
             speed = f"{state.tokens / state.train_seconds:,.0f} tokens/s, " if state.train_seconds else ""
             if self.may_read_metrics:
-                loss = float(self.module.step_metrics["train_loss"])
-                self._loss = f"loss {loss:.3f}, "
-                self._train_losses[int(state.progress * CURVE_POINTS)] = state.progress, loss
+                value = float(self.module.step_metrics[f"train_{self._metric}"])
+                self._loss = f"{self._metric} {value:.3f}, "
+                self._train_losses[int(state.progress * CURVE_POINTS)] = state.progress, value
             self._update(state.progress, f"step {self.trainer.global_step:,}, {self._loss}{speed}{left} left")
 
     def on_validation_end(self, *_: Any) -> None:
         if self.trainer.is_global_zero and (metrics := self.module.val_metrics):
-            self._val_losses.append((self.module.state.progress, metrics["val_loss"]))
-            each = ", ".join(f"{name} {source['val_loss']:.3f}" for name, source in metrics["val_sources"].items())
+            self._val_losses.append((self.module.state.progress, metrics[f"val_{self._metric}"]))
+            spec, sources = STAGES[self.module.stage], metrics["val_sources"]
+            each = ", ".join(f"{name} {spec.shown(source['val_loss'])}" for name, source in sources.items())
             log(
-                f"{self.module.stage} step {self.trainer.global_step:,}: validation loss {metrics['val_loss']:.3f}"
-                + (f" ({each})" if len(metrics["val_sources"]) > 1 else "")
-                + f", perplexity {metrics['val_perplexity']:,.1f}, {metrics['val_bits_per_byte']:.3f} bits per byte"
-                + (f", chosen is likelier in {metrics['val_accuracy']:.1%}" if "val_accuracy" in metrics else "")
+                f"{spec.name} step {self.trainer.global_step:,}: validation {spec.metric} "
+                + spec.shown(metrics["val_loss"])
+                + (f" ({each})" if len(sources) > 1 else "")
+                + "".join(f", {text.format(metrics[key])}" for key, text in self.module.shown_metrics.items())
             )
 
     def on_train_end(self, *_: Any) -> None:

@@ -3,6 +3,8 @@
 They make a step about as quick as `torch.compile` does, without a C++ compiler and the minute that it takes.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -77,6 +79,19 @@ def use_cpu_kernels(model: GPT, precision: PrecisionConfig, seq_len: int, compil
     for layer, subclass in swaps.items():
         layer.__class__ = subclass
     return plain
+
+
+@contextmanager
+def plain_layers(model: GPT) -> Iterator[None]:
+    """Take the faster layers out for a while, so that a decoder finds the stock ones and swaps in its own."""
+    faster = {layer: type(layer) for layer in model.modules() if type(layer).__module__ == __name__}
+    for layer, subclass in faster.items():
+        layer.__class__ = next(base for base in subclass.__mro__ if base.__module__ != __name__)
+    try:
+        yield
+    finally:
+        for layer, subclass in faster.items():
+            layer.__class__ = subclass
 
 
 class OneDNNLinear(nn.Linear):
