@@ -37,7 +37,7 @@ def run_cell(folder):
         client.nb.cells.append(cell := nbformat.v4.new_code_cell(source))
         return client.execute_cell(cell, len(client.nb.cells) - 1).outputs
 
-    client = Client(nbformat.v4.new_notebook(), timeout=600)
+    client = Client(nbformat.v4.new_notebook(), timeout=600, shutdown_kernel="immediate")
     with client.setup_kernel(cwd=str(folder)):
         run("import pandas as pd; from niels_gpt import api")
         yield run

@@ -65,7 +65,7 @@ def _headline(settings: Settings, stage: StageName, start: SavedModel) -> str:
     """Return the plan's first line, which is for a newcomer."""
     if stage == "sft" and settings.sft.label_layers:
         return "A small classifier, which learns to choose one of your labels."
-    size = format_count(sum(each.numel() for each in start.model.parameters()))
+    size = format_count(sum(each.numel() for each in start.model.parameters()), digits=3)
     return f"A trained model of {size} parameters, which goes on to learn from your {UNITS[STAGES[stage].content]}."
 
 

@@ -31,10 +31,13 @@ def format_duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
-def format_count(number: float) -> str:
-    """Return a number in two significant digits, such as 8.6M."""
-    scale, suffix = next(unit for unit in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0, "")) if number >= unit[0])
-    return f"{float(f'{number / (scale or 1):.2g}'):g}{suffix}"
+def format_count(value: float, digits: int = 2) -> str:
+    """Write a number such as 8,612,000 as 8.6M."""
+    value = float(f"{value:.{digits}g}")
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if size <= abs(value) < size * 1000:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}"
 
 
 @contextmanager

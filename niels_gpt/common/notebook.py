@@ -68,7 +68,7 @@ def loss_curve(training: list[Point], validation: list[Point], name: str = "loss
     line = " ".join(f"{x},{y}" for x, y in placed(training))
     dots = "".join(f'<circle cx="{x}" cy="{y}" r="4" fill="{ORANGE}"/>' for x, y in placed(validation))
     return (
-        '<svg viewBox="0 0 640 164" style="width:100%;overflow:visible" font-size="12" fill="currentColor">'
+        '<svg viewBox="-5 0 650 164" style="width:100%" font-size="12" fill="currentColor">'
         '<path d="M0 24H640M0 144H640" stroke="currentColor" opacity="0.2"/>'
         f'<text y="16">{high:.3g}</text><text y="160">{low:.3g}</text>'
         f'<text x="640" y="16" text-anchor="end"><tspan fill="{BLUE}">training {name}</tspan>'

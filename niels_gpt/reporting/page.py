@@ -8,13 +8,12 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from niels_gpt import __version__
-from niels_gpt.common.console import format_duration, printable
+from niels_gpt.common.console import format_count, format_duration, printable
 from niels_gpt.common.storage import write_bytes
 from niels_gpt.config.files import flattened
 from niels_gpt.config.stages import STAGES, UNITS
 from niels_gpt.reporting import findings, plots
 from niels_gpt.reporting.history import History, Label, Sample, read_histories
-from niels_gpt.reporting.plots import compact
 from niels_gpt.runs import scores
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.scores import ABSENT, Cells, FileScore, score_tables
@@ -62,15 +61,15 @@ def key_metrics(history: History) -> dict[str, str]:
     quality = {
         "bits per byte": f"{evaluation.val_bits_per_byte:.3f}" if evaluation else ABSENT,
         "validation loss": f"{evaluation.val_loss:.3f}" if evaluation else ABSENT,
-        "perplexity": compact(evaluation.val_perplexity, digits=3) if evaluation else ABSENT,
+        "perplexity": format_count(evaluation.val_perplexity, digits=3) if evaluation else ABSENT,
     }
     if STAGES[history.stage].metric == "reward":
         quality = {"validation reward": f"{evaluation.val_reward:.3f}" if evaluation else ABSENT}
     return quality | {
         "steps": f"{last.step:,}" if last else ABSENT,
-        "tokens": compact(last.tokens, digits=3) if last else ABSENT,
+        "tokens": format_count(last.tokens, digits=3) if last else ABSENT,
         "time": format_duration(last.seconds) if last else ABSENT,
-        "tokens/s": compact(speed, digits=3) if speed else ABSENT,
+        "tokens/s": format_count(speed, digits=3) if speed else ABSENT,
         "of peak FLOP/s": f"{median(shares):.0%}" if shares else ABSENT,
     }
 

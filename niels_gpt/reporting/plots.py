@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from niels_gpt.common.console import format_count
 from niels_gpt.config.stages import STAGES
 from niels_gpt.reporting.history import History, Label
 
@@ -22,15 +23,6 @@ class Axis(NamedTuple):
         return round(100 * (value - self.low) / (self.high - self.low), 2)
 
 
-def compact(value: float, digits: int = 5) -> str:
-    """Write a number such as 1,250,000 as 1.25M."""
-    value = float(f"{value:.{digits}g}")
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if size <= abs(value) < size * 1000:
-            return f"{value / size:g}{suffix}"
-    return f"{value:g}"
-
-
 def value_axis(low: float, high: float) -> Axis:
     """Return an axis from the round number below `low` to the one above `high`."""
     if high - low <= abs(high) * 1e-3:  # a flat line
@@ -39,7 +31,9 @@ def value_axis(low: float, high: float) -> Axis:
     ticks = [step * number for number in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
     decimals = max(0, -math.floor(math.log10(step)))
     plain = abs(high) < 1000 and decimals <= 4
-    return Axis(ticks[0], ticks[-1], {tick: f"{tick:.{decimals}f}" if plain else compact(tick) for tick in ticks})
+    return Axis(
+        ticks[0], ticks[-1], {tick: f"{tick:.{decimals}f}" if plain else format_count(tick, 5) for tick in ticks}
+    )
 
 
 def progress_axis(end: float, in_seconds: bool) -> Axis:
@@ -48,7 +42,7 @@ def progress_axis(end: float, in_seconds: bool) -> Axis:
     end, unit, name = (max(end, 1e-3), unit, name) if in_seconds else (max(end, 1), 1, "")
     step = _round_step(end / unit)
     ticks = [step * number for number in range(math.floor(end / unit / step + 1e-9) + 1)]
-    return Axis(0, end, {tick * unit: compact(tick) + name for tick in ticks})
+    return Axis(0, end, {tick * unit: format_count(tick, 5) + name for tick in ticks})
 
 
 def _round_step(span: float) -> float:

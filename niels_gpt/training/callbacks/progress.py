@@ -39,13 +39,14 @@ class Progress(StepCallback):
 
     def on_step_end(self) -> None:
         if self.trainer.is_global_zero:
-            state, left = self.module.state, format_duration(self.sibling(Schedule).seconds_left())
-            speed = f"{state.tokens / state.train_seconds:,.0f} tokens/s, " if state.train_seconds else ""
+            state = self.module.state
             if self.may_read_metrics:
                 value = float(self.module.step_metrics[f"train_{self._metric}"])
-                self._loss = f"{self._metric} {value:.3f}, "
+                self._loss = f", {self._metric} {value:.3f}"
                 self._train_losses[int(state.progress * CURVE_POINTS)] = state.progress, value
-            self._update(state.progress, f"step {self.trainer.global_step:,}, {self._loss}{speed}{left} left")
+            speed = f", {state.tokens / state.train_seconds:,.0f} tokens/s" if state.train_seconds else ""
+            left = f", {format_duration(self.sibling(Schedule).seconds_left())} left" if state.progress < 1 else ""
+            self._update(state.progress, f"step {self.trainer.global_step:,}{self._loss}{speed}{left}")
 
     def on_validation_end(self, *_: Any) -> None:
         if self.trainer.is_global_zero and (metrics := self.module.val_metrics):
