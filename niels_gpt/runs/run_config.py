@@ -34,7 +34,6 @@ from niels_gpt.config.flags import (
 from niels_gpt.config.rewards import read_rewards
 from niels_gpt.config.settings import BUDGETS, SOURCE_LISTS, Settings, check_together, trains_on_primer_alone, validated
 from niels_gpt.config.stages import STAGES, StageName
-from niels_gpt.data.in_memory import is_rows_file
 from niels_gpt.data.labels import refuse_another_job
 from niels_gpt.data.sources import KINDS, kind_of
 from niels_gpt.runs.corrections import corrected_columns
@@ -117,15 +116,14 @@ def resolve(config_name: PathLike | None, flags: Flags) -> RunConfig:
     apply_data_flags(values, flags)
     for source in (one for key in SOURCE_LISTS for one in values["grpo"][key].values() if "grpo" not in started):
         source |= _same_columns(source, values["sft"]["sources"]) if source["path"] else {}
+    for source in (values["sft"]["sources"] | values["sft"]["val_sources"]).values():
+        if "sft" in stages and not _is_among(source, stored_chats):
+            source |= corrected_columns(source, run, values["init"])
     repeats_a_file = any(_is_among(source, earlier_chats) for source in values["sft"]["sources"].values())
     same_init = stored.settings.get("init") in (values["init"], values["init"] and absolute_path(values["init"]))
     adds_chats = "sft" in stages and (restart or same_init) and _add_chats(run, values["sft"], earlier_chats, restart)
     if adds_chats:
         started.discard("sft")
-    if "sft" in stages:
-        for source in (values["sft"]["sources"] | values["sft"]["val_sources"]).values():
-            if not _is_among(source, stored_chats):
-                source |= corrected_columns(source, run, values["init"])
     given = {*stored.given, *config.own_keys, *flattened(overrides)}
     stages = _stages_to_run(validated(overridden(values, overrides)), stages, given, started)
 
@@ -164,9 +162,9 @@ def _read_stored(run: Run, stage: StageName) -> RunFile:
         stored = RunFile(settings=read_config(str(files[-1])) if files else {})
     if values := stored.settings | _kept_by(run, stage):
         stored.settings = validated(values, run.path).model_dump()
+        own_rows = {file.name: str(file) for file in run.rows.glob("rows-*.json")}
         for source in _sources_in(stored.settings):  # Stored rows go along when a run is moved or copied.
-            own = {path: run.rows / Path(path).name for path in source["path"] if is_rows_file(path)}
-            source["path"] = [str(own[path]) if path in own and own[path].exists() else path for path in source["path"]]
+            source["path"] = [own_rows.get(Path(path).name, path) for path in source["path"]]
     return stored
 
 

@@ -135,6 +135,8 @@ def test_a_run_resumes_with_or_without_its_rows_and_knows_what_it_trained_on(sft
     command("prepare", "--stage", "sft", "--run-dir", moved, "--restart")
     for folder in (moved, tmp_path / "moved.old-1"):
         assert [read_json(file) for file in folder.glob("rows/*")] == [TICKETS]
+    api.prepare(**sft | {"run_dir": copied}, chat=frame[1:], restart=True)
+    assert [read_json(file) for file in copied.glob("rows/*")] == [TICKETS[1:]]
 
 
 def test_predict_returns_the_rows_as_they_were_given(chat_run, tmp_path):
