@@ -165,15 +165,14 @@ def settings_of(checkpoint: dict[str, Any]) -> Settings:
 
 def merge_adapters(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return FP32 weights with the LoRA adapters and the separately trained embedding rows merged in."""
-    merged = {name: weight.to(torch.float32, copy=True) for name, weight in weights.items()}
+    merged = {name: x.to(torch.float32 if x.is_floating_point() else None, copy=True) for name, x in weights.items()}
     for name in weights:
         if name.endswith(".lora_a"):
             layer = name.removesuffix(".lora_a")
             weight, down, up = merged[f"{layer}.weight"], merged.pop(name), merged.pop(f"{layer}.lora_b")
             weight += up @ down
-        elif name.endswith(".parametrizations.weight.original"):
-            stem, layer = name.removesuffix(".original"), name.partition(".")[0]
-            ids, rows = weights[f"{stem}.0.ids"], merged.pop(f"{stem}.0.rows")
-            del merged[f"{stem}.0.ids"]
-            merged[f"{layer}.weight"] = merged.pop(name).index_add_(0, ids, rows)
+        elif name.endswith(".parametrizations.weight.0.rows"):
+            stem, layer = name.removesuffix(".0.rows"), name.partition(".")[0]
+            ids, rows = merged.pop(f"{stem}.0.ids"), merged.pop(name)
+            merged[f"{layer}.weight"] = merged.pop(f"{stem}.original").index_add_(0, ids, rows)
     return merged

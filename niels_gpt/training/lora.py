@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 
 from niels_gpt.other_families.model import TransformersModel
 from niels_gpt.runtime.model import GPT
+from niels_gpt.runtime.quantization import is_customised
 from niels_gpt.training.own_layers import own_layers
 
 HUGE_VOCABULARY = 2**18
@@ -36,12 +37,14 @@ def add_adapters(model: GPT, rank: int, trained_ids: list[int], seed: int = 0) -
     if isinstance(model, TransformersModel):
         model.add_adapters(rank, trained_ids)
         return
-    own = {weight for layer in own_layers(model) for weight in layer.parameters()}
+    linears = [layer for layer in model.blocks.modules() if isinstance(layer, nn.Linear)]
+    changed = [layer for layer in linears if is_customised(layer) or parametrize.is_parametrized(layer)]
+    own = {weight for layer in (*own_layers(model), *changed) for weight in layer.parameters()}
     for weight in set(model.parameters()) - own:
         weight.requires_grad_(False)
     for parent in list(model.blocks.modules()):
         for name, child in parent.named_children():
-            if isinstance(child, nn.Linear) and child.weight not in own:
+            if isinstance(child, nn.Linear) and own.isdisjoint(child.parameters()):
                 setattr(parent, name, LoRALinear(child.weight, rank))
     freeze_embeddings(model, trained_ids)
 

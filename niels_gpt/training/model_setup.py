@@ -70,7 +70,7 @@ def build_model(settings: Settings, start: SavedModel | None) -> tuple[Settings,
         raise UserError("--model-code changes only the families that niels-gpt computes itself. Leave it out.")
     if settings.code and not model.config.model_code:
         model.modify(settings.code, settings.seed)
-        check_changed_model(model)
+        check_changed_model(model, settings.code)
     return settings, model.train()
 
 

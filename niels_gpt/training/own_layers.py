@@ -14,8 +14,11 @@ from niels_gpt.runtime.decoder import ragged_step
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.kv_cache import KVCache
 from niels_gpt.runtime.model import GPT
+from niels_gpt.runtime.model_code import ModelCode
+from niels_gpt.training.amp import PrecisionConfig
 
 STOCK_TORCH_LAYERS = (nn.Linear, nn.Embedding, nn.Dropout, nn.Identity, nn.ModuleList, nn.ModuleDict)
+CHECKED_CAPACITY = 4096  # tokens
 MATRIX_PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten.baddbmm)
 
 
@@ -47,8 +50,8 @@ def take_extra_losses(layers: list[nn.Module]) -> list[Tensor]:
     return [loss for loss in losses if loss is not None]
 
 
-def check_changed_model(model: GPT) -> None:
-    """Refuse a model, which is on the CPU, if training or decoding would compute something else than its `forward`."""
+def check_changed_model(model: GPT, code: ModelCode) -> None:
+    """Refuse a model, which is on the CPU, if training, decoding or loading would not compute its `forward`."""
     if type(model.lm_head) is not nn.Linear or model.lm_head.bias is not None:
         raise UserError("--model-code must leave lm_head a Linear without a bias, since the losses read its weight.")
     length = min(SHORT, model.config.max_seq_len) // 2
@@ -60,7 +63,9 @@ def check_changed_model(model: GPT) -> None:
         elif not is_close(_packed(model, ids), torch.cat((first, second), dim=1)):
             problem = "mix positions except through attention with the given rope and mask, since rows are packed"
         elif not is_close(_decoded(model, ids[:, :length]), first[:, -1]):
-            problem = "ignore the KV cache, or treat a token differently when it is decoded alone"
+            problem = "ignore the KV cache or its mask, or treat a token differently when it is decoded alone"
+        elif not is_close(GPT.from_weights(model.config, model.state_dict(), code.path, code=code)(ids), model(ids)):
+            problem = "hold random or learned values outside the state dict, such as in a buffer that is not persistent"
         else:
             return
     raise UserError(f"The layers of --model-code must not {problem}. docs/python.md gives their signatures.")
@@ -73,9 +78,9 @@ def _packed(model: GPT, ids: Tensor) -> Tensor:
 
 
 def _decoded(model: GPT, ids: Tensor) -> Tensor:
-    """The logits after the last id, which is decoded with the others in a cache."""
+    """The logits after the last id, which is decoded with the others in a cache that has room to spare."""
     last = ids.size(1) - 1
-    cache = KVCache(model.config, last + 1, ids.device, torch.float32)
+    cache = KVCache(model.config, min(CHECKED_CAPACITY, model.config.max_seq_len), ids.device, torch.float32)
     if last:
         model.hidden_states(ids[:, :last], cache=cache)
     return ragged_step(model, cache, torch.tensor([[ids[0, last], last]]))
@@ -94,10 +99,11 @@ def _without_zero_weights(model: GPT) -> Iterator[None]:
             weight.zero_()
 
 
-def counted_block_flops(model: GPT) -> int:
+def counted_block_flops(model: GPT, precision: PrecisionConfig) -> int:
     """The FLOPs of a token's matrix products in the blocks' forward pass, as counted while they run."""
     ids = fixed_ids(model.config, SHORT).to(model.device)
-    with evaluating(model), torch.enable_grad(), FlopCounterMode(display=False) as counter:  # it hooks gradients
+    counter = FlopCounterMode(display=False)
+    with evaluating(model), precision.autocast(), torch.enable_grad(), counter:  # the counter hooks gradients
         model.hidden_states(ids)
     counts = counter.get_flop_counts().get("Global", {})
     return sum(counts.get(product, 0) for product in MATRIX_PRODUCTS) // SHORT

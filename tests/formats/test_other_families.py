@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from helpers import Request as Asked
 from helpers import UserError, chat, chats, command, generate_ids, open_model, read_json, weights, write_chats
 from lightning.pytorch.callbacks import LambdaCallback
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from tiny_transformers import (
     CHATML,
     CHATML_TOKENS,
@@ -140,13 +141,15 @@ def test_its_answers_are_those_of_generate(folder, tmp_path):
 
 @pytest.fixture(scope="module")
 def lfm2(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("lfm2"), "lfm2", **FAMILIES["lfm2"])
+    folder = save_model(tmp_path_factory.mktemp("lfm2"), "lfm2", **FAMILIES["lfm2"])
+    load_model(folder).bfloat16().save_pretrained(folder)  # as published models are
+    return folder
 
 
 def test_the_other_commands_and_defaults_work(lfm2, data, tmp_path):
     run = tmp_path / "run"
     flags = "--config", "finetune", "--init", lfm2, "--chat", data["sft"]["chat"], "--steps", 3, "--run-dir", run
-    assert "--format transformers" in command("fit", *flags).out
+    assert "--format transformers" in command("fit", *flags, "--set", "precision=bf16").out
     assert "val_general_loss" in (run / "sft/metrics.jsonl").read_text()
     assert (run / "report.html").exists()
     (tmp_path / "new.csv").write_text("prompt\nHello\nWho are you?\n")
@@ -175,6 +178,16 @@ def test_no_code_and_no_pickle_of_the_folder_is_run(lfm2, tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(UserError, match=r"niels-gpt\[transformers\]"):
         open_model(str(lfm2))
+
+
+def test_an_adapter_whose_tensors_fit_no_layer_is_refused(lfm2, tmp_path):
+    adapted = get_peft_model(load_model(lfm2), LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path)
+    assert logit_gap(open_model(str(tmp_path)).model, adapted.eval(), IDS) < 1e-3
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    save_file({name.replace(".layers.", ".language_model.layers."): x.clone() for name, x in tensors.items()}, file)
+    with pytest.raises(UserError, match="does not fit its base model"):
+        open_model(str(tmp_path))
 
 
 def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
@@ -220,6 +233,12 @@ def test_an_irregular_template_gives_its_own_prompts_in_training_and_in_the_expo
     exported = api.export(model=tmp_path / "run/sft/last.ckpt", format="transformers", out=tmp_path / "out")
     ours = AutoTokenizer.from_pretrained(exported)
     assert [their_prompt(ours, turns) for turns in talks] == [their_prompt(theirs, turns) for turns in talks]
+
+
+def test_a_template_whose_answers_begin_with_a_control_token_is_refused(tmp_path):
+    template = SWITCHED.replace("'<think></think>' if plain and m", "'<|endoftext|>' if m")
+    with pytest.raises(UserError, match="for the model to write"):
+        open_model(str(save_model(tmp_path, template=template)))
 
 
 def test_a_bundle_cannot_hold_a_template_that_must_be_rendered(tmp_path):

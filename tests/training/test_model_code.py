@@ -68,7 +68,24 @@ class Parallel(nn.Module):
 def modify(model):
     model.blocks = nn.ModuleList(Parallel(block, model.blocks[0].mlp) for block in model.blocks)
 """
+HOOKED = """
+def modify(model):
+    first, second = model.blocks
+    first.mlp.w1.register_forward_hook(lambda layer, inputs, output: output.relu())
+    nn.utils.parametrizations.spectral_norm(second.mlp.w1)
+    second.register_buffer("prime", torch.tensor(2654435761))  # FP32 would round it to an even number
+    second.mlp.register_forward_hook(lambda layer, inputs, output: output * (second.prime % 2))
+"""
+UNSAVED = """
+def modify(model):
+    model.norm_f.register_buffer("gains", torch.rand(32), persistent=False)
+    model.norm_f.register_forward_hook(lambda layer, inputs, output: output * layer.gains)
+"""
 ATTENTION = (ROOT / "examples/gated_attention.py").read_text()
+# It takes the last key for the newest token, which holds only in a cache that is full.
+WINDOW_AT_THE_END = ATTENTION.replace(
+    "attn_mask=mask", "attn_mask=mask & (torch.arange(k.size(2)) >= k.size(2) - 16) if mask is not None else None"
+)
 
 
 @pytest.fixture
@@ -150,7 +167,9 @@ def test_an_edit_of_the_runtime_is_trained_and_never_passes_for_the_stock_model(
     assert "gave other outputs" in command("evaluate", "--model", tmp_path / "run", code=2).err
 
 
-@pytest.mark.parametrize("source", [NORMS, ATTENTION, SHARED_BLOCK], ids=["norms", "attention", "block"])
+@pytest.mark.parametrize(
+    "source", [NORMS, ATTENTION, SHARED_BLOCK, HOOKED], ids=["norms", "attention", "block", "hooks"]
+)
 def test_each_kind_of_layer_can_be_replaced(fit, code_file, tmp_path, source):
     code = "--model-code", code_file(source)
     fit("run", "--steps", 8, *code, changes={"sft.lora_rank": 2, "model.dropout": 0.1})
@@ -187,13 +206,15 @@ def test_int8_keeps_the_biases_of_a_users_layers(train, code_file):
         ("def modify(model): model.lm_head.register_forward_hook(lambda *io: io[2] * 2)", "change the logits"),
         (SQUARED_RELU.replace("self.w3(x)", "self.w3(x).cumsum(1)"), "mix positions"),
         (ATTENTION.replace("cache is not None", "False").replace("mask=mask", "mask=None if cache else mask"), "KV"),
+        (WINDOW_AT_THE_END, "KV"),
+        (UNSAVED, "outside the state dict"),
     ],
-    ids=["no modify", "syntax", "new model", "head", "logits", "leak", "cache"],
+    ids=["no modify", "syntax", "new model", "head", "logits", "leak", "cache", "window", "unsaved"],
 )
 def test_code_that_some_path_would_compute_wrongly_is_refused_before_training(
     fit, code_file, tmp_path, source, complaint
 ):
-    assert complaint in fit("run", "--steps", 2, "--model-code", code_file(source), code=2).err
+    assert complaint in fit("run", "--steps", 2, "--model-code", code_file(source), changes={"seed": 1}, code=2).err
     assert not (tmp_path / "run/pretrain").exists()
 
 

@@ -19,6 +19,7 @@ from niels_gpt.config.files import overridden
 from niels_gpt.config.settings import Settings, model_config, sequence_length, validated
 from niels_gpt.evaluation.log_probs import token_losses
 from niels_gpt.formats.load import open_model
+from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.generation import greedy_ids
 from niels_gpt.training.amp import DTYPES
 from niels_gpt.training.callbacks.cadence import MIN_STEPS_BETWEEN_VALIDATIONS, VALIDATIONS
@@ -38,6 +39,8 @@ RESIDENT_ALLOWANCE = 10**8  # for what `fit` holds besides: its tokenizer, and l
 class Workload:
     def __init__(self, settings: Settings, machine: Machine) -> None:
         config = open_model(settings.init).model.config if settings.init else model_config(settings)
+        if config.transformers:
+            raise UserError("sweep measures only the families that niels-gpt computes itself. Use fit --dry-run.")
         self.model, self.machine = replace(config, dropout=settings.model.dropout), machine
         self.settings = settings = with_shape(settings, self.model)
         self.parameters = count_parameters(self.model)

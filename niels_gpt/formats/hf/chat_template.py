@@ -114,7 +114,9 @@ def rendering_format(template: str, tokenizer: Tokenizer, variables: dict[str, A
     spellings = {
         spelling: id_ for spelling, id_ in controls.items() if any(spelling in text for text in (asking, *texts))
     }
-    after_answer = _joined(_atoms(_gaps(asking, marked)[2], spellings))
+    _, before_answer, after_answer, after_question = (_joined(_atoms(gap, spellings)) for gap in _gaps(asking, marked))
+    if any(isinstance(part, int) and part not in after_question for part in before_answer):
+        raise TemplateError("leaves control tokens before an answer for the model to write")
     answer_end = after_answer.pop(0) if after_answer and isinstance(after_answer[0], str) else ""
     if str(answer_end).strip() or not after_answer or not isinstance(stop_id := after_answer[0], int):
         raise TemplateError("does not end an answer with a control token")

@@ -49,8 +49,7 @@ class OtherFamily:
                 for layer in (network.get_input_embeddings(), network.get_output_embeddings()):
                     layer.weight[rows:] = layer.weight[:rows].mean(0)
         if adapter:
-            check_is_there(adapter.folder / "adapter_model.safetensors")
-            network = library("peft").PeftModel.from_pretrained(network, adapter.folder).merge_and_unload()
+            network = _with_adapter(network, adapter.folder)
         model = TransformersModel(our_config(network), network.requires_grad_()).eval()
         self._check(model)
         return model
@@ -67,6 +66,17 @@ class OtherFamily:
             else:
                 return
         raise UserError(f"{self.folder.path}: the model {problem}. Choose another model.")
+
+
+def _with_adapter(network: Any, folder: Path) -> Any:
+    """Merge a PEFT adapter in. PEFT itself only warns about tensors that fit no layer."""
+    check_is_there(folder / "adapter_model.safetensors")
+    peft = library("peft")
+    adapted = peft.PeftModel(network, peft.PeftConfig.from_pretrained(str(folder)))
+    found = adapted.load_adapter(str(folder), "default", torch_device="cpu", strict_adapter_check="ignore")
+    if unfit := [*found.unexpected_keys, *found.missing_keys]:
+        raise UserError(f"{folder} does not fit its base model ({unfit[0]}). Merge it with PEFT, and give the result.")
+    return adapted.merge_and_unload()
 
 
 def save_network(model: TransformersModel, folder: Path, dtype: torch.dtype) -> None:

@@ -84,7 +84,8 @@ class MetricsWriter(JsonlLogger):
         self._measured, self._peak = self._totals(), peak_flops(self.module.precision) * self.trainer.world_size
         if is_changed(model := self.module.model):
             with self.module.eager():
-                self._added_flops = 3 * counted_block_flops(model) - flops_per_token(model.config, 0, 0)
+                counted = counted_block_flops(model, self.module.precision)
+            self._added_flops = 3 * counted - flops_per_token(model.config, 0, 0)
         super().on_fit_start()
 
     def on_train_batch_start(self, *_: Any) -> None:

@@ -19,10 +19,10 @@ def residual_dtype(precision: PrecisionConfig) -> torch.dtype | None:
 class BF16Residual(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         dtype = residual_dtype(pl_module.precision)
-        if dtype and is_changed(pl_module.model):
-            log("The model has other layers than the stock ones, so its residual stream stays in FP32.")
-        else:
+        if not is_changed(pl_module.model):
             pl_module.model.residual_dtype = dtype
+        elif dtype and not pl_module.model.config.transformers:
+            log("The model has other layers than the stock ones, so its residual stream stays in FP32.")
 
     def teardown(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         pl_module.model.residual_dtype = None
