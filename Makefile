@@ -6,7 +6,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test stress lint docs sums
+.PHONY: install demo test stress guides lint docs sums
 
 install: $(INSTALLED)
 
@@ -26,10 +26,13 @@ demo: install
 
 # A test uses one thread. A file's tests stay together, since they share trained models.
 test: install
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder -m "not stress" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder -m "not stress and not guides" $(ARGS)
 
 stress: install
 	$(BIN)/python -m pytest -m stress $(ARGS)
+
+guides: install
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) -m guides $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

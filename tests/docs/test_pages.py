@@ -24,7 +24,8 @@ def anchors(page):
 
 def broken_links(page):
     parts = [part for token in tokens(page) for part in token.children or []]
-    for link in filter(None, (part.attrs.get("href") or part.attrs.get("src") for part in parts)):
+    links = [part.attrs.get("href") or part.attrs.get("src") for part in parts]
+    for link in filter(None, links + re.findall(r'<img src="(.*?)"', page.read_text("utf-8"))):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         if "://" not in link and not (target.exists() and (not anchor or anchor in anchors(target))):
