@@ -59,11 +59,8 @@ def main() -> None:
     parser.add_argument("--time", type=duration, default=480, help="what each run takes (default: 8m)")
     parser.add_argument("--work", type=Path, default=Path("runs/time-budget"), help="for results.json and the runs")
     args = parser.parse_args()
-    results, planned, finished = (
-        Results(args.work / "results.json"),
-        f"planned-{args.time:g}s",
-        f"finished-{args.time:g}s",
-    )
+    results = Results(args.work / "results.json")
+    planned, finished = f"planned-{args.time:g}s", f"finished-{args.time:g}s"
 
     budgets: dict[str, tuple[float, float | None]] = {planned: (args.time, None)}
     if args.parts != ["cold"]:

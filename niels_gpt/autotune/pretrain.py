@@ -30,6 +30,7 @@ from niels_gpt.training.precision import choose_precision
 
 TIMINGS = 3  # at most: of the plan for a guessed speed, and of those that the measured speeds lead to
 LARGE_BATCH_TOKENS = 2**14  # below this, the optimizer takes so much of a step that twice the batch is 25% quicker
+CPU_LOOP_SECONDS = 0.004  # of a step, for its batch and its hooks. A GPU computes meanwhile
 OUTGROWN = 4  # times the earlier budget
 GUESSED_FLOPS = {"cpu": 4e10, "mps": 1.5e12, "cuda": 2e13}  # of a thread or a device, until it is measured
 GUESSED_MFU = 0.35
@@ -63,7 +64,10 @@ class ModelSizer:
             batch_tokens = settings.pretrain.batch_size * sequence_length(settings, "pretrain")
             if (step := (plan.size.depth, min(batch_tokens, LARGE_BATCH_TOKENS))) == self._timed:
                 break
-            self.machine = replace(self.machine, flops=measure_step(settings) * plan.size.flops_per_token())
+            speed = measure_step(settings)
+            if self.machine.kind == "cpu":
+                speed = batch_tokens / (batch_tokens / speed + CPU_LOOP_SECONDS)
+            self.machine = replace(self.machine, flops=speed * plan.size.flops_per_token())
             self._timings_left, self._timed = self._timings_left - 1, step
             plan = self._apply_rule(spent)
         return plan

@@ -134,7 +134,7 @@ def test_the_estimate_of_tokens_comes_from_timing_the_batch_size_that_is_planned
     with_measured_speed(monkeypatch, tokens_per_second)
     settings, out = dry_run(tmp_path / "run", "--time", "90s")
     estimate = float(re.search(r"about ([\d.]+)M tokens in", out)[1]) * 1e6
-    assert estimate == pytest.approx(tokens_per_second(settings) * 84, rel=0.05)
+    assert estimate == pytest.approx(tokens_per_second(settings) * 84, rel=0.1)
 
 
 @pytest.mark.parametrize(

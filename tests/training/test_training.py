@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
+    Block,
+    after_forward,
     before_step,
     chat,
     command,
@@ -152,6 +154,22 @@ def test_a_budget_in_time_counts_across_resumes_and_the_rate_decays_with_it(fit,
     assert len(rates) == 20
     assert rates == sorted(rates, reverse=True)
     assert rates[-2:] == pytest.approx([rates[0] / 7, rates[0] / 14], rel=0.04)  # less the report's seconds
+
+
+def test_the_closing_trial_comes_out_of_a_budget_in_time(chat_run, chat_file, tmp_path, monkeypatch):
+    clock = {"now": 0.0}
+    monkeypatch.setattr(time, "monotonic", lambda: clock["now"])
+
+    def take_time(layer, inputs, output):
+        clock["now"] += inputs[0].shape[:-1].numel() / 100  # for each token, in training and in answering
+
+    held_out = write_chats(tmp_path / "held.jsonl", [chat(f"Question {number}?", "Yes.") for number in range(150)])
+    flags = "--stage", "sft", "--init", chat_run, "--chat", chat_file, "--val-chat", held_out, "--time", "400s"
+    with after_forward(Block, take_time):
+        command("fit", "--run-dir", tmp_path / "run", *flags, *tiny({"sft.eval_tokens": 256, "sft.eval_every": 999}))
+    print(clock, read_json(tmp_path / "run/sft/summary.json")["seconds"], read_json(tmp_path / "run/sft/outcome.json"))
+    assert 360 < clock["now"] <= 400
+    assert 32 <= read_json(tmp_path / "run/sft/outcome.json")["answers"]["answers"] < 150
 
 
 @pytest.mark.parametrize(
