@@ -24,7 +24,7 @@ from racing.results import Results
 from niels_gpt import api
 
 LONGER = 4
-ASK_AT = 0.87  # of --time. The rest is for the decay, the last validation and the report.
+ASK_AT = 0.82  # of --time. The rest is for the decay, the last validation and the report.
 
 
 def train(books: Path, run: Path, budget: float, ask_after: float | None = None) -> dict[str, Any]:

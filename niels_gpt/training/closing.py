@@ -30,17 +30,23 @@ def trial_rows(data: StageData, trained_tokens: float, tokens_per_second: float)
 
 def closing_seconds(module: StageModule, budget: float, validation_seconds: float) -> float:
     """Estimate the time from the end of the last validation to the end of the stage."""
-    data, state = module.datamodule.data, module.state
     seconds = REPORT_SECONDS + sum(weight.numel() for weight in module.parameters()) / SAVED_PARAMETERS_PER_SECOND
-    if STAGES[module.stage].content != "text":
+    if STAGES[module.stage].content in ("chat", "preferences"):
         # Decoding even a few rows takes about as long as a validation with its samples.
-        answering = validation_seconds
-        if state.train_seconds and _has_short_answers(data):
-            speed = state.tokens / state.train_seconds
-            trial = trial_rows(data, speed * budget, speed) * ANSWERING_COST * _tokens_per_row(data) / speed
-            answering = BASELINE_SECONDS + max(answering, trial * module.trainer.world_size)  # on one device
-        seconds += answering
+        seconds += max(validation_seconds, _trial_seconds(module, budget))
     return min(seconds, MOST_SHARE_OF_BUDGET * budget)
+
+
+def _trial_seconds(module: StageModule, budget: float) -> float:
+    """The time to answer and grade many rows. Of long answers only a few are tried, which counts as none here."""
+    data, state = module.datamodule.data, module.state
+    if not (state.train_seconds and _has_short_answers(data)):
+        return 0.0
+    speed = state.tokens / state.train_seconds
+    tokens = trial_rows(data, speed * budget, speed) * _tokens_per_row(data)
+    models = 2 if module.settings.sft.continues else 1  # the earlier one answers too
+    one_device = speed / module.trainer.world_size
+    return BASELINE_SECONDS + models * tokens * ANSWERING_COST / one_device
 
 
 def _held_out_rows(data: StageData) -> int:

@@ -34,7 +34,7 @@ def learning_rates(run):
 
 @pytest.fixture
 def stopped(fit, tmp_path, monkeypatch):
-    once_before(monkeypatch, 30, lambda: signal.raise_signal(signal.SIGINT))
+    once_before(monkeypatch, 24, lambda: signal.raise_signal(signal.SIGINT))
     fit("run", *PLAN, code=130)
     return tmp_path / "run"
 
@@ -43,9 +43,9 @@ def test_a_stopped_stage_decays_to_zero_and_is_then_finished_like_any_other(fit,
     export = "export", "--run-dir", stopped, "--out", tmp_path / "bundle"
     assert "--finish" in command(*export, code=2).err
     summaries = api.fit(run_dir=stopped, finish=True)
-    assert learning_rates(stopped) == pytest.approx([0.06] * 31 + [0.05, 0.04, 0.03, 0.02, 0.01])
-    assert summaries["pretrain"]["best"]["step"] == 36
-    assert [(each["steps"], each["finished_early"]) for each in summaries.values()] == [(36, True), (2, False)]
+    assert learning_rates(stopped) == pytest.approx([0.06] * 25 + [0.05, 0.04, 0.03, 0.02, 0.01])
+    assert summaries["pretrain"]["best"]["step"] == 30
+    assert [(each["steps"], each["finished_early"]) for each in summaries.values()] == [(30, True), (2, False)]
     command("export", "--model", stopped / "pretrain", "--out", tmp_path / "bundle")
     assert "ended early with `--finish`" in (tmp_path / "bundle/README.md").read_text()
 
@@ -53,14 +53,14 @@ def test_a_stopped_stage_decays_to_zero_and_is_then_finished_like_any_other(fit,
         assert "pretrain has already finished early" in fit("run", *PLAN, *again).err
     summary = api.fit(run_dir=stopped, stage="pretrain", steps=60)["pretrain"]
     assert (summary["steps"], summary["finished_early"]) == (60, False)
-    first, second = learning_rates(stopped)[36:38]
+    first, second = learning_rates(stopped)[30:32]
     assert 0 < first < second  # it warms up again
 
 
 def test_a_running_stage_is_asked_and_ends_as_a_stopped_one_would(fit, stopped, tmp_path, monkeypatch):
     command("fit", "--run-dir", stopped, "--finish")
     answers = []
-    once_before(monkeypatch, 30, lambda: answers.append(command("fit", "--run-dir", tmp_path / "live", "--finish")))
+    once_before(monkeypatch, 24, lambda: answers.append(command("fit", "--run-dir", tmp_path / "live", "--finish")))
     assert "falls to zero in 6 steps" in fit("live", *PLAN).err
     assert "Asked the command that is training" in answers[0].err
     ours, theirs = (weights(run / "sft/last.ckpt") for run in (tmp_path / "live", stopped))
@@ -72,7 +72,7 @@ def test_after_a_crash_in_the_decay_it_goes_on_unless_the_budget_is_new(stopped,
     options = {"stage": "pretrain", "overrides": {"pretrain.checkpoint_every": checkpoint_every}}
     whole = shutil.copytree(stopped, stopped.with_name("whole"))
     api.fit(run_dir=whole, finish=True, **options)
-    once_before(monkeypatch, 34, crash)
+    once_before(monkeypatch, 28, crash)
     with pytest.raises(OSError, match="a crash"):
         api.fit(run_dir=stopped, finish=True, **options)
     longer = shutil.copytree(stopped, stopped.with_name("longer"))

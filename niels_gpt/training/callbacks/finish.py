@@ -8,7 +8,9 @@ from niels_gpt.training.callbacks.base import StepCallback
 from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.speedups.short_context import FULL_LENGTH_EVERY
 
-DECAY_SHARE = 0.2  # of the steps so far, from the peak learning rate. From a lower one, the decay is that much shorter
+# The decay's share of the steps so far, from the peak learning rate. From a lower one it is that much shorter.
+# For the same total of steps, each doubling gave 0.5% fewer bits per byte, and a 1-sqrt curve gave no more than a line.
+DECAY_SHARE = 0.25
 
 
 class FinishOnRequest(StepCallback):
