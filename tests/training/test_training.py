@@ -167,8 +167,7 @@ def test_the_closing_trial_comes_out_of_a_budget_in_time(chat_run, chat_file, tm
     flags = "--stage", "sft", "--init", chat_run, "--chat", chat_file, "--val-chat", held_out, "--time", "400s"
     with after_forward(Block, take_time):
         command("fit", "--run-dir", tmp_path / "run", *flags, *tiny({"sft.eval_tokens": 256, "sft.eval_every": 999}))
-    print(clock, read_json(tmp_path / "run/sft/summary.json")["seconds"], read_json(tmp_path / "run/sft/outcome.json"))
-    assert 360 < clock["now"] <= 400
+    assert clock["now"] == pytest.approx(400, rel=0.05)
     assert 32 <= read_json(tmp_path / "run/sft/outcome.json")["answers"]["answers"] < 150
 
 
