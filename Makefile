@@ -25,7 +25,9 @@ demo: install
 	$(BIN)/python bundle/inference.py --prompt "Who are you?"
 
 # A test uses one thread. A file's tests stay together, since they share trained models.
+# The package is compiled first, since the tests start many processes, which may not be allowed to cache bytecode.
 test: install
+	$(BIN)/python -m compileall -q niels_gpt
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder -m "not stress and not guides" $(ARGS)
 
 stress: install

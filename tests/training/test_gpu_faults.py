@@ -52,10 +52,16 @@ class LongestSum(TorchDispatchMode):
 @pytest.mark.parametrize("loss", ["summed_loss", "token_log_probs", "logits"])
 def test_no_way_through_the_head_sums_over_more_elements_than_an_m1_can(loss):
     hidden, head = (torch.empty(rows, 8, device="meta", requires_grad=True) for rows in (5, 49_152))
-    targets = () if loss == "logits" else (torch.zeros(5, dtype=torch.long, device="meta"),)
+    targets = torch.zeros(5, dtype=torch.long, device="meta")
+    model = SimpleNamespace(lm_head=SimpleNamespace(weight=head), finish_logits=lambda logits: logits)
+    arguments = {
+        "summed_loss": (hidden, head, targets),
+        "token_log_probs": (model, hidden, targets),
+        "logits": (model, hidden, head),
+    }
     with pytest.MonkeyPatch.context() as patch, LongestSum() as products:
         patch.setattr(torch, "is_autocast_enabled", lambda device: False)  # the meta device has no autocast
-        getattr(losses, loss)(hidden, head, *targets).sum().backward()
+        getattr(losses, loss)(*arguments[loss]).sum().backward()
     assert 8 < products.longest < 32_767
 
 

@@ -296,6 +296,7 @@ for step, action in json.loads(sys.argv[2]):
 """
 
 
+@pytest.mark.stress
 def test_whatever_befalls_a_worker_that_fit_started_the_run_goes_on(run, job, alone, tmp_path):
     command("prepare", "--run-dir", run, *job)
     faults = [
@@ -316,6 +317,7 @@ def test_whatever_befalls_a_worker_that_fit_started_the_run_goes_on(run, job, al
     assert_same_curves(run, alone, ["pretrain"])
 
 
+@pytest.mark.stress
 def test_a_workers_error_keeps_its_cause_and_a_killed_fit_leaves_no_worker_behind(run, job, tmp_path):
     command("prepare", "--run-dir", run, *job)
     faults = [(0, "{}['the cause']"), (0, "os.kill(parent, signal.SIGKILL); import time; time.sleep(600)")]
