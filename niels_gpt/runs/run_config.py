@@ -114,8 +114,8 @@ def resolve(config_name: PathLike | None, flags: Flags) -> RunConfig:
     earlier_chats = deepcopy(values["sft"]["sources"])
     stored_chats = earlier_chats | values["sft"]["val_sources"]
     apply_data_flags(values, flags)
-    for source in (one for key in SOURCE_LISTS for one in values["grpo"][key].values() if "grpo" not in started):
-        source |= _same_columns(source, values["sft"]["sources"]) if source["path"] else {}
+    if "grpo" not in started:
+        _prompt_as_in_sft(values)
     for source in (values["sft"]["sources"] | values["sft"]["val_sources"]).values():
         if "sft" in stages and not _is_among(source, stored_chats):
             source |= corrected_columns(source, run, values["init"])
@@ -293,6 +293,14 @@ def _same_columns(source: Values, earlier: Values) -> Values:
         one for one in named if any(one.values()) and has_columns(source["path"][0], source.get("encoding"), one)
     )
     return next(fitting, {})
+
+
+def _prompt_as_in_sft(values: Values) -> None:
+    """Let GRPO read its tables by the columns that were named for SFT. They need not have the answers."""
+    tables = values["sft"]["sources"]
+    unanswered = {name: table | {"answer_column": None} for name, table in tables.items()}
+    for source in (one for key in SOURCE_LISTS for one in values["grpo"][key].values() if one["path"]):
+        source |= _same_columns(source, tables) or _same_columns(source, unanswered)
 
 
 def _sources_in(values: Values) -> list[Values]:

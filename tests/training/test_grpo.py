@@ -287,6 +287,9 @@ def test_after_sft_it_keeps_the_columns_and_says_if_nothing_is_rewarded(tmp_path
     assert read_lines(run / "grpo/samples.jsonl")[0]["prompt"].startswith("Topic: ")
     assert "validation reward of" in command("export", "--run-dir", run, code=2).err
     assert read_json(run / "grpo/resolved_settings.json")["record"]["pretraining"]
+    unanswered = [{"Topic": word, "question": "Why?"} for word in WORDS[:9]]
+    again = api.load_settings(stage="grpo", run_dir=run, prompts=unanswered, restart=True)
+    assert [source.prompt_columns for source in again.grpo.sources.values()] == [["Topic", "question"]]
     assert set(api.evaluate(model=run / "grpo/last.ckpt")) >= {"chat"}
 
 
