@@ -33,6 +33,7 @@ from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.chat import ChatModule
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.distributed import from_all_ranks
+from niels_gpt.training.lora import split_weight
 from niels_gpt.training.optim import Recipe
 from niels_gpt.training.replay import general_chats
 from niels_gpt.training.rewards import RewardError, Scorer
@@ -275,8 +276,12 @@ class GRPOModule(ChatModule):
 
         Each step trains once on answers that it has just sampled. So PPO's ratio is 1, and is never clipped.
         """
-        log_probs = self._log_probs(self.model, batch)
-        each = -batch.advantages
+        if not self.options.beta and self.model.has_plain_logits:  # the same, without computing the logits twice
+            hidden = batch.hidden_states(self.model)[: batch.supervised] / self.options.temperature
+            head, rows = split_weight(self.model.lm_head)
+            loss = losses.summed_loss(hidden, head, self.targets(batch), trained_rows=rows, weights=batch.advantages)
+            return loss - loss.detach() - batch.advantages.sum()
+        log_probs, each = self._log_probs(self.model, batch), -batch.advantages
         if self.options.beta:
             gap = self._log_probs(self.reference, batch) - log_probs
             each = each + self.options.beta * batch.copies * (gap.exp() - gap - 1)  # an estimate of the KL divergence

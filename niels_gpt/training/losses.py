@@ -63,15 +63,16 @@ def summed_loss(
     offsets: Tensor | None = None,
     compiled: bool = False,
     trained_rows: TrainedRows | None = None,
+    weights: Tensor | None = None,
 ) -> Tensor:
     """The loss of hidden states (..., C) under the head (V, C), summed over the targets that are not ignored.
 
     `offsets` (V) are added to the logits, and `trained_rows` to the head, which then needs no gradient of its own.
-    This is for training: a token's loss counts as at most 87.
+    `weights` (N) multiply the targets' losses. This is for training: a token's loss counts as at most 87.
     """
     hidden = hidden.flatten(0, -2)
     extra, columns = (hidden @ trained_rows.rows.T, trained_rows.ids) if trained_rows else (None, None)
-    return _SummedLoss.apply(hidden, head, extra, columns, targets.flatten(), offsets, compiled)
+    return _SummedLoss.apply(hidden, head, extra, columns, targets.flatten(), offsets, weights, compiled)
 
 
 def _errors(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,7 +97,15 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, extra: Any, columns: Any, targets: Tensor, offsets: Any, compiled: bool
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        extra: Any,
+        columns: Any,
+        targets: Tensor,
+        offsets: Any,
+        weights: Any,
+        compiled: bool,
     ) -> Tensor:
         """`extra` (N, K), if given, is added to K `columns` of the logits."""
         device, errors = hidden.device.type, _compiled_errors() if compiled else _errors
@@ -106,6 +115,9 @@ class _SummedLoss(torch.autograd.Function):
         extra_gradient = None if extra is None else torch.empty_like(extra)
         scored, targets = (targets != IGNORE_INDEX)[:, None], targets[:, None].clamp(min=0)
         hidden, head = hidden.to(dtype) * scored, head.to(dtype)
+        factors, weighted = scored, hidden
+        if weights is not None:
+            factors, weighted = scored * weights[:, None], (hidden * weights[:, None]).to(dtype)
         probabilities, size = torch.empty_like(targets, dtype=torch.float32), _slice_size(head)
         for rows in row_chunks(hidden, head):
             error = F.linear(hidden[rows], head, offsets)
@@ -113,17 +125,17 @@ class _SummedLoss(torch.autograd.Function):
                 error[:, columns] += extra[rows]
             error, probabilities[rows] = errors(error, targets[rows])
             if extra_gradient is not None:
-                extra_gradient[rows] = error[:, columns] * scored[rows]
+                extra_gradient[rows] = error[:, columns] * factors[rows]
             hidden_gradient[rows] = reduce(torch.add, map(torch.matmul, error.split(size, dim=1), head.split(size)))
             if head_gradient is not None:
                 if dtype == head_gradient.dtype:
-                    head_gradient.addmm_(error.T, hidden[rows])
+                    head_gradient.addmm_(error.T, weighted[rows])
                 else:
-                    head_gradient += error.T @ hidden[rows]
+                    head_gradient += error.T @ weighted[rows]
             del error  # before the next chunk's logits, which can then take its place
-        ctx.save_for_backward(hidden_gradient.mul_(scored), head_gradient, extra_gradient)
-        return -(probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log() * scored).sum()
+        ctx.save_for_backward(hidden_gradient.mul_(factors), head_gradient, extra_gradient)
+        return -(probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log() * factors).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), *[None] * 4
+        return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), *[None] * 5
