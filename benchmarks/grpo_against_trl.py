@@ -28,7 +28,9 @@ from niels_gpt import api
 BF16 = bool(torch.cpu.get_capabilities().get("avx512_bf16") or torch.cpu.get_capabilities().get("amx_bf16"))
 GROUP, RACE_TOKENS, SEARCH_ROWS = 8, 48, 64
 FORMAT = 'Reply with nothing but a JSON object like {"answer": "..."}.'
-QUERY = "Reply with nothing but a query like SELECT column FROM table WHERE column = value"
+QUERY = "Reply with nothing but a query."
+# Without an example, the model hardly ever writes a query, and so there is nothing to reward.
+EXAMPLE = "columns: City | Mayor\nquestion: Who is the mayor of Lyon?", "SELECT Mayor FROM table WHERE City = Lyon"
 
 
 def arbitrary(completions: list[Any], **_: Any) -> list[float]:
@@ -57,7 +59,9 @@ def is_query(completions: list[Any], sql: list[str], **_: Any) -> list[float]:
 
 
 def sql_rows(file: Path, system: str | None = None) -> list[dict[str, Any]]:
-    opening = [{"role": "system", "content": system}] if system else []
+    opening = (
+        [{"role": "system", "content": system}, *user_turn(EXAMPLE[0]), *assistant_turn(EXAMPLE[1])] if system else []
+    )
     return [
         {"prompt": opening + user_turn(f"columns: {row['columns']}\nquestion: {row['question']}"), "sql": row["sql"]}
         for row in read_lines(file)

@@ -160,7 +160,7 @@ class Decoder:
         cache = self.cache.view(slice(row, row + 1), len(cached) + len(ids), length=len(cached))
         hidden = self.model.hidden_states(torch.tensor([ids], device=self.device), cache=cache)
         cached += ids
-        return self.model.lm_head(hidden[:, -1:])[:, 0]
+        return self.model.lm_head(hidden[0, -1][None, None])[:, 0]  # with a slice's strides, BF16 would copy the head
 
     def _decode(self, ids: list[int]) -> Tensor:
         """Append one id to each of the cache's first rows, and return their logits (B, V)."""

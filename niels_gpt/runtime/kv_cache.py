@@ -56,8 +56,8 @@ class RaggedCache(KVCache):
     def update(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         all_keys, all_values = self.keys[layer], self.values[layer]
         for held, new in ((all_keys, keys), (all_values, values)):
-            if held.is_cpu:
+            if held.is_cpu and held.dtype == torch.float32:
                 held.scatter_(2, self.scatter_index, new.to(held.dtype))
-            else:  # on MPS before torch 2.13, `scatter_` is slow
+            else:  # `scatter_` is slow on MPS before torch 2.13, and on a CPU it would copy all of a BF16 cache
                 held[self.indices] = new[:, :, 0].to(held.dtype)
         return all_keys, all_values
