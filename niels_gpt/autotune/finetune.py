@@ -35,7 +35,8 @@ TASK_LORA = {"momentum": 0.7, "lora_lr_ratio": 12.0, "warmup_steps": 4, "decay_f
 SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word
 SECONDS_PER_VALIDATION, STEPS_PER_VALIDATION = 200, 100  # at least
 VALIDATION_SHARE, VALIDATION_TOKENS = 0.04, (256, 8192)
-GRPO_STEPS, PROMPTS_PER_STEP, NEW_TOKENS, VALIDATION_PROMPTS = 60, (2, 8), (32, 256), (32, 256)  # at least and at most
+GRPO_STEPS, GRPO_LORA_LR = 60, 1e-3
+NEW_TOKENS, VALIDATION_PROMPTS = (32, 256), (32, 128)  # at least and at most
 SAMPLING_COST = 1.5  # of a token that is first sampled, against one that is only trained on
 
 
@@ -169,18 +170,25 @@ class _Rule:
         )
 
     def _add_sampling(self) -> None:
-        """Choose GRPO's longest answer, its prompts in a step and how many held-out ones it answers."""
-        options, tokenizer = self.settings.grpo, self.start.tokenizer
+        """Choose GRPO's learning rate, its longest answer, its prompts in a step and how many it validates on."""
+        options, tokenizer, base = self.settings.grpo, self.start.tokenizer, self.start.base
+        if rank := self._set("lora_rank", LORA_RANK):  # a step is quicker, and so is a checkpoint
+            self._set("lr", float(f"{GRPO_LORA_LR * (base.get('lr_factor', 1) if base else 1):.2g}"))
+        self._set("warmup_steps", 2)
         some = [self.chats[at] for at in even_picks(len(self.chats), ENCODED_CHATS)]
         prompt = fmean(len(tokenizer.chat_format.encode_prompt(chat[:-1], tokenizer.encode)) for chat in some)
         needed = math.ceil(1.25 * max(len(tokenizer.encode(chat[-1]["content"])) for chat in some)) + 2
-        flops = flops_per_token(self.config, self.config.vocab_size, prompt, bool(options.lora_rank))
+        flops = flops_per_token(self.config, self.config.vocab_size, prompt, bool(rank))
         tokens = self._affordable(flops * SAMPLING_COST)
-        affordable = _power_of_two(tokens / GRPO_STEPS / PROMPTS_PER_STEP[0] / options.num_generations, *NEW_TOKENS)
+        # So long that the steps could still have two prompts each, if no answer stopped sooner.
+        affordable = _power_of_two(tokens / GRPO_STEPS / 2 / options.num_generations, *NEW_TOKENS)
         cap = self._set("max_new_tokens", needed if options.rewards == [EXACT_MATCH] else max(needed, affordable))
-        self.reasons.append(f"Each prompt gets {options.num_generations} answers of up to {cap:,} tokens.")
+        self.reasons.append(
+            f"Each prompt gets {options.num_generations} answers of up to {cap:,} tokens, and the model learns from "
+            f"them with {f'LoRA of rank {rank}' if rank else 'all weights'}."
+        )
         group = prompt + options.num_generations * cap / 2  # most answers stop sooner
-        self._add_steps(tokens / group, PROMPTS_PER_STEP[1], GRPO_STEPS, "prompts")
+        self._add_steps(tokens / group, 16 if options.time else options.batch_size, GRPO_STEPS, "prompts")
         answered = np.clip(2 * VALIDATION_SHARE * tokens / (prompt + cap / 2), *VALIDATION_PROMPTS)
         self._set("eval_tokens", math.ceil(answered * prompt))
 

@@ -86,6 +86,18 @@ def test_each_stage_trains_and_resumes_as_on_the_cpu(there, fit, tmp_path, varia
             assert [line.get(key) for line in ours] == expected
 
 
+def test_grpo_samples_and_trains_as_on_the_cpu(there, tmp_path, chat_run, chat_file):
+    (tmp_path / "checks.py").write_text("def length(completions): return [len(str(each)) for each in completions]")
+    flags = "--stage", "grpo", "--init", chat_run, "--prompts", chat_file, "--reward", tmp_path / "checks.py:length"
+    small = {"steps": 2, "batch_size": 2, "num_generations": 3, "max_new_tokens": 3, "temperature": 2, "beta": 0.1}
+    flags += (*tiny({f"grpo.{key}": value for key, value in small.items()}), "--set", "grpo.sample_tokens=1")
+    command("fit", "--run-dir", tmp_path / "cpu", *flags)
+    there(command, "fit", "--run-dir", tmp_path / "run", *flags, *THERE)
+    ours, theirs = (read_lines(tmp_path / run / "grpo/metrics.jsonl")[1] for run in ("run", "cpu"))
+    assert ours["train_reward"] == theirs["train_reward"]
+    assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-3) != 0
+
+
 def waits_of_a_step(*flags):
     """For each stage, from the start of its second step to that of its third. Batches are uploaded without a wait."""
     marks = {}
