@@ -27,10 +27,13 @@ from niels_gpt import api
 
 BF16 = bool(torch.cpu.get_capabilities().get("avx512_bf16") or torch.cpu.get_capabilities().get("amx_bf16"))
 GROUP, RACE_TOKENS, SEARCH_ROWS = 8, 48, 64
-FORMAT = 'Reply with nothing but a JSON object like {"answer": "..."}.'
-QUERY = "Reply with nothing but a query."
-# Without an example, the model hardly ever writes a query, and so there is nothing to reward.
-EXAMPLE = "columns: City | Mayor\nquestion: Who is the mayor of Lyon?", "SELECT Mayor FROM table WHERE City = Lyon"
+# An instruction and one example. Without the example, the model hardly ever does as told, so nothing is rewarded.
+FORMAT = "Reply with nothing but JSON.", "Which river flows through Paris?", '{"answer": "The Seine"}'
+QUERY = (
+    "Reply with nothing but a query.",
+    "columns: City | Mayor\nquestion: Who is the mayor of Lyon?",
+    "SELECT Mayor FROM table WHERE City = Lyon",
+)
 
 
 def arbitrary(completions: list[Any], **_: Any) -> list[float]:
@@ -58,20 +61,21 @@ def is_query(completions: list[Any], sql: list[str], **_: Any) -> list[float]:
     return [(SequenceMatcher(None, *pair).ratio() + (pair[0] == pair[1])) / 2 for pair in pairs]
 
 
-def sql_rows(file: Path, system: str | None = None) -> list[dict[str, Any]]:
-    opening = (
-        [{"role": "system", "content": system}, *user_turn(EXAMPLE[0]), *assistant_turn(EXAMPLE[1])] if system else []
-    )
+def chat(opening: tuple[str, ...], text: str) -> list[dict[str, str]]:
+    turns = zip(("system", "user", "assistant"), opening, strict=False)
+    return [{"role": role, "content": content} for role, content in turns] + user_turn(text)
+
+
+def sql_rows(file: Path, opening: tuple[str, ...] = ()) -> list[dict[str, Any]]:
     return [
-        {"prompt": opening + user_turn(f"columns: {row['columns']}\nquestion: {row['question']}"), "sql": row["sql"]}
+        {"prompt": chat(opening, f"columns: {row['columns']}\nquestion: {row['question']}"), "sql": row["sql"]}
         for row in read_lines(file)
     ]
 
 
-def dolly_rows(file: Path, category: str, system: str | None = None) -> list[dict[str, Any]]:
-    opening = [{"role": "system", "content": system}] if system else []
+def dolly_rows(file: Path, category: str, opening: tuple[str, ...] = ()) -> list[dict[str, Any]]:
     asked = {row["instruction"]: None for row in read_lines(file) if row["category"] == category}
-    return [{"prompt": opening + user_turn(text)} for text in asked if len(text) < 400]
+    return [{"prompt": chat(opening, text)} for text in asked if len(text) < 400]
 
 
 class Timed:
@@ -166,7 +170,9 @@ def race(args: Any, rows: list[Any], tests: list[Any], reward: Any) -> None:
     scored = held_out_reward(work / "trl", tests, reward)[1]
     print(f"TRL at a rate of {lr}, {completions} completions in {3 * seconds:.0f} s: {scored}", flush=True)
     if "sql" in rows[0]:
-        chats = write_lines(work / "chats.jsonl", [row["prompt"] + assistant_turn(row["sql"]) for row in rows])
+        chats = write_lines(
+            work / "chats.jsonl", [{"messages": row["prompt"] + assistant_turn(row["sql"])} for row in rows]
+        )
         flags = {"stage": "sft", "run_dir": work / "sft", "chat": chats, "time": seconds}
         summary = apart("grpo_against_trl:our_fit", "task", flags | {"overrides": {"device": "cpu"}})
         print(f"SFT in {summary['seconds']:.0f} s: {held_out_reward(work / 'sft', tests, reward)[1]}")

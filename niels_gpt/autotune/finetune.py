@@ -35,7 +35,7 @@ TASK_LORA = {"momentum": 0.7, "lora_lr_ratio": 12.0, "warmup_steps": 4, "decay_f
 SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word
 SECONDS_PER_VALIDATION, STEPS_PER_VALIDATION = 200, 100  # at least
 VALIDATION_SHARE, VALIDATION_TOKENS = 0.04, (256, 8192)
-GRPO_STEPS, GRPO_LORA_LR = 60, 1e-3
+GRPO_STEPS = 60
 NEW_TOKENS, VALIDATION_PROMPTS = (32, 256), (32, 128)  # at least and at most
 SAMPLING_COST = 1.5  # of a token that is first sampled, against one that is only trained on
 
@@ -170,10 +170,9 @@ class _Rule:
         )
 
     def _add_sampling(self) -> None:
-        """Choose GRPO's learning rate, its longest answer, its prompts in a step and how many it validates on."""
-        options, tokenizer, base = self.settings.grpo, self.start.tokenizer, self.start.base
-        if rank := self._set("lora_rank", LORA_RANK):  # a step is quicker, and so is a checkpoint
-            self._set("lr", float(f"{GRPO_LORA_LR * (base.get('lr_factor', 1) if base else 1):.2g}"))
+        """Choose GRPO's longest answer, its prompts in a step, and how many it validates on."""
+        options, tokenizer = self.settings.grpo, self.start.tokenizer
+        rank = self._set("lora_rank", LORA_RANK)  # a step is quicker, and so is a checkpoint
         self._set("warmup_steps", 2)
         some = [self.chats[at] for at in even_picks(len(self.chats), ENCODED_CHATS)]
         prompt = fmean(len(tokenizer.chat_format.encode_prompt(chat[:-1], tokenizer.encode)) for chat in some)
