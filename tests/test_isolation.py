@@ -1,5 +1,6 @@
 """The bundle without the trainer, and the trainer without its checkout."""
 
+import ast
 import importlib.metadata
 import json
 import shutil
@@ -54,6 +55,13 @@ def new_environment(folder, packages):
             if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *wanted.extras)):
                 waiting.append(needed)
     return folder / "bin/python", site
+
+
+def test_a_bundle_needs_no_syntax_and_no_typing_newer_than_python_3_10(bundle):
+    newer = {"Self", "Never", "LiteralString", "Required", "NotRequired", "Unpack", "TypeVarTuple", "assert_never"}
+    for file in bundle.rglob("*.py"):
+        nodes = ast.walk(ast.parse(file.read_text("utf-8"), feature_version=(3, 10)))
+        assert not newer & {node.name for node in nodes if isinstance(node, ast.alias)}, file
 
 
 def test_a_bundle_runs_on_its_four_packages_without_network_or_checkout(bundle, tmp_path):

@@ -113,6 +113,18 @@ def test_changed_weights_are_the_ones_that_count(chat_run, tmp_path):
         api.export(model=model, format="peft", out=tmp_path / "adapter")
 
 
+def test_once_its_run_has_trained_again_that_no_longer_says_what_it_has_seen(flags, tmp_path, capsys):
+    api.fit(**(first := flags("sft", steps=2)))
+    model = api.load(tmp_path / "run")
+    assert "chat_trained_on" in api.evaluate(model=model, chat=first["chat"], limit=1)
+    other = write_chats(tmp_path / "other.jsonl", [chat(f"Is it {number}?", "Yes") for number in range(30)])
+    api.fit(**first | {"chat": other}, restart=True)
+    assert "chat_trained_on" not in api.evaluate(model=model, chat=other, limit=1)
+    assert "The earlier model of" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="The earlier model of"):
+        api.evaluate(model=model)
+
+
 def test_a_hook_is_evaluated_and_never_exported(model, tmp_path):
     before = api.evaluate(model=model, limit=1)["chat"]["loss"]
     model.model.blocks[0].mlp.register_forward_hook(lambda layer, inputs, output: -output)

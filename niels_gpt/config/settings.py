@@ -59,7 +59,7 @@ SourceName = Annotated[str, StringConstraints(pattern=r"^[\w-]{1,64}$")]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class SourceSettings(Section):

@@ -113,9 +113,9 @@ def records_of(rows: Any, label: str) -> list[dict[str, Any]]:
         names = dict.fromkeys(name for row in rows for name in row)
         columns = [(name, [row.get(name) for row in rows]) for name in names]
     elif is_data_frame(rows):
-        columns = [(name, column.tolist()) for name, column in rows.items()]
+        columns = [(name, _as_printed(column.tolist(), column.dtype)) for name, column in rows.items()]
     else:
-        columns = [(name, _with_class_names(cells, rows.features.get(name))) for name, cells in rows[:].items()]
+        columns = [(name, _of_feature(cells, rows.features.get(name))) for name, cells in rows[:].items()]
     if not (columns and len(rows)):
         raise UserError(f"{label} is empty. Give at least one row and one column.")
     keys = [str(name) for name, _ in columns]
@@ -123,10 +123,19 @@ def records_of(rows: Any, label: str) -> list[dict[str, Any]]:
     return [dict(zip(keys, row, strict=True)) for row in zip(*(_column(cells) for _, cells in columns), strict=True)]
 
 
-def _with_class_names(cells: Any, feature: Any) -> Any:
-    """Replace the numbers of a `ClassLabel` by its names. A row without a label has -1."""
-    if not _is_instance(feature, "datasets", "ClassLabel"):
+def _as_printed(cells: Any, dtype: Any) -> Any:
+    """Give FP32 numbers their shortest digits, so that 4.1 does not become 4.099999904632568."""
+    if str(dtype).lower() != "float32":
         return cells
+    import numpy as np
+
+    return [float(str(np.float32(cell))) if isinstance(cell, float) else cell for cell in cells]
+
+
+def _of_feature(cells: Any, feature: Any) -> Any:
+    """Return a Dataset's column. A `ClassLabel` gives its names, and has -1 for a row without a label."""
+    if not _is_instance(feature, "datasets", "ClassLabel"):
+        return _as_printed(cells, getattr(feature, "dtype", None))
     return list(map(dict(enumerate(feature.names)).get, _column(cells)))
 
 
@@ -149,4 +158,6 @@ def _plain(cell: Any) -> Any:
         return list(map(_plain, sorted(cell, key=str) if isinstance(cell, Set) else cell))
     if cell is None or (cell == cell) is not True:  # NaN, NaT and pd.NA do not equal themselves.
         return None
-    return cell if isinstance(cell, float) else as_text(cell)
+    if isinstance(cell, float):
+        return cell
+    return re.sub(r" at 0x\w+>", ">", as_text(cell))  # An object's address would make the same rows new data.

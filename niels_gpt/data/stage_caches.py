@@ -57,7 +57,9 @@ class Reader:
             detail = ""
         except UserError as error:
             detail = f" ({error})"
-        log(f"Source {name} has changed{detail}. The stage keeps the data that it began with; --restart starts anew.")
+        adding = " A finished SFT stage adds chats that come under a new file name." if self.stage == "sft" else ""
+        keeps = "The stage keeps the data that it began with; --restart starts anew."
+        log(f"Source {name} has changed{detail}. {keeps}{adding}")
         return False
 
 

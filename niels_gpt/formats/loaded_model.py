@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from niels_gpt.common.console import log
@@ -14,7 +15,7 @@ from niels_gpt.formats.load import open_as_trained, open_model
 from niels_gpt.formats.model_card import has_learned_to_answer
 from niels_gpt.other_families.model import TransformersModel
 from niels_gpt.runs.checkpoint import SavedModel
-from niels_gpt.runs.folder import Run
+from niels_gpt.runs.folder import Run, checkpoint_of
 from niels_gpt.runs.probe import SHORT, gives, take_probe
 from niels_gpt.runs.provenance import weights_sha256
 from niels_gpt.runtime.decoder import decoder_for
@@ -46,6 +47,8 @@ class LoadedModel:
         name = os.fspath(name or Run.newest().path)
         saved = self._saved = open_as_trained(name, model_code)
         self.name = absolute_path(name) if user_path(name).exists() else name  # a notebook may change its folder
+        self._file = checkpoint_of(Path(self.name)) or Path(self.name)
+        self._file_version = _version(self._file)
         self.tokenizer, self.knows_chats = saved.tokenizer.runtime, has_learned_to_answer(saved)
         place = device_of(device, quantize, profile, sum(weight.numel() for weight in saved.model.parameters()))
         self.model = quantize_model(saved.model, quantize).to(place)
@@ -63,6 +66,8 @@ class LoadedModel:
 
     def complete(self, text: Any, **options: Any) -> Any:
         """Continue a text, or each of a list, and return what follows it."""
+        if self._saved.tokenizer.chat_format.labels:
+            log("This model gives only labels, so it cannot continue a text. Use `generate`.")
         return self._answer(text, True, **options)
 
     def stream(self, prompt: Any, *, complete: bool = False, profile: str | None = None, **options: Any) -> Stream:
@@ -85,9 +90,14 @@ class LoadedModel:
         texts = [each["output_text_for_scoring"] for each in found]
         return texts if is_batch else texts[0]
 
-    def _copy(self) -> SavedModel:
-        """Return a copy of the model as it is now, which a command may move or round."""
-        return replace(self._saved, model=copy.deepcopy(self.model).eval())
+    def _for_command(self, model_code: PathLike | None, export_format: str | None) -> tuple[SavedModel, str]:
+        """Return a copy of the model as it is now, which a command may move or round, and its name."""
+        self._saved.refuse_unneeded(read_model_code(model_code), self.name)
+        # A run that has trained since then holds other data, so it no longer tells what this model has seen.
+        name = self.name if _version(self._file) == self._file_version else f"The earlier model of {self.name}"
+        if export_format:
+            return self._for_export(export_format), name
+        return replace(self._saved, model=copy.deepcopy(self.model).eval()), name
 
     def _for_export(self, format: str) -> SavedModel:
         """Return the model that the present weights and the config describe, if that computes what this one does."""
@@ -117,6 +127,10 @@ class LoadedModel:
             for stage in saved.stages
         ]
         return replace(saved, model=model, stages=stages, probe=probe).checked("The loaded model")
+
+
+def _version(file: Path) -> int | None:
+    return file.stat().st_mtime_ns if file.is_file() else None
 
 
 def _layers(model: GPT) -> list[tuple[type, bool]]:
@@ -151,7 +165,6 @@ def open_for_command(
 ) -> tuple[SavedModel, str]:
     """Open the `model` of `evaluate`, `predict` or `export`, and return it with its name. A loaded one is copied."""
     if isinstance(model, LoadedModel):
-        model._saved.refuse_unneeded(read_model_code(model_code), model.name)
-        return model._for_export(export_format) if export_format else model._copy(), model.name
+        return model._for_command(model_code, export_format)
     name = os.fspath(model or Run.newest().path)
     return open_as_trained(name, model_code, strict=True, for_export=bool(export_format)), name

@@ -34,7 +34,7 @@ def wilson_interval(share: float, count: int) -> list[float]:
 
 
 class _Checked(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
 
 
 class TaskScore(_Checked):

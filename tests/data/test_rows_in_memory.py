@@ -69,6 +69,11 @@ def test_what_notebooks_hold_is_read_as_the_file_that_it_came_from(sft, tmp_path
     for number, rows in enumerate([frame, nullable, frame.astype("category"), with_na]):
         assert prepared(str(number), rows, prompt_column=["text", 0], answer_column="label") == expected
 
+    sizes = pd.DataFrame({"prompt": WORDS[:30], "response": np.arange(30, dtype="float32") + np.float32(0.1)})
+    sizes.to_csv(table, index=False)
+    expected = prepared("sizes", table)
+    assert prepared("narrow", sizes) == prepared("narrow set", datasets.Dataset.from_pandas(sizes)) == expected
+
     expected = prepared("tickets", write_lines(tmp_path / "tickets.jsonl", TICKETS))
     labelled = datasets.Dataset.from_list(TICKETS).class_encode_column("team").shuffle(seed=0)
     assert prepared("classes", labelled.add_item({"Ticket": "unlabelled", "team": -1})) == expected

@@ -131,6 +131,18 @@ def test_one_callback_makes_a_stock_trainer_leave_a_run(train, tmp_path):
     assert [line["step"] for line in read_lines(run / "pretrain/metrics.jsonl") if "val_loss" in line] == [3, 6, 7, 9]
 
 
+def test_a_recorded_run_is_locked_and_ends_on_finish(train, tmp_path):
+    def other_commands(trainer, *_):
+        if trainer.global_step == 3:
+            with pytest.raises(ValueError, match="Another command"):
+                train(callbacks=[api.RunRecorder()])
+            api.fit(run_dir=tmp_path / "run", stage="pretrain", finish=True)
+
+    options = {"max_steps": 100, "val_check_interval": 2, "check_val_every_n_epoch": None}
+    trainer = train(**options, callbacks=[api.RunRecorder(), LambdaCallback(on_train_batch_start=other_commands)])
+    assert 3 < trainer.global_step < 20
+
+
 def test_the_recorder_keeps_a_run_that_stops_early_or_never_validates(train, tmp_path):
     stopping = EarlyStopping("val_loss", min_delta=100, patience=1)
     train(val_check_interval=2, check_val_every_n_epoch=None, callbacks=[recorder := api.RunRecorder(), stopping])
