@@ -2,7 +2,7 @@
 
 The functions raise ValueError for bad input or a damaged bundle. They compute on the model's device, and `options`
 stands for stop, confidence, logprobs, temperature, top_k, top_p, min_p, repetition_penalty and seed. With a chat, they
-also take `choices`, and `tools` if the model has tool turns. README.md has the details.
+also take `choices` or `schema`, and `tools` if the model has tool turns. README.md has the details.
 """
 
 import hashlib

@@ -184,15 +184,18 @@ def _print_scores(scores: Scores) -> None:
         columns = [Column(heading, justify="right") for heading in headings]
         table = Table(title, *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for row in rows:
-            table.add_row(*row)
+            table.add_row(*map(printable, row))
         if number:
             console.print()
         console.print(table)
     if scores.chat and (known := scores.chat.known_prompts):
         console.print(f"\nRows under chat whose prompt occurs in another training chat: {known:,}")
     if scores.chat and (pairs := scores.chat.confused):
-        lines = (f"{pair.rows:6,}  {pair.answer!r} was taken for {pair.prediction!r}" for pair in pairs)
+        lines = [f"{pair.rows:6,}  {pair.answer!r} was taken for {pair.prediction!r}" for pair in pairs]
         console.print(printable("\n".join(["\nMost often confused:", *lines])))
+    for field, pairs in scores.chat.field_mistakes.items() if scores.chat else ():
+        if lines := [f"{pair.rows:6,}  got {pair.prediction}, not {pair.answer}" for pair in pairs]:
+            console.print(printable("\n".join([f"\nThe commonest mistakes in {field!r}:", *lines])), soft_wrap=True)
     if scores.chat and scores.chat.is_matched and scores.chat.mistakes:
         console.print("\nThe mistakes that it was surest of:")
         for one in scores.chat.mistakes:

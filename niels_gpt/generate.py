@@ -27,7 +27,8 @@ def generate(args: argparse.Namespace) -> None:
     defaults = default_sampling(chat_format_of(model.tokenizer), model.model.task, continues).given()
     sampling = asked if args.temperature == 0 else defaults | asked
     limit = {"open_ended": True} if args.max_new_tokens is None else {"cap": args.max_new_tokens}
-    stream = model.stream(prompt, complete=continues, profile=args.profile, stop=args.stop, **limit, **sampling)
+    options = {"profile": args.profile, "stop": args.stop, "schema": args.json_schema, **limit, **sampling}
+    stream = model.stream(prompt, complete=continues, **options)
     if continues and sys.stdout.isatty():  # there the text reads as a whole, while a pipe gets only what is new
         print(printable(prompt), end="", flush=True)
     try:
@@ -50,6 +51,7 @@ def parser() -> CommandParser:
     add("--complete", action="store_true", help="continue PROMPT, even if the model knows chats")
     add("--system", metavar="TEXT", help="a system turn")
     add("--stop", metavar="TEXT", action="append", help="end before TEXT; repeatable")
+    add("--json-schema", metavar="FILE", help="answer with a JSON object that fits this schema")
     add("--greedy", dest="temperature", action="store_const", const=0, help="always take the likeliest token")
     add_options(
         parser,

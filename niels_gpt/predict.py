@@ -36,7 +36,9 @@ def predict(
     system: str | None = None,
     encoding: str | None = None,
     max_new_tokens: int | None = None,
+    schema: Mapping[str, Any] | PathLike | None = None,
     device: str = "auto",
+    quantize: str | None = None,
 ) -> dict[str, Any]:
     """Answer every row of a table. Return the file `out`, its `rows`, and how many got each of the `notes`.
 
@@ -50,7 +52,6 @@ def predict(
 
     # These imports take seconds, so `--help` and a mistake in the flags are answered before them.
     from niels_gpt.common.memory import tune_allocator
-    from niels_gpt.data.readers.predictions import PREDICTED
     from niels_gpt.data.readers.prompts import arrow_table, asking, prompt_columns, table_rows, untrained_columns
     from niels_gpt.data.records import Dropped, describe, listed
     from niels_gpt.data.table_writer import check_rows_fit, check_table_name, write_extended_parquet, write_table
@@ -59,12 +60,19 @@ def predict(
     from niels_gpt.formats.loaded_model import open_for_command
     from niels_gpt.formats.model_card import has_learned_to_answer
     from niels_gpt.runtime.devices import device_of
+    from niels_gpt.runtime.quantization import quantize_model
 
     if out:
         check_table_name(out, "--out", [path])
     saved, name = open_for_command(model, model_code)
     if not has_learned_to_answer(saved):
         raise UserError(f"{name} was only pretrained, and cannot answer. Teach it with fit --stage sft --chat TABLE.")
+
+    saved.model.to(place := device_of(device, quantize))
+    quantize_model(saved.model, quantize)
+    answerer = Answerer(saved, cap=max_new_tokens, schema=user_path(schema) if isinstance(schema, str) else schema)
+    fields = answerer.schema.fields if answerer.schema else []
+    added = list(Prediction().cells(fields))
 
     # Which columns make the prompt? The table is read anew each time, since it may not fit in memory.
     remembered = saved.task["columns"]["prompt_columns"] if "columns" in saved.task else []
@@ -81,13 +89,12 @@ def predict(
     extras = [name for name in columns.extras(spelled) if name not in untrained]
     if out:
         check_rows_fit(out, (row.values for row in read(Dropped(), needed)))
-    names = _output_names(spelled, PREDICTED)
+    names = _output_names(spelled, added)
     left_out = f". Left out: {describe(dropped)}" if dropped else ""
     log(f"Answering {total:,} rows, from {listed([*needed, *extras])}{left_out}")
 
-    saved.model.to(place := device_of(device, None))
     tune_allocator(place)
-    answerer, source = Answerer(saved, cap=max_new_tokens), SourceSettings().model_copy(update={"system": system})
+    source = SourceSettings().model_copy(update={"system": system})
     notes: Counter[str | None] = Counter()
 
     def answered_rows() -> Iterator[dict[str, Any]]:
@@ -101,7 +108,7 @@ def predict(
                 for row, chat in zip(chunk, chats, strict=True):
                     prediction = next(predictions) if isinstance(chat, list) else Prediction(note=chat)
                     notes[prediction.note] += 1
-                    yield {names[column]: cell for column, cell in row.values.items()} | prediction.cells()
+                    yield {names[column]: cell for column, cell in row.values.items()} | prediction.cells(fields)
 
     if not out:
         answered = list(answered_rows())
@@ -111,11 +118,11 @@ def predict(
         with reserve_output(out):
             typed = arrow_table(path, encoding, needed) if out.suffix.lower() == ".parquet" else None
             if typed is None:
-                write_table(out, [*names.values(), *PREDICTED], answered_rows())
+                write_table(out, [*names.values(), *added], answered_rows())
             else:
                 renamed = [names[name] for name in typed.column_names]
                 typed = typed if renamed == typed.column_names else typed.rename_columns(renamed)
-                write_extended_parquet(out, typed, list(PREDICTED), answered_rows())
+                write_extended_parquet(out, typed, added, answered_rows())
     return result | {"rows": total, "notes": {note: count for note, count in notes.items() if note}}
 
 
@@ -144,7 +151,7 @@ def _output_names(spelled: list[str], added: Sequence[str]) -> dict[str, str]:
     from niels_gpt.data.readers.fields import plain_name
 
     names = {name: name for name in spelled}
-    for name in [name for name in spelled if plain_name(name) in added]:
+    for name in [name for name in spelled if plain_name(name) in map(plain_name, added)]:
         while names[name] in names:
             names[name] = f"earlier_{names[name]}"
         log(f"The column {name!r} is kept as {names[name]!r}.")
@@ -169,7 +176,9 @@ def parser() -> CommandParser:
     add("--system", metavar="TEXT", help="a system turn for rows that have none (default: as in training)")
     add("--encoding", metavar="NAME", help="of the input, where the detected one is wrong")
     add("--max-new-tokens", metavar="N", type=int, help="the longest answer; default: all that the context holds")
+    add("--json-schema", metavar="FILE", dest="schema", help="the answers fit this schema (default: as in training)")
     add("--device", metavar="D", default="auto", help="auto (default), cpu, cuda, cuda:N or mps")
+    add("--quantize", choices=["int8"], help="round the weights first, as a bundle's --quantize does")
     return parser
 
 

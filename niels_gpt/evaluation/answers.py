@@ -1,17 +1,17 @@
 """A model's greedy answers to many questions, each with its confidence."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from niels_gpt.data.readers.predictions import PREDICTED
+from niels_gpt.data.readers.predictions import PREDICTED, field_cells
 from niels_gpt.evaluation.questions import Question, answer_text
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runtime.confidence import Classifier, log_odds
 from niels_gpt.runtime.decoder import Answer, decoder_for, repeated_4gram_fraction
-from niels_gpt.runtime.request import Request
+from niels_gpt.runtime.request import Request, compile_schema
 
 REPETITIVE = 1 / 3  # an answer repeats itself if more than this share of its 4-grams came before
 UNFAMILIAR_BELOW = 0.84  # of familiarity, which is about two spreads of novelty
@@ -29,19 +29,27 @@ class Prediction(NamedTuple):
     confidence: float | None = None
     note: str | None = None  # why there is no answer, only its start, or little confidence in it
     repetitive: bool = False
+    field_confidence: Mapping[str, float] = {}
 
-    def cells(self) -> dict[str, str | float | None]:
-        return dict(zip(PREDICTED, (self.text, self.confidence and round(self.confidence, 6), self.note), strict=True))
+    def cells(self, fields: Sequence[str] = ()) -> dict[str, Any]:
+        cells = dict(zip(PREDICTED, (self.text, self.confidence and round(self.confidence, 6), self.note), strict=True))
+        return cells | field_cells(fields, self.text, self.field_confidence) if fields else cells
 
 
 class Answerer:
-    """Answers questions in batches. A classifier picks a label, and any other model writes up to `cap` tokens."""
+    """Answers questions in batches. A classifier picks a label, and any other model writes up to `cap` tokens.
 
-    def __init__(self, saved: SavedModel, profile: str = "fp32_native", cap: int | None = None) -> None:
+    Those are held to `schema`, or else to the one that the model remembers.
+    """
+
+    def __init__(
+        self, saved: SavedModel, profile: str = "fp32_native", cap: int | None = None, schema: Any = None
+    ) -> None:
         self.model, self.tokenizer = saved.model, saved.tokenizer
         self.profile, self.cap, self.context = profile, cap, saved.model.config.max_seq_len
         labels = saved.tokenizer.chat_format.labels
         self.classifier = Classifier(saved.model, labels, saved.task, profile) if labels else None
+        self.schema = compile_schema(saved.tokenizer.runtime, saved.task.get("schema") if schema is None else schema)
 
     def __call__(
         self, questions: Sequence[Question], update: Update | None = None, before: int = 0, total: int = 0
@@ -67,7 +75,8 @@ class Answerer:
         stop_id, answers, done = self.tokenizer.chat_format.stop_id, [], 0
         for prompt in prompts:
             cap = min(self.cap or self.context, self.context - len(prompt))
-            answers.append(Answer(Request(list(prompt), cap, stop_id, open_ended=not self.cap, confidence=True)))
+            request = Request(list(prompt), cap, stop_id, open_ended=not self.cap, confidence=True, schema=self.schema)
+            answers.append(Answer(request))
         for _ in decoder_for(self.model, self.profile).run(answers):
             start = done
             while done < len(answers) and answers[done].done:
@@ -77,7 +86,8 @@ class Answerer:
     def _prediction(self, answer: Answer) -> Prediction:
         ids, note = (answer.ids[:-1], None) if answer.stopped else (answer.ids, CUT_OFF)
         repetitive = repeated_4gram_fraction(ids) > REPETITIVE
-        return Prediction(answer_text(self.tokenizer, ids), answer.probability, note, repetitive)
+        text = answer_text(self.tokenizer, ids)
+        return Prediction(text, answer.probability, note, repetitive, answer.field_probabilities)
 
     def _classify(self, classifier: Classifier, prompts: list[Prompt]) -> Iterator[list[Prediction]]:
         """Yield a classifier's predictions, a batch at a time."""

@@ -10,8 +10,10 @@ from warnings import catch_warnings
 from niels_gpt.common.console import log, progress
 from niels_gpt.data.corpus import plain_prompt
 from niels_gpt.data.labels import label_key, rows_have_labels, spellings
+from niels_gpt.data.readers.fields import parsed_json
 from niels_gpt.data.readers.tool_calls import call_fault
 from niels_gpt.evaluation.answers import CUT_OFF, TOO_LONG, Answerer, Prediction
+from niels_gpt.evaluation.fields import grade_fields
 from niels_gpt.evaluation.questions import Question
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.scores import wilson_interval
@@ -82,17 +84,8 @@ def is_right(question: Question, text: str | None) -> bool:
 
 def _canonical(text: str) -> str:
     """Return one spelling for all JSON texts of the same value. Any other text stays as it is."""
-    value = _parsed_json(text)
+    value = parsed_json(text)
     return text if value is None else json.dumps(value, sort_keys=True)
-
-
-def _parsed_json(text: str) -> dict[str, Any] | list[Any] | None:
-    """Return the JSON object or array that the text is, with 2.0 read as 2, or else None."""
-    try:
-        value = json.loads(text, parse_float=lambda digits: int(x) if (x := float(digits)).is_integer() else x)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict | list) else None
 
 
 def _grade(
@@ -109,6 +102,7 @@ def _grade(
         "empty": fmean(not text for text in texts),
         "repetitive": fmean(prediction.repetitive for prediction in predictions),
         **_agreement(questions, texts, are_labels),
+        **grade_fields([question.answers[0] for question in questions], texts),
         "mistakes": [
             {"prompt": _cut(asked.text), "answer": _cut(asked.answers[0]), "prediction": _cut(said.text)}
             | {"confidence": said.confidence}
@@ -120,8 +114,8 @@ def _grade(
     if are_labels:
         pairs = Counter((_cut(asked.answers[0]), _cut(said.text)) for asked, said in wrong).most_common(SHOWN)
         scores["confused"] = [{"answer": due, "prediction": said, "rows": rows} for (due, said), rows in pairs]
-    if fmean(_parsed_json(question.answers[0]) is not None for question in questions) >= MOSTLY_JSON:
-        scores["valid_json"] = fmean(_parsed_json(text) is not None for text in texts)
+    if fmean(parsed_json(question.answers[0]) is not None for question in questions) >= MOSTLY_JSON:
+        scores["valid_json"] = fmean(parsed_json(text) is not None for text in texts)
     if trained:
         known = {plain_prompt(question.text) for question in trained}
         scores["known_prompts"] = sum(plain_prompt(question.text) in known for question in questions)

@@ -31,8 +31,8 @@ class LoadedModel:
     """A model that is ready to answer. `model` is its `nn.Module`, and `tokenizer` a `tokenizers.Tokenizer`.
 
     The methods take a bundle's options: cap (or max_new_tokens), profile, temperature, top_k, top_p, min_p,
-    repetition_penalty, seed, stop, choices and tools. Decoding is greedy unless they say otherwise. With `details`,
-    `confidence` or `logprobs` set to True, an answer is the bundle's whole dict instead of its text.
+    repetition_penalty, seed, stop, choices, schema and tools. Decoding is greedy unless they say otherwise. With
+    `details`, `confidence` or `logprobs` set to True, an answer is the bundle's whole dict instead of its text.
     """
 
     def __init__(

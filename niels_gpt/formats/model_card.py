@@ -1,5 +1,6 @@
 """The model card that every export carries: shape, metrics, data credits and how to train it again."""
 
+import json
 import re
 
 from niels_gpt.common.console import printable
@@ -15,11 +16,17 @@ PRIVATE_WARNING = (
     "Private files were in the training data, and a small model can recite them. "
     "Share this model only with those who may read them."
 )
+SCHEMA_USE = (
+    "Its answers were JSON objects with the schema below. To hold it to that, give the schema to `llama-server` as "
+    "`json_schema` in a request, to Ollama as `format`, or in a file to a bundle's `--json-schema`."
+)
 
 
 def model_card(saved: SavedModel, scores: Scores | None) -> str:
     """Return the card as Markdown that begins with a second-level heading."""
     blocks = ["## Model card", *_introduction(saved)]
+    if "schema" in saved.task:
+        blocks += ["### Fields", SCHEMA_USE, "    " + json.dumps(saved.task["schema"], ensure_ascii=False)]
     if saved.stages:
         blocks += _metrics(saved)
     if scores:
@@ -30,7 +37,9 @@ def model_card(saved: SavedModel, scores: Scores | None) -> str:
 
 
 def labels_notice(saved: SavedModel) -> str | None:
-    """Return the warning that the export of a classifier holds its labels, which are text from its training data."""
+    """Return the warning that an export holds labels or enums, which are text from its training data."""
+    if '"enum": [' in json.dumps(saved.task.get("schema")):
+        return "Some of this model's fields choose among labels. Its files hold their names as plain text."
     if not (labels := saved.tokenizer.chat_format.labels):
         return None
     return f"This model only chooses among {len(labels):,} labels. Its files hold their names as plain text."
@@ -86,6 +95,8 @@ def _scores(scores: Scores) -> list[str]:
     blocks = ["### Scores", f"Measured by `niels-gpt evaluate`, with the weights {weights}."]
     for table in score_tables(scores.by_name()):
         headings, *rows = table.lines()
+        if table.title == "fields":  # Their names come from the user's data.
+            rows = [[_escaped(name), *cells] for name, *cells in rows]
         blocks.append(_table(headings, rows))
     if scores.tasks:
         sources = ", ".join(f"{name} ({task.source or 'source unknown'})" for name, task in scores.tasks.items())

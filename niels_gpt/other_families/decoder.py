@@ -68,12 +68,12 @@ class TransformersDecoder(Decoder):
 
     def _generate(self, answers: list[Answer]) -> None:
         def choose(ids: Tensor, logits: Tensor) -> Tensor:
-            """Leave `generate` only the token that each answer has chosen."""
-            forced = torch.full_like(logits, -torch.inf)
+            """Leave `generate` only the token that each answer has chosen. A schema may have put an answer ahead."""
+            forced, at = torch.full_like(logits, -torch.inf), ids.size(1) - prompts.size(1)
             for row, (answer, its_logits) in enumerate(zip(answers, logits.float().cpu().numpy(), strict=True)):
-                if not answer.done:
+                if at == len(answer.ids) and not answer.done:
                     answer.add(its_logits)
-                forced[row, answer.ids[-1]] = 0
+                forced[row, answer.ids[-1 if answer.done else at]] = 0
             return forced
 
         def are_done(ids: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -183,6 +183,9 @@ def _exact_match_findings(score: AnswerScore, rows: str) -> Iterator[Finding]:
     rules = {f"the {name.replace('_', ' ')}": rule.exact_match or 0 for name, rule in score.baselines.items()}
     beside = " and ".join(f"{name} gets {theirs:.1%}" for name, theirs in rules.items())
     detail = f"The true share is likely between {low:.1%} and {high:.1%}." + f" On these rows, {beside}." * bool(rules)
+    if share < 1 and len(score.fields) > 1:
+        weakest = min(score.fields, key=score.fields.__getitem__)
+        detail += f" Its weakest field is {weakest!r}, at {score.fields[weakest]:.1%}."
     rival = max(rules, key=rules.__getitem__, default=None)
     tone: Tone = "good" if rival and rules[rival] < low else "note"
     yield Finding(tone, f"Right on {share:.1%} of {score.answers:,} {rows}", detail)

@@ -77,6 +77,7 @@ class ChatTask(TypedDict, total=False):
 
     columns: TableColumns
     extra_columns: list[str]  # which of "system", "context" and "history" its tables had; absent if unknown
+    schema: dict[str, JsonValue]  # of its answers, if they had fields. Only an enum holds any of their values
     calibration: tuple[FiniteFloat, FiniteFloat]  # the slope and the offset for the log-odds of its confidence
     novelty: NoveltyModel
 

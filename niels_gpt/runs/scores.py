@@ -117,6 +117,8 @@ class AnswerScore(Agreement):
     baselines: dict[Literal["commonest_answer", "word_model"], Agreement] = {}
     confused: list[Confusion] = []
     mistakes: list[Mistake] = []
+    fields: dict[str, Share] = {}  # the accuracy of each, where the answers are JSON objects with the same keys
+    field_mistakes: dict[str, list[Confusion]] = {}
     tool_calls: CallScore | None = None
     before: Change | None = None
 
@@ -209,6 +211,9 @@ def _rows(name: str, score: TextScore | TaskScore) -> Iterator[tuple[str, str, C
         yield "answers", name, {"rows": f"{score.answers:,}"} | _agreement_cells(score)
         for baseline, agreement in score.baselines.items():
             yield "answers", f"baseline: {baseline.replace('_', ' ')}", _agreement_cells(agreement)
+        for field, share in score.fields.items():
+            cells = {"accuracy": f"{share:.1%}"} | _interval_cell(wilson_interval(share, score.answers))
+            yield "fields", f"{name}: {field}", cells
         if score.macro_f1 is None:
             yield (
                 "greedy answers",

@@ -41,6 +41,7 @@ def main(bundle: Path) -> int:
     add("--chat", action="store_true", help="talk in the terminal")
     parser.add_argument("--stream", action="store_true", help="print only the text, as it comes")
     parser.add_argument("--choices", metavar="FILE", help="answer with one of these: a JSON array, or one on each line")
+    parser.add_argument("--json-schema", metavar="FILE", help="answer with a JSON object that fits this schema")
     parser.add_argument("--tools-json", metavar="FILE", help="a JSON array of the tools that the model may call")
     parser.add_argument("--stop", metavar="TEXT", action="append", help="end the answer before TEXT; repeatable")
     parser.add_argument("--logprobs", action="store_true", help="add each token's log-probability to the result")
@@ -50,7 +51,8 @@ def main(bundle: Path) -> int:
     args = parser.parse_args()
     if args.stream and args.batch is not None:
         parser.error("--stream shows one answer, so it cannot go with --batch")
-    for flag, given in (("--choices", args.choices), ("--tools-json", args.tools_json)):
+    for_chats = {"--choices": args.choices, "--json-schema": args.json_schema, "--tools-json": args.tools_json}
+    for flag, given in for_chats.items():
         if given is not None and (args.chat or args.complete is not None):
             parser.error(f"{flag} goes with --prompt, --messages-json or --batch")
     if (args.logprobs or args.confidence) and (args.stream or args.chat):
@@ -64,6 +66,7 @@ def main(bundle: Path) -> int:
             tokenizer,
             args.max_new_tokens,
             choices=None if args.choices is None else _parse_choices(*_read(args.choices)),
+            schema=args.json_schema,
             tools=None if args.tools_json is None else parse_json(*_read(args.tools_json)),
             stop=args.stop,
             logprobs=args.logprobs,

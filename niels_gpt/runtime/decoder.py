@@ -14,10 +14,11 @@ from torch import Tensor
 from .chat_format import common_prefix_length
 from .errors import UserError
 from .kernels import for_decoding
-from .kv_cache import KVCache, RaggedCache
+from .kv_cache import KVCache, PackedCache, RaggedCache
 from .model import GPT
 from .precision import choose_profile, use_profile
 from .request import DEFAULT_CAP, Request
+from .schema import Cursor
 
 MAX_BATCH_SIZE = 32
 MAX_CACHE_BYTES = 2**30  # a batch takes fewer rows if they would need more
@@ -35,8 +36,9 @@ class Answer:
     def __init__(self, request: Request) -> None:
         self.request, self.generator = request, np.random.default_rng(request.sampling.seed)
         self.ids: list[int] = []
-        self.logprobs: list[float] = []  # of `ids`, among the allowed tokens and before any sampling; only if asked for
+        self.logprobs: list[float] = []  # of `ids`, among the choices and before any sampling; only if asked for
         self.choices = request.choices  # those that begin with `ids`
+        self.cursor = Cursor(request.schema) if request.schema else None
         self.is_looping = False
 
     def allowed(self, logits: np.ndarray) -> np.ndarray:
@@ -48,20 +50,34 @@ class Answer:
         return kept
 
     def add(self, logits: np.ndarray) -> None:
-        logits = self.allowed(logits)
-        token = self.request.sampling.choose(logits, self.request.prompt + self.ids, self.generator)
-        self.choices = tuple(choice for choice in self.choices if choice[len(self.ids)] == token)
-        self.ids += self.choices[0][len(self.ids) :] if len(self.choices) == 1 else [token]  # the rest needs no model
+        """Choose the next token, and add it with any that must follow, which need no model."""
+        logits, before = self.allowed(logits), len(self.ids)
+        choose = partial(self.request.sampling.choose, seen=self.request.prompt + self.ids, generator=self.generator)
+        token, *forced = self.cursor.advance(logits, choose) if self.cursor else [choose(logits)]
+        self.choices = tuple(choice for choice in self.choices if choice[before] == token)
+        self.ids += self.choices[0][before:] if len(self.choices) == 1 else [token, *forced]
+        del self.ids[self.request.cap :]
         if self.request.logprobs or self.request.confidence:
             shifted = logits - logits.max()
             self.logprobs.append(float(shifted[token]) - math.log(np.exp(shifted).sum()))
-            self.logprobs += [0.0] * (len(self.ids) - len(self.logprobs))  # the rest of the only choice is certain
-        if self.request.open_ended and len(self.ids) % LOOP_CHECK_EVERY == 0:
+            self.logprobs += [0.0] * (len(self.ids) - len(self.logprobs))  # what is forced is certain
+        if self.request.open_ended and len(self.ids) // LOOP_CHECK_EVERY > before // LOOP_CHECK_EVERY:
             self.is_looping = repeated_4gram_fraction(self.ids) > LOOP_REPETITION
 
     @property
     def probability(self) -> float:
         return math.exp(sum(self.logprobs))
+
+    @property
+    def field_probabilities(self) -> dict[str, float]:
+        """The probability of each field's value. It is low where the schema overruled the model, and 0 if cut off."""
+        if not self.cursor:
+            return {}
+        sums = dict.fromkeys(self.cursor.schema.fields, 0.0)
+        for field, logprob in zip(self.cursor.fields, self.logprobs, strict=False):
+            if field is not None:
+                sums[field] += logprob
+        return {field: math.exp(total) * self.stopped for field, total in sums.items()}
 
     @property
     def stopped(self) -> bool:
@@ -110,7 +126,7 @@ class Decoder:
                     active.append(new := waiting.popleft())
                     served, logits = [new], self._prefill(len(active) - 1, new.request.prompt + new.ids)
                 else:
-                    served, logits = active, self._decode([one.ids[-1] for one in active])
+                    served, logits = self._step(active)
                 for answer, its_logits in zip(served, logits.float().cpu().numpy(), strict=True):
                     answer.add(its_logits)
                 for row in reversed(range(len(active))):
@@ -161,6 +177,21 @@ class Decoder:
         hidden = self.model.hidden_states(torch.tensor([ids], device=self.device), cache=cache)
         cached += ids
         return self.model.lm_head(hidden[0, -1][None, None])[:, 0]  # with a slice's strides, BF16 would copy the head
+
+    def _step(self, active: list[Answer]) -> tuple[list[Answer], Tensor]:
+        """Feed the model the ids that it has not seen. Return the answers that need a token, and their logits."""
+        unseen = [one.ids[len(self.cached_ids[row]) - len(one.request.prompt) :] for row, one in enumerate(active)]
+        if all(len(ids) == 1 for ids in unseen):
+            return active, self._decode([ids[0] for ids in unseen])
+        # A schema has forced some tokens. Fixed shapes take them one by one, and so may the user's own attention.
+        if self.static_shapes or self.config.model_code:
+            rows = [row for row, ids in enumerate(unseen) if len(ids) == 1]
+            return [active[row] for row in rows], self._decode([ids[0] for ids in unseen])[rows]
+        packed = PackedCache(self.cache, [len(cached) for cached in self.cached_ids[: len(active)]], unseen)
+        hidden = self.model.hidden_states(packed.ids[None], packed.positions[None], packed, packed.attend)
+        for ids, cached in zip(unseen, self.cached_ids, strict=False):
+            cached += ids
+        return active, self.model.lm_head(hidden[0, packed.last, None])[:, 0]
 
     def _decode(self, ids: list[int]) -> Tensor:
         """Append one id to each of the cache's first rows, and return their logits (B, V)."""

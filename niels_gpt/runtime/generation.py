@@ -166,7 +166,7 @@ class TextAnswer(Answer):
             "repeated_4gram_fraction": repeated_4gram_fraction(self.content),
             "unexpected_control_token_count": sum(token in chat_format.control_ids for token in self.content),
             "answer_cleanup": False,
-            "constrained_decoding": bool(request.choices),
+            "constrained_decoding": bool(request.choices or request.schema),
             "profile": profile,
         }
         if given := request.sampling.given():
@@ -177,6 +177,8 @@ class TextAnswer(Answer):
             result["logprobs"] = self.logprobs
         if request.confidence:
             result["confidence"] = self._label_confidence(classifier) if classifier else self.probability
+        if request.confidence and request.schema:
+            result["field_confidence"] = self.field_probabilities
         return result
 
     def _label_confidence(self, classifier: Classifier) -> float:

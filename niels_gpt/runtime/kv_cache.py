@@ -3,6 +3,7 @@
 import copy
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .config import ModelConfig
@@ -61,3 +62,32 @@ class RaggedCache(KVCache):
             else:  # `scatter_` is slow on MPS before torch 2.13, and on a CPU it would copy all of a BF16 cache
                 held[self.indices] = new[:, :, 0].to(held.dtype)
         return all_keys, all_values
+
+
+class PackedCache(KVCache):
+    """A cache for one pass on the CPU, in which each row gets its own number of `new` ids behind those that it `has`.
+
+    The ids lie end to end, as one sequence of N tokens. Only attention pads them to rows, so the rest wastes no work.
+    """
+
+    def __init__(self, cache: KVCache, has: list[int], new: list[list[int]]) -> None:
+        counts, columns = torch.tensor([len(ids) for ids in new]), torch.arange(max(map(len, new)))
+        self.ids, self.last = torch.tensor([token for ids in new for token in ids]), counts.cumsum(0) - 1
+        self.rows, self.columns = (columns < counts[:, None]).nonzero(as_tuple=True)  # (N) each
+        padded = torch.tensor(has)[:, None] + columns
+        self.positions = padded[self.rows, self.columns]
+        vars(self).update(vars(cache.view(slice(len(new)), int(self.positions.max()) + 1)))
+        self.distances = padded[:, None, :, None] - torch.arange(self.capacity)  # (B, 1, T, capacity)
+
+    def update(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        for held, new in ((self.keys[layer], keys), (self.values[layer], values)):
+            held[self.rows, :, self.positions] = new[0].transpose(0, 1).to(held.dtype)
+        return self.keys[layer], self.values[layer]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        """Let the packed queries (1, H, N, D) attend to their own rows of the cache."""
+        padded = q.new_zeros(len(k), q.size(1), self.distances.size(2), q.size(3))
+        padded[self.rows, :, self.columns] = q[0].transpose(0, 1)
+        mask = (self.distances >= 0) & (self.distances < (window or self.capacity))
+        y = F.scaled_dot_product_attention(padded, k, v, attn_mask=mask, enable_gqa=True)
+        return y[self.rows, :, self.columns].transpose(0, 1)[None]

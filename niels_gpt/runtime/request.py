@@ -1,16 +1,19 @@
 """A request for one answer. Checking it needs neither weights nor torch, so a mistake shows at once."""
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from .chat_format import check_unicode, validate_messages
 from .config import ModelConfig
-from .errors import UserError
+from .errors import UserError, parse_json, read_bytes
 from .sampling import Sampling
+from .schema import Schema
 from .tokenizer import chat_format_of, encode_text
 from .tools import check_tools
 
@@ -35,6 +38,7 @@ class Request:
     stop: tuple[str, ...] = ()  # the answer ends where the first of these texts begins
     logprobs: bool = False  # these two add a key to the result
     confidence: bool = False
+    schema: Schema | None = None
 
 
 class RequestBuilder:
@@ -47,6 +51,7 @@ class RequestBuilder:
         cap: Any = None,
         *,
         choices: Any = None,
+        schema: Any = None,
         tools: Any = None,
         stop: Any = None,
         logprobs: bool = False,
@@ -54,7 +59,7 @@ class RequestBuilder:
         **sampling: Any,
     ) -> None:
         if unknown := sampling.keys() - set(known := [field.name for field in fields(Sampling)]):
-            others = "cap, profile, choices, tools, stop, logprobs, confidence"
+            others = "cap, profile, choices, schema, tools, stop, logprobs, confidence"
             raise UserError(f"Unknown option {min(unknown)!r}. Use: {others}, {', '.join(known)}")
         if not (isinstance(logprobs, bool) and isinstance(confidence, bool)):
             raise UserError("logprobs and confidence must be True or False")
@@ -63,6 +68,9 @@ class RequestBuilder:
         self.stop, self.logprobs, self.confidence = _checked_stop(stop), logprobs, confidence
         if self.stop and self.choices:
             raise UserError("stop could cut a choice short. Give either stop or choices")
+        if schema is not None and (self.stop or self.choices):
+            raise UserError("A schema decides the whole answer. Give it without stop and choices")
+        self.schema = compile_schema(tokenizer, schema)
 
     def chat(self, messages: Any) -> Request:
         prompt = encode_prompt(self.config, self.tokenizer, messages, self.tools)
@@ -77,8 +85,8 @@ class RequestBuilder:
         """Build the request to continue a document that begins with `text`."""
         if not isinstance(text, str):
             raise UserError("The text to complete must be a string")
-        if self.choices or self.tools is not None:
-            raise UserError("choices and tools go with a chat, and not with a text to complete")
+        if self.choices or self.schema or self.tools is not None:
+            raise UserError("choices, a schema and tools go with a chat, and not with a text to complete")
         check_unicode(text, "The text")
         _check_room(self.config, len(text) // MAX_CHARS_PER_TOKEN)
         chat_format = chat_format_of(self.tokenizer)
@@ -109,6 +117,7 @@ class RequestBuilder:
             stop=self.stop,
             logprobs=self.logprobs,
             confidence=self.confidence,
+            schema=self.schema,
         )
 
 
@@ -144,6 +153,17 @@ def encode_choices(tokenizer: Tokenizer, choices: Any) -> Choices:
         ids, supervised = chat_format_of(tokenizer).encode_chat(chat, partial(encode_text, tokenizer))
         encoded.append(tuple(token for token, is_answer in zip(ids, supervised, strict=True) if is_answer))
     return tuple(dict.fromkeys(encoded))
+
+
+def compile_schema(tokenizer: Tokenizer, schema: Any) -> Schema | None:
+    """Compile a JSON schema, which is a dict or the path of a file."""
+    if schema is None:
+        return None
+    if chat_format_of(tokenizer).labels:
+        raise UserError("This model only chooses among its labels, and cannot write JSON. Leave out the schema")
+    if isinstance(schema, str | os.PathLike):
+        schema = parse_json(read_bytes(Path(schema), pipes=True), os.fspath(schema))
+    return Schema(schema, tokenizer, encode_choices(tokenizer, ["{"])[0])
 
 
 def checked_cap(config: ModelConfig, cap: Any) -> int:

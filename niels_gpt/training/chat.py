@@ -42,10 +42,13 @@ class ChatModule(StageModule):
             freeze_embeddings(self.model, untrained_ids)
 
     def remembered_task(self) -> ChatTask:
-        """A stage that names no columns keeps those that the model knew."""
+        """A stage that names no columns keeps those that the model knew, and with them its schema."""
         earlier = self.provenance.get("task", {})
         known = earlier | task_of(self.datamodule.data, earlier)
-        return {"columns": known["columns"]} if "columns" in known else {}
+        task: ChatTask = {"columns": known["columns"]} if "columns" in known else {}
+        if "schema" in earlier and known.get("columns") == earlier.get("columns"):
+            task["schema"] = earlier["schema"]
+        return task
 
     def reopen_starting_model(self) -> GPT:
         """The model as it was before this stage's first step."""

@@ -89,6 +89,7 @@ class ClassifierModule(ChatModule):
 
     def remembered_task(self) -> ChatTask:
         task = super().remembered_task()
+        task.pop("schema", None)  # Its starting model may have had one.
         if self.state.calibration:
             task["calibration"] = self.state.calibration
         if self.state.novelty:

@@ -1,5 +1,6 @@
 """Supervised fine-tuning (SFT): predicting the assistant's answers in chats."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from niels_gpt.config.settings import Settings
 from niels_gpt.data.examples import Example
+from niels_gpt.evaluation.fields import infer_schema
 from niels_gpt.evaluation.log_probs import log_probability_chunks
 from niels_gpt.evaluation.questions import task_of
 from niels_gpt.runs.provenance import ChatTask
@@ -55,7 +57,13 @@ class SFTModule(ChatModule):
         return [Schedule(), HoldInductionHead(), CPUKernels(), BF16Residual()]
 
     def remembered_task(self) -> ChatTask:
-        return task_of(self.datamodule.data, self.provenance.get("task", {}))
+        task = task_of(self.datamodule.data, self.provenance.get("task", {}))
+        return task | {"schema": self._schema} if self._schema else task
+
+    @cached_property
+    def _schema(self) -> dict[str, Any] | None:
+        tokenizer = self.datamodule.tokenizer
+        return None if tokenizer.chat_format.labels else infer_schema(self.datamodule.data.train, tokenizer)
 
     def on_fit_start(self) -> None:
         self.datamodule.replay = plan_replay(self)

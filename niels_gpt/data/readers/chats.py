@@ -21,6 +21,7 @@ from niels_gpt.data.readers.columns import (
     refuse_chat_template,
     refuse_media,
     table_columns,
+    with_corrected_fields,
 )
 from niels_gpt.data.readers.fields import DEFAULTS, Row, as_id, as_text, first_of, is_blank, is_message, parsed_cell
 from niels_gpt.data.readers.files import data_files, read_each, read_rows
@@ -70,6 +71,8 @@ def row_chats(
     chat_id = _chat_id_column(sample)
     if file and file.suffix == ".csv" and PREDICTION in fields.column_names(sample):
         rows = without_apostrophes(rows)
+    if PREDICTION in fields.column_names(sample):
+        rows = with_corrected_fields(rows, longer_sample)
     if file and (names := fields.column_names(sample)):
         uses = (chosen or by_names(tuple(names)) or Columns(_TURN_FIELDS)).uses() | {"chat id": [chat_id or ""]}
         dropped.note_columns(file.name, names, uses)

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from niels_gpt.common.paths import as_strings
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.readers import fields
 from niels_gpt.data.readers.fields import Row, as_text, first_of, is_blank, is_message, parsed_cell, plain_name
-from niels_gpt.data.readers.predictions import PREDICTION, without_remarks
+from niels_gpt.data.readers.predictions import CHECKSUM, PREDICTION, checksum, without_remarks
 from niels_gpt.data.readers.tool_calls import TOOLS, tools_of
 from niels_gpt.data.readers.turns import TEXT_PARTS, role_of
 from niels_gpt.data.records import TableColumns, listed
@@ -203,6 +203,32 @@ def nested_as_json(cell: Any) -> Any:
 def json_object(cells: dict[str, Any]) -> str:
     """Join several cells into one JSON object, which is the same whether or not their file has types."""
     return "{" + ", ".join(f"{_dumps(name)}: {_json_value(cell)}" for name, cell in cells.items()) + "}"
+
+
+def with_corrected_fields(rows: Iterable[Row], sample: list[Row]) -> Iterator[Row]:
+    """Yield the rows of a table from `predict`, with the corrections in their field columns put into `prediction`."""
+    objects = (fields.parsed_object(as_text(cell)) for cell in _cells(sample, PREDICTION))
+    columns = {name: plain_name(f"{PREDICTION}.{name}") for name in next(filter(None, objects), ())}
+    for values, origin in rows:
+        if columns and isinstance(values, dict) and not values.keys().isdisjoint(columns.values()):
+            text = as_text(values.get(PREDICTION))
+            if text is not None and (is_blank(values.get(CHECKSUM)) or values[CHECKSUM] == checksum(text)):
+                cells = {name: values[column] for name, column in columns.items() if column in values}
+                values = values | {PREDICTION: _corrected(text, cells)}
+        yield Row(values, origin)
+
+
+def _corrected(text: str, cells: dict[str, Any]) -> str:
+    """Return the answer `text` with the values of `cells`. One that was cut off and not filled in becomes blank."""
+    if not (said := fields.parsed_object(text)):
+        return "" if all(map(is_blank, cells.values())) else json_object(cells)
+    changed = {}
+    for name, cell in cells.items():
+        if not (isinstance(was := said.get(name), str) and (written := as_text(cell)) is not None):
+            changed[name] = json.loads(_json_value(cell))
+        elif written != was:  # Text stays text, even where it looks like a number.
+            changed[name] = written.strip() or None
+    return text if said | changed == said else _dumps(said | changed)
 
 
 def refuse_chat_template(cell: Any, origin: str) -> None:

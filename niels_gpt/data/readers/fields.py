@@ -103,6 +103,20 @@ def parsed_cell(cell: Any) -> Any:
     return cell
 
 
+def parsed_json(text: str) -> dict[str, Any] | list[Any] | None:
+    """Return the JSON object or array that the text is, with 2.0 read as 2, or else None."""
+    try:
+        value = json.loads(text, parse_float=lambda digits: int(x) if (x := float(digits)).is_integer() else x)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict | list) else None
+
+
+def parsed_object(text: str | None) -> dict[str, Any]:
+    """Return the JSON object that the text is, or else an empty one."""
+    return value if isinstance(value := parsed_json(text or ""), dict) else {}
+
+
 def is_blank(cell: Any) -> bool:
     text = as_text(cell)
     return not cell if text is None else not text.strip()
