@@ -29,8 +29,8 @@ def with_small_budget(args):
     """Minutes become steps, so that a larger budget stays larger and nothing is timed."""
     if "--time" in args:
         place = args.index("--time")
-        minutes = int(args[place + 1].removesuffix("m"))
-        return [*args[:place], "--steps", STEPS_PER_MINUTE * minutes, *args[place + 2 :]]
+        minutes = int(args[place + 1][:-1]) / {"s": 60, "m": 1}[args[place + 1][-1]]
+        return [*args[:place], "--steps", round(STEPS_PER_MINUTE * minutes), *args[place + 2 :]]
     return [*args, "--steps", STEPS]  # the last --steps counts
 
 
