@@ -120,7 +120,7 @@ def settings() -> Iterator[str]:
     yield "## Settings of the model"
     yield (
         "These go under `model.`, and are the keys of a bundle's `config.json`. Those without a default follow from "
-        "the others, or are off. A trained model keeps all of its own but `dropout`."
+        "the others, or are off. After training, only `dropout` can change."
     )
     defaults = {key: spelled(field.default) for key, field in ModelSettings.model_fields.items()}
     yield ", ".join(f"`{key}` ({default})" if default else f"`{key}`" for key, default in defaults.items()) + "."

@@ -159,7 +159,7 @@ def parser() -> CommandParser:
     add("--out", metavar="DIR", help="the folder to write (default: bundle, or bundle-FORMAT)")
     add("--format", choices=DTYPES, default="bundle", help="what to write (default: bundle)")
     add("--dtype", choices=DTYPES["gguf"], help="of Transformers (the first three) or GGUF weights (default: f32)")
-    add("--max-new-tokens", metavar="N", type=int, help="a bundle's highest cap (default: 384)")
+    add("--max-new-tokens", metavar="N", type=int, help="the longest answer that a bundle allows (default: 384)")
     add("--scores", metavar="FILE", help="what `evaluate --json` printed, for the model card")
     return parser
 

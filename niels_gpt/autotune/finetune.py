@@ -103,8 +103,8 @@ class _Rule:
             return self._add_classifier()
         if may_specialise:
             self.reasons.append(
-                "The answers are no labels: they are rare, are sentences or JSON, or stand in their prompts. "
-                "If they are labels after all, give --set sft.label_layers=2."
+                "The answers do not look like labels, which are short, repeat often and are not copied from the "
+                "prompt. If they are labels, give --set sft.label_layers=2."
             )
         self._add_generating(is_task)
 
@@ -157,7 +157,7 @@ class _Rule:
             epochs = self._set("max_epochs", float(max(4, epochs))) or math.inf
         elif self.stage == "sft" and is_open:
             epochs = self._set("epochs", epochs) or epochs
-            self.reasons.append(f"{epochs:g} epochs over the {count:,} chats. The fewer they are, the more they need.")
+            self.reasons.append(f"{epochs:g} epochs over the {count:,} chats. Small data sets need more epochs.")
         else:
             epochs = self.options.epochs or math.inf
         tokens = self._affordable(flops_per_token(self.config, self.config.vocab_size * answers / length, length, lora))

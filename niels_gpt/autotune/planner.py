@@ -92,7 +92,7 @@ class Planner:
         except TooLittleTextError as error:
             if "tokenizer.vocab_size" in sizer.given:
                 raise
-            log(f"The text repeats itself, and allows a vocabulary of only {error.fitting:,}.")
+            log(f"The text has few different words, and allows a vocabulary of only {error.fitting:,}.")
             sizer.fixed["tokenizer.vocab_size"] = error.fitting
             prepare_data()
         self._prepare_later_stages("pretrain", datamodule.tokenizer, model_config(datamodule.settings))

@@ -73,7 +73,10 @@ def from_files(
         for data, _ in data_of_stages(saved, model, content):
             stages.append(data)
     except UserError as error:
-        log(f"It cannot be told whether the model trained on --{content}, which would flatter it. {error}")
+        if stages:
+            log(f"--{content} is checked for overlap with this run's training data only. {error}")
+        else:
+            log(f"It cannot be told whether the model trained on --{content}, which would flatter it. {error}")
     rows: list[tuple[int, Question]] = []  # each chat's hash and question. A corpus keeps neither order nor copies
 
     def noted(record: Record) -> Record:
@@ -193,7 +196,7 @@ def data_of_stages(
             return
         model = Path(str(settings.init)) if is_init else run.path
     if saved.base or not saved.stages:
-        raise UserError("The model's first training is not on record.")
+        raise UserError("What the open model was trained on is not known.")
 
 
 def _tokenizer_of(folder: StageFolder) -> TextTokenizer:

@@ -16,6 +16,7 @@ END = 0.2  # the share of the steps, at least, that makes up that end
 MANY_REPEATS = 5  # training allows itself four epochs, which are nearly as good as new text
 FEW_STEPS = 20
 FORGOTTEN = 0.5  # a rise of the loss on general data, in nats
+SEED_NOISE = 1.01  # Two seeds of a short run differ by about this ratio in bits per byte.
 FAULTY, ENDLESS = 0.2, 0.5  # the shares of answers that may loop or be empty, and that may not stop
 COLLAPSED, NO_SIGNAL = 0.8, 0.9  # the shares of answers that are the same, and of groups with equal rewards
 TOO_SHORT, IMPROVING = NEEDS_TIME = "Trained too little", "Still improving"
@@ -167,8 +168,8 @@ def _forgetting(history: History) -> Iterator[Finding]:
     losses = {line.step: line.val_general_loss for line in history.evaluations if line.val_general_loss is not None}
     if 0 in losses and (step := history.outcome.step if history.outcome else max(losses)) and step in losses:
         detail = (
-            f"On what the starting model could do (held-out pretraining text, or its own answers to general "
-            f"questions), the loss went from {losses[0]:.2f} to {losses[step]:.2f}."
+            f"Its loss on general text went from {losses[0]:.2f} to {losses[step]:.2f}. That is held-out pretraining "
+            "text, or the starting model's answers to general questions."
         )
         if losses[step] > losses[0] + FORGOTTEN:
             anchor = f"{history.stage}.{'replay' if history.stage == 'sft' else 'beta'}"
@@ -182,7 +183,7 @@ def _exact_match_findings(score: AnswerScore, rows: str) -> Iterator[Finding]:
     share, (low, high) = score.exact_match or 0, score.exact_match_interval or (0, 1)
     rules = {f"the {name.replace('_', ' ')}": rule.exact_match or 0 for name, rule in score.baselines.items()}
     beside = " and ".join(f"{name} gets {theirs:.1%}" for name, theirs in rules.items())
-    detail = f"The true share is likely between {low:.1%} and {high:.1%}." + f" On these rows, {beside}." * bool(rules)
+    detail = f"The 95% confidence interval is {low:.1%} to {high:.1%}." + f" On these rows, {beside}." * bool(rules)
     if share < 1 and len(score.fields) > 1:
         weakest = min(score.fields, key=score.fields.__getitem__)
         detail += f" Its weakest field is {weakest!r}, at {score.fields[weakest]:.1%}."
@@ -324,7 +325,8 @@ def compared(histories: list[History]) -> Iterator[Finding]:
             yield Finding("note", f"{winner} and {runner_up} are level", f"Both reached {lowest:.3f} bits per byte.")
         else:
             detail = f"At best it reached {lowest:.3f} bits per byte, against {second:.3f} for {runner_up}."
-            yield Finding("good", f"{winner} leads", detail)
+            doubt = " Another seed alone can make such a difference." if second < lowest * SEED_NOISE else ""
+            yield Finding("note" if doubt else "good", f"{winner} leads", detail + doubt)
     else:
         detail = "They were not validated on the same held-out data, so their metrics do not rank them."
         yield Finding("warning", "These runs do not compare", detail)

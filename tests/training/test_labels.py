@@ -73,7 +73,7 @@ def test_only_short_answers_from_a_closed_list_are_labels(base, tmp_path, rows, 
     table = write_table(tmp_path / "table.csv", rows)
     plan = api.fit("task", stage="sft", init=base, chat=table, steps=1, dry_run=True, run_dir=tmp_path / "run")
     assert bool(plan["settings"]["sft"].get("label_layers")) == bool(labels)
-    assert (f"The answers are {labels} labels" if labels else "The answers are no labels") in plan["reasons"][1]
+    assert (f"The answers are {labels} labels" if labels else "do not look like labels") in plan["reasons"][1]
 
 
 def test_a_model_of_repeated_answers_writes_freely_and_its_exports_hold_none_of_them(base, tmp_path):
