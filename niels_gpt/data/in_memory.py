@@ -160,4 +160,4 @@ def _plain(cell: Any) -> Any:
         return None
     if isinstance(cell, float):
         return cell
-    return re.sub(r" at 0x\w+>", ">", as_text(cell))  # An object's address would make the same rows new data.
+    return re.sub(r" at 0x\w+>", ">", as_text(cell) or "")  # An object's address would make the same rows new data.

@@ -232,18 +232,20 @@ def _stages_to_run(settings: Settings, asked: list[StageName], given: set[str], 
     stages = [each for each in asked if settings.stage(each).sources or not STAGES[each].optional] or asked
     if settings.init:  # it can stand in for the earlier stages
         stages = [each for each in stages if settings.stage(each).sources or each == stages[-1]]
-        if stages[:2] == ["pretrain", "sft"] and "pretrain" not in started and _text_is_unasked_for(settings, given):
+        while stages[0] not in started and _is_unasked_for(settings, stages, given):
             stages = stages[1:]
     if stages == ["pretrain", "sft"] and "sft" not in started and _chats_are_unasked_for(settings, given):
         return ["pretrain"]
     return stages
 
 
-def _text_is_unasked_for(settings: Settings, given: set[str]) -> bool:
-    """Tell whether the user brought chats of their own, and pretraining would read only the demo's text."""
-    has_own_chats = any(source.path for source in settings.sft.sources.values())
-    kinds = {kind_of(name, source) for name, source in settings.pretrain.sources.items()}
-    return has_own_chats and kinds == {"stdlib"} and not any(key.startswith("pretrain.sources") for key in given)
+def _is_unasked_for(settings: Settings, stages: list[StageName], given: set[str]) -> bool:
+    """Tell whether the first of the stages would read only the demo's data, and the user brought a later one's."""
+    first, *later = stages
+    has_own_data = any(source.path for stage in later for source in settings.stage(stage).sources.values())
+    kinds = {kind_of(name, source) for name, source in settings.stage(first).sources.items()}
+    is_named = any(key.startswith(f"{first}.sources") for key in given)
+    return has_own_data and kinds <= {"stdlib", "primer"} and not is_named
 
 
 def _chats_are_unasked_for(settings: Settings, given: set[str]) -> bool:

@@ -77,6 +77,13 @@ def test_a_starting_model_with_chats_is_not_pretrained_on_the_demos_text(chat_ru
     assert "stdlib" not in said.out + said.err
 
 
+def test_a_starting_model_with_pairs_is_trained_on_none_of_the_demos_data(chat_run, tmp_path):
+    rows = "".join(f"Is it {number}?,Yes,No\n" for number in range(20))
+    (tmp_path / "pairs.csv").write_text(f"prompt,chosen,rejected\n{rows}")
+    command("fit", "--run-dir", "run", "--init", chat_run, "--preferences", "pairs.csv", "--steps", 1)
+    assert [folder.parent.name for folder in tmp_path.glob("run/*/last.ckpt")] == ["dpo"]
+
+
 def test_only_naming_the_prompt_says_that_the_pictures_are_not_needed(chat_run, tmp_path):
     (tmp_path / "a.csv").write_text("question,image,verdict\nWhat is this?,a.png,A cat\nAnd this?,b.png,A dog\n")
     flags = "prepare", "--run-dir", "run", "--stage", "sft", "--init", chat_run, "--chat", "a.csv", *tiny()
