@@ -13,7 +13,7 @@ from niels_gpt.evaluation.questions import Sources, cached_questions
 from niels_gpt.runtime.request import compile_schema
 from niels_gpt.runtime.schema import TYPES
 
-SURVEYED_ROWS = 20_000
+CHECKED_ROWS = 20_000  # for their spacing
 MAX_ENUM_VALUES = 100
 MIN_ENUM_ROWS = 100  # With fewer, a value of one row in thirty can easily be missing from the table.
 SHOWN, SHOWN_CHARS = 3, 80  # how many mistakes of a field are kept, and how much of each
@@ -29,7 +29,7 @@ def objects_of(answers: Sequence[str]) -> list[dict[str, Any]]:
 
 def infer_schema(sources: Sources, tokenizer: TextTokenizer) -> dict[str, Any] | None:
     """Return the JSON schema of the answers, if they have fields that `runtime/schema.py` can hold a model to."""
-    for limit in (10, SURVEYED_ROWS):  # A few rows rule out most chats, and spare decoding the rest.
+    for limit in (10, None):  # A few rows rule out most chats, and spare decoding the rest.
         questions = cached_questions(sources, tokenizer, limit)
         if not (objects := objects_of([question.answers[0] for question in questions])):
             return None
@@ -41,7 +41,19 @@ def infer_schema(sources: Sources, tokenizer: TextTokenizer) -> dict[str, Any] |
     schema = {"type": "object", "properties": properties, "required": list(names), "additionalProperties": False}
     # A model that learned some unusual spacing would be led astray by the usual one.
     compiled = compile_schema(tokenizer.runtime, schema)
-    return schema if compiled and any(compiled.can_write(question.answers[0]) for question in questions) else None
+    in_order = [asked.answers[0] for asked, each in zip(questions, objects, strict=True) if tuple(each) == names]
+    return schema if compiled and all(map(compiled.can_write, in_order[:CHECKED_ROWS])) else None
+
+
+def widened(schema: dict[str, Any], earlier: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the schema, in which each field also allows what the model had learned for it before."""
+    properties = {}
+    for name, field in schema["properties"].items():
+        before = earlier["properties"].get(name, field) if earlier else field
+        options = field.get("anyOf", [field])
+        options = options + [option for option in before.get("anyOf", [before]) if option not in options]
+        properties[name] = options[0] if len(options) == 1 else {"anyOf": options}
+    return schema | {"properties": properties}
 
 
 def _schema_of(rows: Rows, in_list: bool = False) -> dict[str, Any] | None:

@@ -97,8 +97,8 @@ def task_of(data: StageData, earlier: ChatTask) -> ChatTask:
     sources = [read_drop_report(data.caches[data.sources[name].folder].folder) for name in data.train]
     task = ChatTask()
     if tables := [source.columns for source in sources if source.columns]:
-        # Corrected predictions stand in for the model's own answer column, and do not replace it.
-        own = [columns for columns in tables if columns["answer_column"] != PREDICTION]
+        # Neither corrected predictions nor prompts without answers replace the model's own answer column.
+        own = [columns for columns in tables if columns["answer_column"] not in (PREDICTION, [])]
         if "columns" in earlier and earlier["columns"]["prompt_columns"] == tables[0]["prompt_columns"]:
             own.append(earlier["columns"])
         task["columns"] = (own or tables)[0]

@@ -227,6 +227,8 @@ class Cursor:
         for byte in self.schema.spellings[token]:
             fields += [node.field for node in self.state if node.field is not None]
             self.state = self.schema.step(self.state, byte)
+        # A bare space before a number has already chosen that over null.
+        fields += [node.field for node in self.state if node.field is not None]
         ids = [token, *self.schema.forced(self.state)]
         self.state = self.schema.after(self.state, self.schema.spell(ids[1:]))
         if END in self.state:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from niels_gpt.config.settings import Settings
 from niels_gpt.data.examples import Example
-from niels_gpt.evaluation.fields import infer_schema
+from niels_gpt.evaluation.fields import infer_schema, widened
 from niels_gpt.evaluation.log_probs import log_probability_chunks
 from niels_gpt.evaluation.questions import task_of
 from niels_gpt.runs.provenance import ChatTask
@@ -57,8 +57,8 @@ class SFTModule(ChatModule):
         return [Schedule(), HoldInductionHead(), CPUKernels(), BF16Residual()]
 
     def remembered_task(self) -> ChatTask:
-        task = task_of(self.datamodule.data, self.provenance.get("task", {}))
-        return task | {"schema": self._schema} if self._schema else task
+        task = task_of(self.datamodule.data, earlier := self.provenance.get("task", {}))
+        return task | {"schema": widened(self._schema, earlier.get("schema"))} if self._schema else task
 
     @cached_property
     def _schema(self) -> dict[str, Any] | None:

@@ -27,6 +27,8 @@ STEPS_PER_MINUTE, STEPS = 6, 4
 
 def with_small_budget(args):
     """Minutes become steps, so that a larger budget stays larger and nothing is timed."""
+    if "grpo" in args:  # its steps are much longer
+        args = [*args, "--set", "grpo.batch_size=1", "--set", "grpo.max_new_tokens=8"]
     if "--time" in args:
         place = args.index("--time")
         minutes = int(args[place + 1][:-1]) / {"s": 60, "m": 1}[args[place + 1][-1]]

@@ -57,7 +57,23 @@ def test_a_small_table_or_a_value_seen_once_makes_no_enum(chat_run, tmp_path, ro
     assert open_model(str(fit(tmp_path, chat_run, rows, 1))).task["schema"]["properties"]["team"] == {"type": "string"}
 
 
-@pytest.mark.parametrize("answers", [['{ "a" : 1 }'] * 2, ['{"a": {"b": 1}}'] * 2, ['{"a": 1}', '{"b": 1}']])
+def test_later_training_on_fewer_kinds_of_values_or_on_a_reward_keeps_the_schema(model, tmp_path):
+    learned = open_model(str(model)).task
+    without_null = fit(tmp_path, model, [row for row in orders(24) if row["count"]], 1)
+    fields = open_model(str(without_null)).task["schema"]["properties"]
+    assert {"type": "null"} in fields["count"]["anyOf"]
+
+    prompts = [{"text": row["text"]} for row in orders(24)]
+    overrides = {"device": "cpu", "grpo.batch_size": 1, "grpo.max_new_tokens": 4}
+    flags = {"stage": "grpo", "init": model, "prompt_column": "text", "steps": 1, "overrides": overrides}
+    api.fit(**flags, prompts=prompts, reward=lambda completions, **_: [*map(len, completions)], run_dir=tmp_path / "rl")
+    assert open_model(str(tmp_path / "rl/grpo/last.ckpt")).task["schema"] == learned["schema"]
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [['{ "a" : 1 }'] * 2, ['{"a": 1}', '{"a": NaN}'], ['{"a": {"b": 1}}'] * 2, ['{"a": 1}', '{"b": 1}']],
+)
 def test_odd_spacing_nested_objects_or_other_keys_make_no_schema(chat_run, tmp_path, answers):
     rows = [{"text": f"Row {at}", "answer": answer} for at, answer in enumerate(answers * 6)]
     assert "schema" not in open_model(str(fit(tmp_path, chat_run, rows, 1))).task
