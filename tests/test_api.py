@@ -131,6 +131,7 @@ def test_a_plan_of_auto_is_resolved_and_kept(tmp_path, text_folder):
     assert api.PretrainModule(first).model.config.d_model == first.model.d_model
 
 
+@pytest.mark.guides
 def test_the_example_of_the_manual_runs_as_printed(tmp_path):
     (code,) = re.findall(r"```python\n(import lightning.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     write_documents(
@@ -149,6 +150,7 @@ def test_the_example_of_the_manual_runs_as_printed(tmp_path):
     ("name", "words"),
     [("stock_trainer", "metrics.csv"), ("custom_loss", "val_loss"), ("train_export_ask", "Who are you?")],
 )
+@pytest.mark.guides
 def test_an_example_runs(tmp_path, name, words):
     process = forks.Process(target=run_as_script, args=(ROOT / f"examples/{name}.py", tmp_path, "3"))
     process.start()

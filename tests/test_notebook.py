@@ -54,6 +54,7 @@ def printed(outputs):
     return "".join(output.text for output in outputs if output.output_type == "stream")
 
 
+@pytest.mark.guides
 def test_the_quickstart_notebook_runs(run_cell, folder):
     cells = [cell for cell in nbformat.read(folder / "quickstart.ipynb", 4).cells if cell.cell_type == "code"]
     assert not any(cell.outputs for cell in cells)

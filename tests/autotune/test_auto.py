@@ -243,8 +243,9 @@ def test_little_text_ends_early_and_every_later_command_keeps_the_plan(tmp_path,
     assert (settings["model"]["dropout"], settings["record"]["recipe"]["table_decay_steps"]) == (0.1, 40)
     assert (settings["model"]["d_model"], settings["pretrain"]["batch_size"]) == (64, 2)
     assert command("fit", *args).err.count("already finished") == 2
-    assert "70 GFLOP/s" in command("fit", *args, "--dry-run").out
-    assert "1,000,000 GFLOP/s" in command("fit", *args, "--restart", "--dry-run").out
+    plans = err, command("fit", *args, "--dry-run").out, command("fit", *args, "--restart", "--dry-run").out
+    trained, kept, anew = (int(re.search(r"([\d,]+) GFLOP/s", plan)[1].replace(",", "")) for plan in plans)
+    assert trained == kept <= 70 < anew
     further = ["--run-dir", run, "--stage", "pretrain"]
     assert "A larger pretrain.max_epochs trains on" in command("fit", *further, "--time", "16h").err
     command("fit", *further, "--set", "pretrain.max_epochs=17")

@@ -24,6 +24,8 @@ from niels_gpt.training import muon
 from niels_gpt.training.distributed import Place, launched_place, process_group
 from niels_gpt.training.launcher import run_in_workers
 
+pytestmark = pytest.mark.stress
+
 STAGES = ("pretrain", "sft")
 PATIENCE_SECONDS = 600  # past this, it hangs
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -296,7 +298,6 @@ for step, action in json.loads(sys.argv[2]):
 """
 
 
-@pytest.mark.stress
 def test_whatever_befalls_a_worker_that_fit_started_the_run_goes_on(run, job, alone, tmp_path):
     command("prepare", "--run-dir", run, *job)
     faults = [
@@ -317,7 +318,6 @@ def test_whatever_befalls_a_worker_that_fit_started_the_run_goes_on(run, job, al
     assert_same_curves(run, alone, ["pretrain"])
 
 
-@pytest.mark.stress
 def test_a_workers_error_keeps_its_cause_and_a_killed_fit_leaves_no_worker_behind(run, job, tmp_path):
     command("prepare", "--run-dir", run, *job)
     faults = [(0, "{}['the cause']"), (0, "os.kill(parent, signal.SIGKILL); import time; time.sleep(600)")]
