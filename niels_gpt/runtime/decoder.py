@@ -52,7 +52,9 @@ class Answer:
     def add(self, logits: np.ndarray) -> None:
         """Choose the next token, and add it with any that must follow, which need no model."""
         logits, before = self.allowed(logits), len(self.ids)
-        choose = partial(self.request.sampling.choose, seen=self.request.prompt + self.ids, generator=self.generator)
+        # Many chat formats end the user's turn with the stop token. A penalty on it would keep the answer going.
+        seen = [token for token in self.request.prompt + self.ids if token != self.request.stop_id]
+        choose = partial(self.request.sampling.choose, seen=seen, generator=self.generator)
         token, *forced = self.cursor.advance(logits, choose) if self.cursor else [choose(logits)]
         self.choices = tuple(choice for choice in self.choices if choice[before] == token)
         self.ids += self.choices[0][before:] if len(self.choices) == 1 else [token, *forced]

@@ -395,3 +395,10 @@ def test_generating_inside_another_profile_puts_that_one_back(model, tokenizer):
         generate(model, tokenizer, QUESTION, 2, "bf16_native")
         assert flags() == inside
     assert flags() != inside
+
+
+def test_a_repetition_penalty_spares_the_stop_token_of_the_prompt():
+    for stop_id, due in ((0, 0), (2, 1)):
+        answer = Answer(Request([0], 4, stop_id, Sampling(repetition_penalty=1.1)))
+        answer.add(np.array([-100, -101, -102], np.float32))  # GPT-2's logits are this low
+        assert answer.ids == [due]
