@@ -165,8 +165,10 @@ def test_the_closing_trial_comes_out_of_a_budget_in_time(chat_run, chat_file, tm
 
     held_out = write_chats(tmp_path / "held.jsonl", [chat(f"Question {number}?", "Yes.") for number in range(150)])
     flags = "--stage", "sft", "--init", chat_run, "--chat", chat_file, "--val-chat", held_out, "--time", "400s"
+    # The model hardly changes, so that its answers stay short. The estimate does not cover answers that never stop.
+    changes = {"sft.eval_tokens": 256, "sft.eval_every": 999, "sft.lr": 1e-7}
     with after_forward(Block, take_time):
-        command("fit", "--run-dir", tmp_path / "run", *flags, *tiny({"sft.eval_tokens": 256, "sft.eval_every": 999}))
+        command("fit", "--run-dir", tmp_path / "run", *flags, *tiny(changes))
     assert clock["now"] == pytest.approx(400, rel=0.05)
     assert 32 <= read_json(tmp_path / "run/sft/outcome.json")["answers"]["answers"] < 150
 
