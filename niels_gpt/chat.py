@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import log
-from niels_gpt.config.flags import add_model_code_flag
+from niels_gpt.config.flags import add_model_flags
 from niels_gpt.runtime.cli import add_options, sampling_of
 from niels_gpt.runtime.errors import UserError
 
@@ -34,9 +34,7 @@ def chat(args: argparse.Namespace) -> None:
 
 def parser() -> CommandParser:
     parser = CommandParser("chat", __doc__, "--model runs/auto")
-    kinds = "a run (default: the newest), checkpoint, bundle, Transformers folder or hub id"
-    parser.add_argument("--model", metavar="M", help=kinds)
-    add_model_code_flag(parser)
+    add_model_flags(parser)
     add_options(parser)
     return parser
 

@@ -13,7 +13,7 @@ from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import log, printable
 from niels_gpt.common.paths import Data, PathLike, as_strings, user_path
 from niels_gpt.common.storage import reserve_output
-from niels_gpt.config.flags import add_model_code_flag, add_reading_flags
+from niels_gpt.config.flags import add_model_flags, add_reading_flags
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.config.stages import Content
 from niels_gpt.data.in_memory import accepts_rows
@@ -220,8 +220,7 @@ def parser() -> CommandParser:
         "evaluate", __doc__, "--model runs/task --chat test.csv", "--model runs/auto --text unseen/ --task blimp"
     )
     add = parser.add_argument
-    add("--model", metavar="M", help="a run (default: the newest), checkpoint, bundle, Transformers folder or hub id")
-    add_model_code_flag(parser)
+    add_model_flags(parser)
     for flag, metavar, what in (
         ("--text", "PATH", "files or folders of text"),
         ("--chat", "PATH", "files or folders of chats"),

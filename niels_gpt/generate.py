@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import log, printable
-from niels_gpt.config.flags import add_model_code_flag
+from niels_gpt.config.flags import add_model_flags
 from niels_gpt.config.sampling import FOR_CHATS, FOR_TABLES, FOR_TEXT, default_sampling, describe
 from niels_gpt.runtime.cli import add_options, sampling_of
 from niels_gpt.runtime.errors import UserError
@@ -46,8 +46,7 @@ def parser() -> CommandParser:
     parser = CommandParser("generate", __doc__, '"Once upon a time"', '--model runs/auto --greedy "Who are you?"')
     add = parser.add_argument
     add("prompt", metavar="PROMPT", help="a user's turn, or the start of a text")
-    add("--model", metavar="M", help="a run (default: the newest), checkpoint, bundle, Transformers folder or hub id")
-    add_model_code_flag(parser)
+    add_model_flags(parser)
     add("--complete", action="store_true", help="continue PROMPT, even if the model knows chats")
     add("--system", metavar="TEXT", help="a system turn")
     add("--stop", metavar="TEXT", action="append", help="end before TEXT; repeatable")

@@ -13,7 +13,7 @@ from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.console import log, printable, progress
 from niels_gpt.common.paths import Data, PathLike, as_strings, user_path
 from niels_gpt.common.storage import reserve_output
-from niels_gpt.config.flags import add_model_code_flag
+from niels_gpt.config.flags import add_model_flags
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.in_memory import RowsFile, accepts_rows, is_data_frame
 from niels_gpt.runtime.errors import UserError
@@ -168,8 +168,7 @@ def _run(args: argparse.Namespace) -> None:
 def parser() -> CommandParser:
     parser = CommandParser("predict", __doc__, "--model runs/task --input new.csv --out answered.csv")
     add = parser.add_argument
-    add("--model", metavar="M", help="a run (default: the newest), checkpoint, bundle, Transformers folder or hub id")
-    add_model_code_flag(parser)
+    add_model_flags(parser)
     add("--input", metavar="FILE", required=True, help="a table: CSV, Excel, JSON, JSON Lines or Parquet")
     add("--out", metavar="FILE", required=True, help="its name ends in .csv, .xlsx, .jsonl or .parquet")
     add("--prompt-column", metavar="C", action="append", help="the user's turn (default: as in training)")

@@ -73,6 +73,13 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="the encoding of the files, where the detected one is wrong")
 
 
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """Add `--model` and `--model-code` to a command that runs a trained model."""
+    kinds = "a run (default: the newest), checkpoint, bundle, Transformers folder or hub id"
+    parser.add_argument("--model", metavar="M", help=kinds)
+    add_model_code_flag(parser)
+
+
 def add_model_code_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-code", metavar="FILE", help="a Python file whose modify(model) changes the model")
 

@@ -53,7 +53,8 @@ class Answer:
         """Choose the next token, and add it with any that must follow, which need no model."""
         logits, before = self.allowed(logits), len(self.ids)
         # Many chat formats end the user's turn with the stop token. A penalty on it would keep the answer going.
-        seen = [token for token in self.request.prompt + self.ids if token != self.request.stop_id]
+        earlier = self.request.prompt + self.ids if self.request.sampling.repetition_penalty else []
+        seen = [token for token in earlier if token != self.request.stop_id]
         choose = partial(self.request.sampling.choose, seen=seen, generator=self.generator)
         token, *forced = self.cursor.advance(logits, choose) if self.cursor else [choose(logits)]
         self.choices = tuple(choice for choice in self.choices if choice[before] == token)

@@ -146,8 +146,8 @@ class GPT(nn.Module):
                     f"but should be {wanted.get(name, 'absent')}. If the model was changed, give --model-code "
                     "with a file that makes the same changes."
                 )
-        # Alignment changes how BLAS rounds, so a tensor is copied unless it is aligned to 64 bytes.
         if not code:
+            # Alignment changes how BLAS rounds, so a tensor is copied unless it is aligned to 64 bytes.
             weights = {name: x.to(torch.float32, copy=not own or x.data_ptr() % 64 > 0) for name, x in weights.items()}
         model.load_state_dict(weights, assign=not code)  # copying keeps a user's tied weights and integer buffers
         return model.eval()

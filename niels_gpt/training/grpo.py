@@ -44,7 +44,7 @@ from niels_gpt.training.validation import Metrics
 from niels_gpt.training.varlen import padded_rows, varlen_rows
 
 STD_FLOOR = 1e-4  # is added to a group's standard deviation, as in TRL
-LR_SHARE = 0.3  # of SFT's default learning rates. At the whole, a group's answers soon become all the same
+LR_SHARE = 0.3  # of SFT's default learning rates. At the full rates, a group's answers soon become identical
 PADDED_WIDTH = 1024  # of rows with a mask, in which attention costs the square of the width
 SAMPLED_ROWS = 256  # answers that are decoded at once, if their KV cache fits
 GENERAL_QUESTIONS = 12

@@ -18,7 +18,7 @@ from niels_gpt.runtime.model_code import ModelCode
 from niels_gpt.training.amp import PrecisionConfig
 
 STOCK_TORCH_LAYERS = (nn.Linear, nn.Embedding, nn.Dropout, nn.Identity, nn.ModuleList, nn.ModuleDict)
-CHECKED_CAPACITY = 4096  # tokens
+CHECKED_CAPACITY = 4096  # The KV cache that checks a user's attention holds at most this many tokens.
 MATRIX_PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten.baddbmm)
 
 

@@ -69,11 +69,11 @@ def row_chats(
     longer_sample, rows = fields.sampled(rows, dropped, SAMPLE_ROWS)
     chosen, by_names = table_columns(longer_sample, source, not file or file.named), lru_cache(known_columns)
     chat_id = _chat_id_column(sample)
-    if file and file.suffix == ".csv" and PREDICTION in fields.column_names(sample):
-        rows = without_apostrophes(rows)
-    if PREDICTION in fields.column_names(sample):
+    if PREDICTION in (names := fields.column_names(sample)):
+        if file and file.suffix == ".csv":
+            rows = without_apostrophes(rows)
         rows = with_corrected_fields(rows, longer_sample)
-    if file and (names := fields.column_names(sample)):
+    if file and names:
         uses = (chosen or by_names(tuple(names)) or Columns(_TURN_FIELDS)).uses() | {"chat id": [chat_id or ""]}
         dropped.note_columns(file.name, names, uses)
     if chosen and chosen.asked and not dropped.columns:
