@@ -1,6 +1,7 @@
 """The chat: with turns from a pipe, and on a real terminal."""
 
 import io
+import itertools
 import json
 import os
 import select
@@ -104,16 +105,15 @@ def test_the_trainers_chat_is_bound_by_the_context_alone_but_cuts_off_a_loop(pip
         (5, (), 256, "round in circles"),
         (5, ("--max-new-tokens", 400), 400, "at the limit"),
     ):
-        monkeypatch.setattr(Sampling, "choose", lambda self, logits, seen, generator, n=period: 20 + len(seen) % n)
+        said_next = itertools.cycle(range(20, 20 + period))
+        monkeypatch.setattr(Sampling, "choose", lambda *_, ids=said_next, **__: next(ids))
         piped("Hi")
         said = command("chat", "--model", "random", *flags).err
         assert f"({tokens} tokens" in said and note in said
         if not flags:
             (prediction,) = Answerer(saved)([SimpleNamespace(prompt=[2] * (480 - room))])
-            assert (
-                prediction.text
-                == saved.tokenizer.decode([20 + (480 - room + n) % period for n in range(tokens)]).strip()
-            )
+            due = [20 + (tokens + n) % period for n in range(tokens)]
+            assert prediction.text == saved.tokenizer.decode(due).strip()
 
 
 def test_a_turn_computes_only_what_is_new_and_answers_as_generate_does():
