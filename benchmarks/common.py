@@ -67,14 +67,6 @@ class Bundle:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
 
-def llama_server(folder: Path, *options: str) -> Any:
-    """Serve a GGUF export on loopback, as the tests do."""
-    sys.path.insert(0, str(THIS_CHECKOUT / "tests"))
-    from llama_cpp import F32_ATTENTION, serving
-
-    return serving(folder, "--jinja", *F32_ATTENTION, *options)
-
-
 def user_turn(text: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": text}]
 

@@ -1,8 +1,8 @@
-"""`--config task` on Banking77, beside an embedding model, and in all three runtimes.
+"""`--config task` on Banking77, beside an embedding model.
 
     python benchmarks/labels.py TRAIN.csv TEST.csv --work runs/labels
 
-It needs the test dependencies and `.ci/install llama.cpp`. Keep the machine idle.
+It needs the test dependencies. Keep the machine idle.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import BASE, Bundle, even_sample, fit, llama_server, read_lines, read_text, user_turn
+from common import BASE, even_sample, fit, read_lines, read_text, user_turn
 from sklearn.linear_model import LogisticRegression
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
@@ -49,20 +49,17 @@ def embedding_peer(train: tuple[list[str], list[str]], texts: list[str]) -> list
     return list(LogisticRegression(C=30, max_iter=500).fit(embedded(train[0]), train[1]).predict(embedded(texts)))
 
 
-def transformers_answers(folder: Any, texts: list[str], cap: int) -> tuple[list[str], float]:
-    """Greedy, in batches of like length, and the seconds that they took."""
-    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    answers, started = [""] * len(texts), time.perf_counter()
+def transformers_speed(texts: list[str], cap: int) -> float:
+    """Return the rows a second of the whole starting model's greedy `generate`, in batches of like length."""
+    tokenizer = AutoTokenizer.from_pretrained(BASE, padding_side="left")
+    model: Any = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
+    started = time.perf_counter()
     for rows in by_length(texts):
         # An empty system turn is the shortest prompt that SmolLM2's template gives.
-        system = [{"role": "system", "content": ""}] * (folder == BASE)
-        chats = [[*system, {"role": "user", "content": texts[row]}] for row in rows]
+        chats = [[{"role": "system", "content": ""}, *user_turn(texts[row])] for row in rows]
         batch: Any = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-        ids = model.generate(**batch, max_new_tokens=cap, do_sample=False)[:, batch["input_ids"].size(1) :]
-        for row, answer in zip(rows, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True):
-            answers[row] = answer
-    return answers, time.perf_counter() - started
+        model.generate(**batch, max_new_tokens=cap, do_sample=False)
+    return len(texts) / (time.perf_counter() - started)
 
 
 def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
@@ -76,7 +73,6 @@ def main() -> None:
     parser.add_argument("test", type=Path)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--time", default="5m")
-    parser.add_argument("--compare-every", type=int, default=1, help="ask the runtimes only one row in so many")
     args = parser.parse_args()
     (texts, labels), run = read(args.test), args.work / "run"
     seconds, summary = fit(run, "--config", "task", "--chat", args.train, "--time", args.time)
@@ -91,21 +87,8 @@ def main() -> None:
     error = calibration_error(np.array([row["confidence"] for row in rows]), right)
     print(f"ours: {right.mean():.1%} of {len(right):,} rows, calibration error {error:.1%}", flush=True)
     cap = round(fmean(map(len, AutoTokenizer.from_pretrained(BASE)(labels)["input_ids"]))) + 1
-    sample = even_sample(texts, TIMED_ROWS)
-    theirs = len(sample) / transformers_answers(BASE, sample, cap)[1]
+    theirs = transformers_speed(even_sample(texts, TIMED_ROWS), cap)
     print(f"rows a second: predict {ours:.0f} with its loading, generate {theirs:.1f}: {ours / theirs:.1f} times")
-
-    for kind in ("bundle", "transformers", "gguf"):
-        api.export(run_dir=run, format=kind, out=args.work / kind)
-    some, said = texts[:: args.compare_every], said[:: args.compare_every]
-    answers = {"the bundle": [one["output_text_for_scoring"] for one in Bundle(args.work / "bundle").answer(some, 4)]}
-    answers["Transformers"] = transformers_answers(args.work / "transformers", some, 4)[0]
-    with llama_server(args.work / "gguf", "--threads", str(torch.get_num_threads())) as server:
-        replies = (server.post("/v1/chat/completions", messages=user_turn(text), max_tokens=4) for text in some)
-        answers["llama-server"] = [reply["choices"][0]["message"]["content"] for reply in replies]
-    for name, texts_of in answers.items():
-        same = sum(map(str.__eq__, texts_of, said))
-        print(f"{name}, decoding freely: the same answer in {same:,} of {len(said):,} rows", flush=True)
 
     started = time.perf_counter()
     share = fmean(map(str.__eq__, map(str, embedding_peer(read(args.train), texts)), labels))
