@@ -59,7 +59,6 @@ class StepTime:
     warm_up: float  # what building the model, compiling and the first step took beyond that
     tokens: int  # of a step
     model: GPT  # the random model that was trained
-    optimizer_bytes: int
 
     @property
     def tokens_per_second(self) -> float:
@@ -116,8 +115,7 @@ def time_step(
 
     one_pass, update = mean(passes[cycle:]), mean(updates[cycle:])  # the first cycle only warms up
     warm_up = max(0.0, now(precision.device) - started - (one_pass + update) * len(passes))
-    moments = sum(value.nbytes for state in optimizer.state.values() for value in state.values())
-    return StepTime(one_pass * rows / timed_rows, update, warm_up, rows * seq_len, model, moments)
+    return StepTime(one_pass * rows / timed_rows, update, warm_up, rows * seq_len, model)
 
 
 def _trial_model(config: ModelConfig, options: StageSettings, precision: PrecisionConfig, compiled: bool) -> GPT:

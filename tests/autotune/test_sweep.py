@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,10 +15,17 @@ from helpers import GPT, TINY, Settings, command, read_json, sets
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from niels_gpt.autotune.sweep import runner as sweeping
-from niels_gpt.autotune.sweep.isolation import isolated
-from niels_gpt.autotune.sweep.measure import Workload, measure_candidate
-from niels_gpt.autotune.sweep.search import Candidate, Machine, Measurement, Search, micro_batch_sizes
+from niels_gpt.autotune import sweep as sweeping
+from niels_gpt.autotune.isolation import isolated
+from niels_gpt.autotune.sweep import (
+    Candidate,
+    Machine,
+    Measurement,
+    Search,
+    Workload,
+    measure_candidate,
+    micro_batch_sizes,
+)
 from niels_gpt.config.files import parse_yaml, yaml_text
 from niels_gpt.config.settings import ModelSettings, PretrainSettings
 from niels_gpt.sweep import parse_memory
@@ -34,7 +42,6 @@ MACHINE = Machine(
     free_memory_bytes=10**9,
     start_seconds=10.0,
     peak_flops=1e12,
-    disk_bytes_per_second=1e6,
 )
 
 
@@ -118,12 +125,10 @@ def test_a_sweep_in_which_nothing_works_says_so(swept, tmp_path, flags, status):
     assert not (tmp_path / "out.yaml").exists()
 
 
-def test_memory_that_was_freed_since_the_first_sitting_counts(swept, tmp_path):
-    stored = read_json(swept[0] / "measurements.json")
-    for machine in stored["machines"].values():
-        machine["free_memory_bytes"] = 10**6
-    (tmp_path / "measurements.json").write_text(json.dumps(stored))
-    assert json.loads(sweep(tmp_path, "--json", "--memory", "50MB", changes=ONE_WAY).out)["memory_cap_bytes"] == 5e7
+def test_memory_that_was_freed_since_the_first_sitting_counts(tmp_path):
+    one_size = ONE_WAY | {"pretrain.micro_batch_size": 4}
+    assert "No candidate worked" in sweep(tmp_path, "--memory", "50MB", changes=one_size).err
+    assert "To train with the best" in sweep(tmp_path, changes=one_size).err
 
 
 def test_configs_are_ranked_together_and_the_winner_is_written(swept, tmp_path, monkeypatch):
@@ -159,7 +164,7 @@ def test_a_small_micro_batch_is_timed_with_the_head_rows_of_the_whole_batch(time
     shape = ModelSettings(n_layers=1, d_model=16, n_heads=1, d_ff=16, max_seq_len=32)
     settings = Settings(device="cpu", model=shape, pretrain=PretrainSettings(batch_size=32, sampled_softmax=64))
     for size in (1, 32):
-        measure_candidate(Workload(settings, MACHINE), Candidate(size, "fp32"), 10**12, 0.001)
+        measure_candidate(Workload(settings, replace(MACHINE, device="cpu")), Candidate(size, "fp32"), 10**12, 0.001)
     assert len({len(batch.negatives.ids) for batch in timed_batches}) == 1
 
 
@@ -241,28 +246,15 @@ def test_the_search_falls_back_on_checkpointing_when_nothing_else_fits():
     assert max(scores, key=scores.get) == Candidate(5, "bf16", activation_checkpointing=True)
 
 
-@pytest.mark.parametrize(
-    ("changes", "seconds", "steps"),
-    [
-        ({}, 1000, 1000 - 30 - 11 * 3 - 10 * 5),  # 11 evaluations of 3 s, and 5 s to save after all but the first
-        ({"eval_every": 8}, 1000, (1000 - 30 - 2 * 3 - 5) / 2),
-        ({"checkpoint_time": 40.0}, 1000, 1000 - 30 - 11 * 3 - 10 * 5 - 20 * 4),
-        ({}, 20, 1),
-    ],
-)
-def test_the_estimate_allows_for_starting_evaluating_and_saving(changes, seconds, steps):
-    options = PretrainSettings(batch_size=16, eval_tokens=2000, sample_prompts=["A"], sample_tokens=10, **changes)
-    measured = Measurement(
-        step_seconds=1.0,
-        warm_up_seconds=20.0,
-        scoring_seconds_per_token=0.001,
-        sampling_seconds_per_token=0.1,
-        weight_bytes=10**6,
-        optimizer_bytes=3 * 10**6,
-        peak_memory_bytes=1,
-    )
-    workload = Workload(Settings(pretrain=options), MACHINE)
-    assert workload.estimated_tokens(measured, seconds) == pytest.approx(steps * 16 * 512, abs=1)
+@pytest.mark.parametrize(("time", "compiles"), [("2m", False), ("8h", True)])
+def test_compiling_wins_only_if_the_budget_repays_its_warm_up(tmp_path, monkeypatch, time, compiles):
+    def quicker_when_compiled(function, *args):
+        step, warm_up = (0.5, 100) if function.args[1].compile else (1, 0)
+        return "ok", Measurement(step_seconds=step, warm_up_seconds=warm_up, peak_memory_bytes=1)
+
+    run_candidates_with(monkeypatch, quicker_when_compiled)
+    sweep(tmp_path, "--time", time, changes=ONE_WAY | {"compile": "auto"})
+    assert yaml.safe_load((tmp_path / "fastest.yaml").read_text())["compile"] == compiles
 
 
 def test_the_operations_of_a_token_are_those_that_torch_counts():

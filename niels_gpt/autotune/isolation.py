@@ -11,15 +11,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
-from niels_gpt.autotune.sweep.search import Status
 from niels_gpt.common.memory import is_out_of_memory
 
 POLL_SECONDS = 0.02
 SPARE_MEMORY_SHARE = 0.03  # with less than this free, a machine swaps or stalls
+Status = Literal["ok", "oom", "timeout", "error"]
 Ending = tuple[Status, Any]  # with the function's result, or else what went wrong in words
 
 
@@ -27,7 +27,7 @@ def isolated(function: Callable[[], Any], log: Path, timeout: float, max_residen
     """What the process prints goes to `log`, which is kept only after an error."""
     # A server that has done the imports of `fit` saves seconds for each candidate. On macOS, forking is not safe.
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    context.set_forkserver_preload(["niels_gpt.autotune.planner", "niels_gpt.autotune.sweep.measure"])
+    context.set_forkserver_preload(["niels_gpt.autotune.planner", "niels_gpt.autotune.sweep"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(function, sender, log))
     process.start()
