@@ -7,14 +7,11 @@ from typing import TYPE_CHECKING, Any, TextIO, Unpack
 
 from niels_gpt.common.cli import CommandParser, run_command
 from niels_gpt.common.clock import clock, keeping_awake
-from niels_gpt.common.console import log
-from niels_gpt.common.notebook import DictWithPage, in_notebook
+from niels_gpt.common.console import DictWithPage, in_notebook, log
 from niels_gpt.common.paths import PathLike
 from niels_gpt.config.flags import Flags, training_parser
-from niels_gpt.config.stages import STAGES
 from niels_gpt.runs.finish import hand_over_finish, update_finish_request
-from niels_gpt.runs.lineage import is_stale
-from niels_gpt.runs.run_config import resolve
+from niels_gpt.runs.run_config import RunConfig, resolve
 from niels_gpt.runs.stored_rows import stores_rows
 
 if TYPE_CHECKING:
@@ -57,17 +54,18 @@ def fit(
     if dry_run:
         return show_plan(run_config, stream)
     with Launcher.joined(callbacks or []) as launcher:
-        if launcher.rank:  # under torchrun or srun, rank 0 does all below and sends the others their jobs
+        if launcher.rank:  # Under torchrun or srun, rank 0 does all below and sends the others their jobs.
             return launcher.serve()
         launcher.check(run_config.settings)
-        planner, summaries = Planner(run_config, module_classes), {}
+        planner, summaries = Planner(run_config), {}
         with working_on(run_config), keeping_awake(), clock.watching():
             for stage in run_config.stages:
+                run_config.move_on_to(stage)
                 with explaining_lack_of_memory(stage):
-                    summaries[stage] = fit_stage(stage, planner, launcher, started, finish)
+                    summaries[stage] = fit_stage(stage, module_classes.get(stage), planner, launcher, started, finish)
                 release_host_memory()
-                summarise_stage(planner.run_config, stage, summaries[stage], stream)
-                started = clock.now()  # each stage has a budget of its own
+                summarise_stage(run_config, stage, summaries[stage], stream)
+                started = clock.now()  # Each stage has a budget of its own.
             if stream:
                 print_conclusion(run_config, stream)
         launcher.announce(summaries)
@@ -76,53 +74,60 @@ def fit(
     return summaries
 
 
-def fit_stage(stage: str, planner: "Planner", launcher: "Launcher", started: float, finish: bool) -> dict[str, Any]:
+def fit_stage(
+    stage: str,
+    module_class: "type[StageModule] | None",
+    planner: "Planner",
+    launcher: "Launcher",
+    started: float,
+    finish: bool,
+) -> dict[str, Any]:
     """Bring one stage to the end of its budget, whose clock began at `started`, and return its summary."""
     from niels_gpt.reporting.summary import describe_job, warn_after_training
-    from niels_gpt.runs.resume import checkpoint_to_resume, finished_summary, seconds_spent
+    from niels_gpt.runs.resume import checkpoint_to_resume, finished_summary, may_resume, seconds_spent
     from niels_gpt.training.own_module import check_same_module
 
-    # Unless the stage begins at step 0, there may be a checkpoint to resume, or nothing left to do.
-    run_config, checkpoint = planner.begin(stage), None
-    adds_chats, module_class = run_config.adds_chats(stage), planner.module_classes.get(stage)
-    if adds_chats:
-        log("SFT has finished, so a new stage goes on from its model, on the earlier chats and the new ones.")
-    elif not run_config.restart and is_stale(run_config.run, stage):
-        log(f"{STAGES[stage].title} is stale, since the model that it began from has changed, so it starts anew.")
-    elif not run_config.restart:
+    # 1. Find the checkpoint to resume from. If it has used up the budget, there is nothing left to do.
+    run_config, checkpoint, summary = planner.run_config, None, None
+    if may_resume(run_config, stage):
         checkpoint = checkpoint_to_resume(run_config.settings, stage)
-        if summary := finished_summary(run_config.settings, stage, checkpoint):
-            if module_class:
-                check_same_module(module_class, run_config.run.stage(stage), checkpoint)
-            if stage == run_config.stages[-1]:  # else a later stage may yet refuse these settings
-                run_config.store()
-            return summary
-    if not run_config.restart:
+        summary = finished_summary(run_config.settings, stage, checkpoint)
+    if not run_config.restart and (module_class or not summary):
         check_same_module(module_class, run_config.run.stage(stage), checkpoint)
+    if summary:
+        if stage == run_config.stages[-1]:  # Else a later stage may yet refuse these settings.
+            run_config.store()
+        return summary
 
-    # Build the tokenizer, the caches and the module. With `auto`, this also sizes the model, and so adds settings.
-    job = planner.plan(stage, checkpoint, started)
-    run_config, spent = planner.run_config, seconds_spent(checkpoint)
+    # 2. Build the model, the tokenizer and the caches. With `auto`, this also sizes the model, and so adds settings.
+    job = planner.plan(stage, checkpoint, started, module_class)
+    spent = seconds_spent(checkpoint)
 
-    # Nothing can be refused any more, so the settings are stored, and an earlier attempt at the stage is moved aside.
-    # The order is such that a kill in between loses neither a model nor its chats.
-    if not (checkpoint or adds_chats):
-        job.folder.move_aside()
-    update_finish_request(run_config, stage, finish, resumes=bool(checkpoint))
-    run_config.store()
-    if adds_chats:
-        job.folder.move_aside(run_config.settings.sft.continues)
-    del checkpoint  # it maps a file that is about to be replaced
+    # 3. Nothing can be refused any more, so the run folder may change.
+    _claim_folder(run_config, stage, finish, resumes=bool(checkpoint))
+    del checkpoint  # It maps a file that is about to be replaced.
 
+    # 4. Train: this runs `training.trainer.train` on each device.
     describe_job(job, run_config, spent + clock.now() - started)
     try:
-        summary = launcher.train(job, started)  # runs `training.trainer.train` on each device
+        summary = launcher.train(job, started)
     except BaseException:
         if run_config.restart and run_config.run.stage(run_config.stages[0]).started:
             log("To resume, leave out --restart, which would start anew once more.")
         raise
     warn_after_training(job, summary)
     return summary
+
+
+def _claim_folder(run_config: RunConfig, stage: str, finish: bool, resumes: bool) -> None:
+    """Store the settings, and move an earlier attempt aside. In this order, a kill loses no model and no chats."""
+    folder, adds_chats = run_config.run.stage(stage), run_config.adds_chats(stage)
+    if not (resumes or adds_chats):
+        folder.move_aside()
+    update_finish_request(run_config, stage, finish, resumes)
+    run_config.store()
+    if adds_chats:
+        folder.move_aside(run_config.settings.sft.continues)
 
 
 def parser() -> CommandParser:

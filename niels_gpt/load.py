@@ -38,9 +38,9 @@ def load_settings(config: PathLike | None = None, **flags: Unpack[Flags]) -> Set
     """The settings that `fit` would use. A plan of `auto` is stored in the run, so that the next call gets the same."""
     run_config = resolve(config, flags)
     if run_config.settings.auto:
-        from niels_gpt.autotune.planner import with_choices
+        from niels_gpt.autotune.planner import choose_without_data
 
-        run_config = with_choices(run_config)
+        choose_without_data(run_config)
         if not run_config.run.stage(run_config.stages[0]).started:
             run_config.run.path.mkdir(parents=True, exist_ok=True)
             run_config.store()

@@ -27,10 +27,10 @@ def prepare(
     from niels_gpt.runs.resume import changes_since_start
     from niels_gpt.training.run_lock import working_on
 
-    run, planner = run_config.run, Planner(run_config)
+    run = run_config.run
     with working_on(run_config):
         with explaining_lack_of_memory(run_config.stages[0]):
-            datamodules = planner.prepare_all()
+            datamodules = Planner(run_config).prepare_all()
         for datamodule in datamodules:
             datamodule.read_for(step=None)
             if stream:
@@ -40,14 +40,11 @@ def prepare(
             warn_of_limits(datamodule.data)
             if run_config.restart:
                 run.stage(datamodule.stage).move_aside()
-        begun, settings = (
-            [stage for stage in run_config.stages if run.stage(stage).started],
-            planner.run_config.settings,
-        )
-        if any(changes_since_start(read_checkpoint(run.stage(stage).last), settings, stage) for stage in begun):
+        begun = [folder for folder in map(run.stage, run_config.stages) if folder.started]
+        if any(changes_since_start(read_checkpoint(each.last), run_config.settings, each.stage) for each in begun):
             log("The run began with other settings, and keeps them. `fit --restart` with these flags starts anew.")
         else:
-            planner.run_config.store()
+            run_config.store()
     return {datamodule.stage: datamodule.data.table for datamodule in datamodules}
 
 

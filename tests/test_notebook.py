@@ -81,7 +81,7 @@ api.predict(model=model, input=new_rows)["data"]       # the rows with their new
 
 
 def test_fit_draws_one_growing_curve_and_its_result_shows_the_report(run_cell, flags, tmp_path):
-    run_cell("import niels_gpt.common.notebook as notebook; notebook.REDRAW_SECONDS = 0")
+    run_cell("import niels_gpt.common.console as console; console.REDRAW_SECONDS = 0")
     outputs = run_cell(f"result = api.fit({flags})\nresult")
     lines = [found[1].split() for page in run_cell.drawn if (found := re.search('<polyline points="(.*?)"', page))]
     assert [len(points) for points in lines] == [1, 2, 3, 4, 5, 6, 6]

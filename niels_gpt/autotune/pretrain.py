@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from niels_gpt.autotune.pretrain_rule import Machine, Plan, Rule
-from niels_gpt.common.console import format_count
+from niels_gpt.common.console import format_count, log
 from niels_gpt.common.memory import free_memory_bytes, release_memory
 from niels_gpt.config.files import flattened, overridden, without_withdrawn
 from niels_gpt.config.settings import Settings, check_together, model_config, sequence_length
@@ -27,6 +27,7 @@ from niels_gpt.training.distributed import parallel_devices, world_size
 from niels_gpt.training.execution import choose_execution, rows_within
 from niels_gpt.training.measure import meta_model, published_peak_flops, time_step, usual_micro_batch_size
 from niels_gpt.training.precision import choose_precision
+from niels_gpt.training.speed import count_parameters
 
 TIMINGS = 3  # at most: of the plan for a guessed speed, and of those that the measured speeds lead to
 LARGE_BATCH_TOKENS = 2**14  # below this, the optimizer takes so much of a step that twice the batch is 25% quicker
@@ -45,9 +46,8 @@ class ModelSizer:
         named = {*run_config.auto.given, *run_config.overridden, *flattened(run_config.config.values)}
         self.given = {key: value for key, value in flattened(settings.model_dump()).items() if key in named}
         self.fixed: dict[str, Any] = {}  # what the tokenizer has settled
-        if (settings.data_dir or not run_config.restart) and (
-            tokenizer := kept_tokenizer(settings.data_folder, settings)
-        ):
+        keeps_its_data = settings.data_dir or not run_config.restart
+        if keeps_its_data and (tokenizer := kept_tokenizer(settings.data_folder, settings)):
             self.fixed["tokenizer.vocab_size"] = tokenizer.vocab_size
         self._text_sizes, self._text_bytes = text_sizes(settings), 0.0
         self.machine = guessed_machine(settings)
@@ -84,17 +84,26 @@ class ModelSizer:
         plan.values = {key: value for key, value in plan.values.items() if key not in self.given}
         return plan
 
-    def keep_tokenizer(self, settings: Settings) -> None:
-        """Later plans must suit the tokenizer that has been trained with these settings."""
-        self.fixed |= flattened(settings.model_dump(include={"tokenizer": {"vocab_size", "sample_bytes"}}))
+    def keep_tokenizer(self) -> None:
+        """Make later plans suit the tokenizer that has been trained for the present one."""
+        self.fixed |= flattened(
+            self.run_config.settings.model_dump(include={"tokenizer": {"vocab_size", "sample_bytes"}})
+        )
 
-    def config_for(self, plan: Plan) -> RunConfig:
-        flops, chosen = {self.machine.name: self.machine.flops}, overridden({"auto": True}, plan.values)
+    def choose(self, spent: float = 0.0) -> Plan:
+        """Plan, and put the plan's settings and reasons into the run config."""
+        plan = self.plan(spent)
         settings = self._settings(plan)
-        parameters = sum(each.numel() for each in meta_model(model_config(settings)).parameters())
+        parameters = count_parameters(model_config(settings))
         headline = f"A model of {format_count(parameters)} parameters, for about {format_count(plan.tokens)} tokens."
-        record = AutoRecord(flops=flops, given=sorted(self.given), chosen=chosen, reasons=[headline, *plan.reasons])
-        return replace(self.run_config, settings=settings, auto=record)
+        self.run_config.settings = settings
+        self.run_config.auto = AutoRecord(
+            flops={self.machine.name: self.machine.flops},
+            given=sorted(self.given),
+            chosen=overridden({"auto": True}, plan.values),
+            reasons=[headline, *plan.reasons],
+        )
+        return plan
 
     def _settings(self, plan: Plan) -> Settings:
         settings = self.run_config.settings
@@ -105,17 +114,17 @@ class ModelSizer:
         return settings
 
 
-def outgrown(run_config: RunConfig, began_with: Settings) -> str | None:
-    """What a new plan would be, if pretraining now has many times the budget that its model was chosen for."""
+def warn_if_outgrown(run_config: RunConfig, began_with: Settings) -> None:
+    """Say what a new plan would be, if pretraining now has many times the budget that its model was chosen for."""
     old, new = began_with.pretrain, run_config.settings.pretrain
     grown = any(now and now >= OUTGROWN * (then or 0) for then, now in ((old.time, new.time), (old.steps, new.steps)))
     if not (grown and run_config.auto.flops):
-        return None
+        return
     size, model = ModelSizer(run_config).plan().size, run_config.settings.model
     if size.width <= model.d_model:
-        return None
+        return
     budget = f"--time {math.ceil(new.time / 60)}m" if new.time else f"--steps {new.steps}"
-    return (
+    log(
         f"This run keeps its {model.n_layers} layers of width {model.d_model}, which were chosen for a far smaller "
         f"budget. A new plan would take {size.layers} of width {size.width}, and end better. To start that one:\n"
         f"  niels-gpt fit --run-dir {shlex.quote(str(run_config.run.path))} --stage pretrain --restart {budget}"
@@ -153,12 +162,8 @@ def device_memory(device: torch.device) -> int:
 
 def measure_step(settings: Settings) -> float:
     """The tokens a second of one device, in the very steps that these settings take: compiled, if the run will be."""
-    config, seq_len, device = (
-        model_config(settings),
-        sequence_length(settings, "pretrain"),
-        find_device(settings.device),
-    )
-    execution = choose_execution(settings, "pretrain")
+    config, seq_len = model_config(settings), sequence_length(settings, "pretrain")
+    device, execution = find_device(settings.device), choose_execution(settings, "pretrain")
     if not execution.micro_batch_size:
         rows, free = usual_micro_batch_size(device.type, seq_len, config), free_memory_bytes(device)
         rows = rows_within(free, meta_model(config), device.type, execution.precision, rows, seq_len, False)

@@ -18,7 +18,9 @@ from niels_gpt.data.preparation import recorded_sources
 from niels_gpt.data.stage_caches import Reader
 from niels_gpt.runs.checkpoint import read_checkpoint, saved_model, settings_of
 from niels_gpt.runs.folder import Run, StageFolder
+from niels_gpt.runs.lineage import is_stale
 from niels_gpt.runs.records import Summary
+from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runtime.errors import NewerFormatError, UserError, read_json_object
 
 # These decide what the weights, the optimizer's state or the stored best loss mean.
@@ -33,7 +35,21 @@ def restart_flags(stage: StageName) -> str:
     return f"--stage {stage} --restart" if STAGES[stage].starts_from else "--restart"
 
 
+def may_resume(run_config: RunConfig, stage: StageName) -> bool:
+    """Tell whether the stage goes on from where it is. If it begins at step 0 without `--restart`, say why."""
+    if run_config.restart:
+        return False
+    if run_config.adds_chats(stage):
+        log("SFT has finished, so a new stage goes on from its model, on the earlier chats and the new ones.")
+        return False
+    if is_stale(run_config.run, stage):
+        log(f"{STAGES[stage].title} is stale, since the model that it began from has changed, so it starts anew.")
+        return False
+    return True
+
+
 def checkpoint_to_resume(settings: Settings, stage: StageName) -> dict[str, Any] | None:
+    """Return the stage's last checkpoint, if it has one. Settings that it cannot go on with are refused."""
     folder, restart = Run(settings.run_dir).stage(stage), restart_flags(stage)
     if not (folder.started or (folder.previous.exists() and not folder.summary.exists())):
         return None

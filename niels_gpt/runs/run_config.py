@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Set
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ KEPT_BY_A_STAGE = ("seed", "init", "enable_thinking", "model", "tokenizer")
 
 @dataclass
 class RunConfig:
-    """What one command is to do: its run, its stages and its checked settings."""
+    """What one command is to do: its run, its stages and its checked settings. `auto` adds its choices to them."""
 
     run: Run
     stages: list[StageName]
@@ -71,15 +71,15 @@ class RunConfig:
         """Tell whether the stage begins at step 0 though it may have started before."""
         return self.restart or self.adds_chats(stage)
 
-    def for_stage(self, stage: StageName) -> "RunConfig":
-        """Return the config as it holds when `stage` has its turn. A started stage keeps its seed and its model."""
+    def move_on_to(self, stage: StageName) -> None:
+        """Make the settings those that hold when `stage` has its turn. A started stage keeps its seed and its model."""
         values = self.settings.model_dump()
         if stage != self.stages[0]:
             kept = flattened(_kept_by(self.run, stage))
             values = overridden(values, {key: value for key, value in kept.items() if key not in self.changed})
         if stage == "sft" and is_stale(self.run, stage):  # the earlier stages have trained on, so its model is outdated
             values["sft"]["continues"] = None
-        return replace(self, settings=self.settings.with_values(values, self.run.path))
+        self.settings = self.settings.with_values(values, self.run.path)
 
     def store(self) -> None:
         """Write `run.json`, so that later commands on this run start from these settings."""

@@ -3,8 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from niels_gpt.common.console import format_duration, log, progress
-from niels_gpt.common.notebook import Point, in_notebook, live_bar, loss_curve
+from niels_gpt.common.console import Point, format_duration, in_notebook, live_bar, log, loss_curve, progress
 from niels_gpt.config.stages import STAGES
 from niels_gpt.training.callbacks.base import StepCallback
 from niels_gpt.training.callbacks.schedule import Schedule
