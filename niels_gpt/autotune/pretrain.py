@@ -86,9 +86,8 @@ class ModelSizer:
 
     def keep_tokenizer(self) -> None:
         """Make later plans suit the tokenizer that has been trained for the present one."""
-        self.fixed |= flattened(
-            self.run_config.settings.model_dump(include={"tokenizer": {"vocab_size", "sample_bytes"}})
-        )
+        trained = self.run_config.settings.tokenizer
+        self.fixed |= {"tokenizer.vocab_size": trained.vocab_size, "tokenizer.sample_bytes": trained.sample_bytes}
 
     def choose(self, spent: float = 0.0) -> Plan:
         """Plan, and put the plan's settings and reasons into the run config."""
