@@ -94,7 +94,7 @@ def test_fit_draws_one_growing_curve_and_its_result_shows_the_report(run_cell, f
     summaries = json.loads(printed(run_cell("import json; print(json.dumps(result))")))
     assert summaries == {"pretrain": read_json(tmp_path / "pretrain/summary.json")}
 
-    run_cell(f"with notebook.live_bar({MARKUP!r}) as update: update(None, {MARKUP!r})")
+    run_cell(f"with console.live_bar({MARKUP!r}) as update: update(None, {MARKUP!r})")
     assert run_cell.drawn[0].count(html.escape(MARKUP)) == 2
     run_cell("notebook.REDRAW_SECONDS = 1")
 
