@@ -96,7 +96,7 @@ def test_fit_draws_one_growing_curve_and_its_result_shows_the_report(run_cell, f
 
     run_cell(f"with console.live_bar({MARKUP!r}) as update: update(None, {MARKUP!r})")
     assert run_cell.drawn[0].count(html.escape(MARKUP)) == 2
-    run_cell("notebook.REDRAW_SECONDS = 1")
+    run_cell("console.REDRAW_SECONDS = 1")
 
 
 def test_a_mistake_or_an_interruption_is_one_short_error_and_a_bug_keeps_its_traceback(run_cell, flags):
