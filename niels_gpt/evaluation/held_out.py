@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
@@ -32,8 +33,8 @@ from niels_gpt.data.records import Dropped, Record, describe, listed
 from niels_gpt.data.sources.read import read_source
 from niels_gpt.data.split import occurs_in
 from niels_gpt.data.stage_data import StageData
-from niels_gpt.data.tokenizer import TextTokenizer, token_dtype
-from niels_gpt.evaluation.questions import BASELINE_ROWS, Question, cached_questions, first_question
+from niels_gpt.data.tokenizer import TextTokenizer
+from niels_gpt.evaluation.questions import BASELINE_ROWS, Question, answer_spans, cached_questions, first_question
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint
 from niels_gpt.runs.folder import Run, StageFolder
 from niels_gpt.runs.provenance import ChatTask
@@ -63,20 +64,13 @@ def default_seq_len(saved: SavedModel) -> int:
 
 def from_files(
     saved: SavedModel, model: Path, content: Content, source: SourceSettings, cleanup: ExitStack
-) -> Iterator[tuple[str, ScoredData]]:
-    """Yield what the model never saw and what it trained on, each under its key. `cleanup` deletes their caches."""
+) -> dict[str, ScoredData]:
+    """Return what the model never saw and what it trained on, each under its key. `cleanup` deletes their cache."""
     # A temporary folder that cannot be deleted must not cost the results.
     scratch = Path(cleanup.enter_context(TemporaryDirectory(prefix="niels-gpt-", ignore_cleanup_errors=True)))
     dropped, seq_len = Dropped(), _trained_seq_len(saved, content)
-    stages: list[StageData] = []
-    try:
-        for data, _ in data_of_stages(saved, model, content):
-            stages.append(data)
-    except UserError as error:
-        if stages:
-            log(f"--{content} is checked for overlap with this run's training data only. {error}")
-        else:
-            log(f"It cannot be told whether the model trained on --{content}, which would flatter it. {error}")
+    stages = _stages_that_may_overlap(saved, model, content)
+    alike = [data for data in stages if STAGES[data.stage].content == content]
     rows: list[tuple[int, Question]] = []  # each chat's hash and question. A corpus keeps neither order nor copies
 
     def noted(record: Record) -> Record:
@@ -84,7 +78,7 @@ def from_files(
             rows.append((content_hash(chat_bytes(record.content)), first_question(saved, record)))
         return record
 
-    records = _read_as_in_training(source, content, stages, dropped, saved.task)
+    records = _read_as_in_training(source, content, alike, dropped, saved.task)
     try:
         corpus = Corpus(map(noted, records), dropped, scratch)
     except UserError as error:
@@ -96,27 +90,45 @@ def from_files(
     with closing(corpus):
         if corpus.has_tools and not saved.tokenizer.chat_format.tools:
             log("The model has no tool turns, so it is shown the tools in the Hermes convention.")
-        caches: dict[str, Cache] = {}
-        parts = _separate_trained_on(corpus, stages, encoder)
-        entries = dict(zip((content, content + TRAINED_ON), parts, strict=True))
-        for key, corpus.entries in entries.items():
-            cache = ensure_cache(scratch, key, corpus, encoder, DataSettings().shard_tokens)
-            cleanup.callback(cache.close)
-            dropped += Dropped(cache.dropped)
-            caches |= {key: cache} if cache.index["text_tokens"].any() else {}
-    if not caches:
+        for data in stages if content == "text" else ():
+            corpus.entries = _cut_as_in(data, corpus)
+        cache = ensure_cache(scratch, content, corpus, encoder, DataSettings().shard_tokens)
+        cleanup.callback(cache.close)
+        entries, seen = corpus.entries, _trained_on(corpus, cache, stages)
+    dropped += Dropped(cache.dropped)
+
+    found = {}
+    for key, part in ((content, entries[~seen]), (content + TRAINED_ON, entries[seen])):
+        is_in_part = np.isin(cache.index["hash" if content == "text" else "whole"], part["hash"])
+        if not cache.index["text_tokens"][is_in_part].any():
+            continue
+        corpus.entries, hashes = part, set(part["hash"].tolist())
+        examples = EXAMPLES[content](cache, np.flatnonzero(is_in_part), seq_len, seed=0)
+        found[key] = ScoredData(content, {key: examples}, {key: 1.0}, seq_len, fingerprint=corpus.fingerprint)
+        found[key].questions = {place: question for place, (chat, question) in enumerate(rows) if chat in hashes}
+        found[key].trained = _baseline_rows(saved, alike[0]) if alike and key == "chat" else []
+    if not found:
         raise UserError(f"Nothing in --{content} can be used ({describe(dropped)}). Check its path, format and length.")
     if dropped:
         log(f"Left out of the loss on --{content} ({describe(dropped)})")
-    if content + TRAINED_ON in caches:
+    if content + TRAINED_ON in found:
         log(f"What the model trained on is scored apart, as {content}{TRAINED_ON}.")
-    for key, cache in caches.items():
-        examples = EXAMPLES[content](cache, np.arange(len(cache.index)), seq_len, seed=0)
-        hashes = set(entries[key]["hash"].tolist())
-        questions = {place: question for place, (chat, question) in enumerate(rows) if chat in hashes}
-        trained = _baseline_rows(saved, stages[0]) if stages and key == "chat" else []
-        scored = ScoredData(content, {key: examples}, {key: 1.0}, seq_len, None, questions, cache.fingerprint, trained)
-        yield key, scored
+    return found
+
+
+def _stages_that_may_overlap(saved: SavedModel, model: Path, content: Content) -> list[StageData]:
+    """Return the data of the model's stages that may hold some of `content`, as far as it can be found."""
+    contents: list[Content] = ["chat", "prompts"] if content == "chat" else [content]
+    stages = []
+    try:
+        for data, _ in data_of_stages(saved, model, *contents):
+            stages.append(data)
+    except UserError as error:
+        if stages:
+            log(f"--{content} is checked for overlap with this run's training data only. {error}")
+        else:
+            log(f"It cannot be told whether the model trained on --{content}, which would flatter it. {error}")
+    return stages
 
 
 def _baseline_rows(saved: SavedModel, data: StageData) -> list[Question]:
@@ -131,21 +143,26 @@ def _trained_seq_len(saved: SavedModel, content: Content) -> int:
 
 def from_run(saved: SavedModel, model: Path) -> dict[str, ScoredData]:
     """Return what the stages of the model's own run validated on, each under its key."""
-    found = {}
     try:
-        for data, limit in data_of_stages(saved, model, to_score=True):
-            content = STAGES[data.stage].content
-            if content in found or content + TRAINED_ON in found:  # Further chats went on from this stage.
-                continue
-            if content == "prompts":  # Only their reward functions can score them.
-                continue
-            scored = ScoredData(content, data.val, data.val_weights, data.seq_len, limit and -(-limit // len(data.val)))
-            if content == "chat":
-                scored.questions = dict(enumerate(cached_questions(data.val, saved.tokenizer)))
-                scored.trained = _baseline_rows(saved, data) if data.held_out else []
-            found[content if data.held_out else content + TRAINED_ON] = scored
+        stages = list(data_of_stages(saved, model, to_score=True))
     except UserError as error:
         raise UserError(f"{model} has no validation data. Give --text, --chat or --task. {error}") from None
+    found, rewarded = {}, []
+    for data, limit in stages:
+        content = STAGES[data.stage].content
+        if content == "prompts":  # Only their reward functions can score them.
+            rewarded.append(data)
+            continue
+        if content in found or content + TRAINED_ON in found:  # Further chats went on from this stage.
+            continue
+        scored = ScoredData(content, data.val, data.val_weights, data.seq_len, limit and -(-limit // len(data.val)))
+        if content == "chat":
+            scored.questions = dict(enumerate(cached_questions(data.val, saved.tokenizer)))
+        if content == "chat" and data.held_out:
+            scored.trained = _baseline_rows(saved, data)
+            if seen := sum(len(_near_copies(part.cache, part.documents, rewarded)) for part in data.val.values()):
+                log(f"GRPO trained on the prompts of {seen:,} held-out chats. With --chat, those are scored apart.")
+        found[content if data.held_out else content + TRAINED_ON] = scored
     if not found:
         raise UserError(
             f"The run around {model} has been trained anew since, or holds only prompts. Give --text, --chat or --task."
@@ -161,11 +178,12 @@ def stage_folder(model: Path, stage: str) -> StageFolder:
 
 
 def data_of_stages(
-    saved: SavedModel, model: Path, content: Content | None = None, to_score: bool = False
+    saved: SavedModel, model: Path, *contents: Content, to_score: bool = False
 ) -> Iterator[tuple[StageData, int | None]]:
     """Yield the data and `eval_tokens` of the model's stages, newest first, and raise at one that cannot be found.
 
-    `to_score` keeps to the model's own run, and to the stages whose caches hold the token ids that the model reads.
+    `contents` keeps to the stages that read one of them. `to_score` keeps to the model's own run, and to the stages
+    whose caches hold the token ids that the model reads.
     """
     is_init = False
     for stage in reversed(saved.stages):
@@ -179,7 +197,7 @@ def data_of_stages(
             record = values.pop(RECORD_KEY)
             settings, seq_len, limit = validated(values, file), record["seq_len"], record["eval_tokens"]
             same_ids = record["tokenizer_sha256"] == saved.tokenizer.sha256  # New labels change the tokenizer.
-            if content in (None, STAGES[name].content) and (same_ids or not to_score):
+            if (STAGES[name].content in contents or not contents) and (same_ids or not to_score):
                 tokenizer = saved.tokenizer if same_ids else _tokenizer_of(folder)
                 seq_len = min(seq_len, saved.model.config.max_seq_len)
                 preparation = Preparation(name, settings, run.data_folder(settings), seq_len, None)
@@ -270,47 +288,54 @@ def _with_remembered_columns(path: str, given: SourceSettings, task: ChatTask) -
     return source, bool(untrained)
 
 
-def _separate_trained_on(corpus: Corpus, stages: list[StageData], encoder: Encoder) -> tuple[np.ndarray, np.ndarray]:
-    """Return the entries that no stage trained on, and the others."""
-    entries, system = corpus.entries, encoder.tokenizer.chat_format.default_system
-    for data in stages:
-        if STAGES[data.stage].content == "text":
-            entries = _cut_as_in(data, corpus, entries)
-    seen, keys = np.zeros(len(entries), bool), entries.copy()
-    for at, (chat, _) in enumerate(corpus.contents(entries) if system else ()):
-        if isinstance(chat, list) and chat[0]["role"] != "system":  # `whole` keeps its hash without that turn
-            keys["hash"][at] = content_hash(chat_bytes([{"role": "system", "content": str(system)}, *chat]))
-    bare = entries.copy()  # stages of earlier releases read a chat without its tools and reasoning
-    for at, (chat, _) in enumerate(corpus.contents(entries) if corpus.holds_chats else ()):
-        turns = [{key: turn[key] for key in turn if key not in ("tools", "reasoning_content")} for turn in chat]  # type: ignore[index, union-attr]
-        bare["hash"][at] = content_hash(chat_bytes(turns))
-    for data in stages:
-        held_out = np.isin(keys["hash"], np.concatenate([part.index["hash"] for part in data.val.values()]))
-        trained = [part.index for part in data.train.values()]
-        seen |= (occurs_in(keys, *trained) | occurs_in(bare, *trained)) & ~(held_out & data.held_out)
+def _trained_on(corpus: Corpus, cache: Cache, stages: list[StageData]) -> np.ndarray:
+    """Tell for each entry of the corpus, whose tokens `cache` holds, whether one of the stages trained on it."""
+    entries = corpus.entries
+    seen, bare = np.zeros(len(entries), bool), entries.copy()
     if corpus.holds_chats:
-        seen[~seen] = _are_near_copies(corpus, entries[~seen], stages, encoder)
-    return entries[~seen], entries[seen]
+        bare["hash"] = [_hash_without_tools(chat) for chat, _ in corpus.contents(entries)]
+    for data in stages:
+        trained = [part.index for part in data.train.values()]
+        held_out = np.isin(entries["hash"], np.concatenate([part.index["hash"] for part in data.val.values()]))
+        seen |= (occurs_in(entries, *trained) | occurs_in(bare, *trained)) & ~(held_out & data.held_out)
+    if corpus.holds_chats:
+        others = np.flatnonzero(np.isin(cache.index["whole"], entries["hash"][~seen]))
+        copies = _near_copies(cache, others, stages, corpus.exact_groups())
+        seen |= np.isin(entries["hash"], cache.index["whole"][copies])
+    return seen
 
 
-def _are_near_copies(corpus: Corpus, entries: np.ndarray, stages: list[StageData], encoder: Encoder) -> list[bool]:
-    """Tell for each chat whether a stage trained on it in another case, spacing or punctuation."""
+def _hash_without_tools(chat: Any) -> int:
+    """Return a chat's hash in the stages of earlier releases, which read neither its tools nor its reasoning."""
+    turns = [{key: turn[key] for key in turn if key not in ("tools", "reasoning_content")} for turn in chat]
+    return content_hash(chat_bytes(turns))
+
+
+def _near_copies(cache: Cache, documents: np.ndarray, stages: list[StageData], *old_groups: np.ndarray) -> list[int]:
+    """Return those of the chats that a stage trained on, in any case, spacing or punctuation.
+
+    For GRPO, it is enough that it trained on the prompt of one of their answers.
+    `old_groups` are the chats' groups in the caches of earlier releases.
+    """
     parts = [part for data in stages for examples in data.train.values() for part in examples.parts]
-    trained = {chat for part in parts for _, chat in plain_chats(part.cache, part.documents, entries["group"])}
-    if not trained:
-        return [False] * len(entries)
-    tokenizer, dtype = encoder.tokenizer, token_dtype(encoder.tokenizer.vocab_size)
-    return [
-        bool(rows) and all(plain_chat(np.frombuffer(row.ids, dtype), tokenizer) in trained for row in rows)
-        for rows, _ in encoder.encode("", corpus.contents(entries))
-    ]
+    groups = np.concatenate([cache.index["group"][documents], *old_groups])
+    trained = {chat for part in parts for _, chat in plain_chats(part.cache, part.documents, groups)}
+    has_prompts = any(STAGES[data.stage].content == "prompts" for data in stages)
+    copies = []
+    for document in documents.tolist() if trained else ():
+        forms = [ids := cache.ids(document)]
+        if has_prompts:  # A prompt is cached as a chat with an empty answer.
+            stop_id = cache.tokenizer.chat_format.stop_id
+            forms += [np.append(ids[:start], stop_id) for start, _ in answer_spans(cache, document)]
+        if any(plain_chat(form, cache.tokenizer) in trained for form in forms):
+            copies.append(document)
+    return copies
 
 
-def _cut_as_in(data: StageData, corpus: Corpus, entries: np.ndarray) -> np.ndarray:
-    """Cut documents into the same blocks as the stage did, since it held some of those out."""
-    blocks = np.concatenate(
-        [cache.index[cache.index["hash"] != cache.index["whole"]] for cache in data.caches.values()]
-    )
+def _cut_as_in(data: StageData, corpus: Corpus) -> np.ndarray:
+    """Return the entries, with documents cut into the same blocks as in the stage, which held some of those out."""
+    entries, indexes = corpus.entries, [cache.index for cache in data.caches.values()]
+    blocks = np.concatenate([index[index["hash"] != index["whole"]] for index in indexes])
     cut = np.isin(entries["hash"], blocks["whole"])
     parts = [entries[~cut]]
     for whole, (text, origin) in zip(entries["hash"][cut], corpus.texts(entries[cut]), strict=True):

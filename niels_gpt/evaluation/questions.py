@@ -1,12 +1,12 @@
 """What a model is asked and what it should say: from chats, or from a stage's caches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from niels_gpt.data.cache import Cache
 from niels_gpt.data.drop_report import read_drop_report
 from niels_gpt.data.examples import Examples, ExtendedExamples, even_picks
 from niels_gpt.data.readers.predictions import PREDICTION
@@ -67,13 +67,17 @@ def cached_questions(sources: Sources, tokenizer: TextTokenizer, limit: int | No
     opening = spelled(chat.before["user"]).strip()
     closing = spelled(chat.after["user"] + chat.before["assistant"]).rstrip()  # a thought may begin behind it
     questions = []
-    for ids, ((start, end), *_) in _chats(sources, limit):
+    parts = [part for source in sources.values() for part in source.parts]
+    places = [(part.cache, document) for part in parts for document in part.documents.tolist()]
+    for pick in even_picks(len(places), limit):
+        cache, document = places[pick]
+        ids, (start, end) = cache.ids(document), answer_spans(cache, document)[0]
         text = tokenizer.decode(prompt := ids[:start].tolist())
         tools = _tools_in(text, chat.tools) if chat.tools else []
         text = text.rsplit(closing, 1)[0] if closing else text
         if opening:
             text = text.rpartition(opening)[2]
-        else:  # A specialist's format does not name the roles.
+        else:  # A classifier's format does not name the roles.
             text = text.removeprefix(spelled(chat.start)).lstrip().removeprefix(chat.default_system or "")
         questions.append(Question(prompt, text.strip(), [answer_text(tokenizer, ids[start:end].tolist())], tools))
     return questions
@@ -107,10 +111,7 @@ def task_of(data: StageData, earlier: ChatTask) -> ChatTask:
     return task
 
 
-def _chats(sources: Sources, limit: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield each chat's ids, and where its answers start and end, without their stop tokens."""
-    parts = list(chain.from_iterable(source.parts for source in sources.values()))
-    places = [(part.cache, document) for part in parts for document in part.documents.tolist()]
-    for cache, document in map(places.__getitem__, even_picks(len(places), limit)):
-        edges = np.flatnonzero(np.diff(cache.mask(document), prepend=False, append=False))
-        yield cache.ids(document), edges.reshape(-1, 2) - (0, 1)
+def answer_spans(cache: Cache, document: int) -> np.ndarray:
+    """Return where each answer of a cached chat starts and ends, without its stop token."""
+    edges = np.flatnonzero(np.diff(cache.mask(document), prepend=False, append=False))
+    return edges.reshape(-1, 2) - (0, 1)

@@ -63,6 +63,22 @@ def test_near_copies_of_training_chats_are_neither_validated_on_nor_scored_as_un
     assert (scores["chat"]["answers"], scores["chat_trained_on"]["answers"]) == (5, 6)
 
 
+def test_chats_whose_prompts_grpo_trained_on_are_not_scored_as_unseen(chat_run, write):
+    first = write("first.jsonl", ROWS[:40])
+    fine_tune("--init", chat_run, "--chat", first, *tiny())
+    held_out = held_out_prompts("run/sft/best.ckpt")
+    rewarded = [row for row in ROWS if row[0] in held_out][:2] + ROWS[40:50]
+    prompts = {"prompts": write("prompts.jsonl", rewarded), "val_prompts": write("val.jsonl", ROWS[50:55])}
+    small = {"grpo.batch_size": 1, "grpo.num_generations": 2, "grpo.max_new_tokens": 2}
+    api.fit(stage="grpo", run_dir="run", reward="exact_match", steps=1, overrides=small, **prompts)
+
+    asked = write("test.jsonl", [(prompt.upper(), "another answer") for prompt, _ in ROWS[40:60]])
+    api.evaluate(model="run/grpo/last.ckpt", chat=[asked, first], predictions="said.jsonl")
+    unseen = {row["prompt"].lower() for row in read_lines("said.jsonl") if not row["trained_on"]}
+    assert unseen == (held_out | {prompt for prompt, _ in ROWS[50:60]}) - {prompt for prompt, _ in rewarded}
+    assert "GRPO trained on the prompts of 2 held-out chats" in command("evaluate", "--model", "run/grpo/last.ckpt").err
+
+
 def test_a_finished_stage_does_not_hide_an_unfinished_start(tmp_path):
     shutil.unpack_archive(ROOT / "tests/stored/format-1-unfinished.zip", tmp_path)
     sources = "--text", "text", "--chat", "chats.jsonl"
