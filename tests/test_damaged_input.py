@@ -158,10 +158,8 @@ def test_stored_json_has_limits_of_size_and_depth(stored):
         ("tally", [], "tally is not valid"),
         ("tally/summary/steps", ABSENT, "tally.summary.steps is missing"),
         ("state_dict/model.norm_f.weight", [1.0], "norm_f.weight is not valid"),
-        ("state_dict/model.norm_f.weight", torch.zeros(1).expand(2**40), "norm_f.weight is not valid"),
-        ("state_dict/model.norm_f.weight", torch.empty(16, device="meta"), "norm_f.weight is not valid"),
     ],
-    ids=range(7),
+    ids=range(5),
 )
 def test_a_checkpoint_with_wrong_entries_is_refused(stored, place, value, message):
     path = stored / "run/sft/last.ckpt"

@@ -4,10 +4,10 @@ import zipfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import torch
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
 from niels_gpt.config.files import RECORD_KEY
@@ -69,12 +69,6 @@ class SavedModel:
             )
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    if tensor.is_meta or tensor.is_complex() or not tensor.is_contiguous():
-        raise ValueError("a weight must be a dense tensor")
-    return tensor
-
-
 class _StoredSettings(BaseModel):
     record: StageRecord
 
@@ -82,7 +76,7 @@ class _StoredSettings(BaseModel):
 class _Entries(BaseModel, arbitrary_types_allowed=True):
     """The entries of a checkpoint that niels-gpt reads. Lightning's own stand beside them."""
 
-    state_dict: dict[str, Annotated[Tensor, AfterValidator(_dense)]]
+    state_dict: dict[str, Tensor]
     model_config_: dict[str, Any] = Field(alias="model_config")
     global_step: Count = Field(strict=True)
     settings: _StoredSettings

@@ -16,16 +16,25 @@ from niels_gpt.runtime.errors import UserError, read_json_object
 
 def starting_checkpoint(run: Run, stage: StageName, init: str | None) -> Path | None:
     """Return the previous stage's best checkpoint, unless `init` names a model that it did not begin from."""
-    if not (parent := _parent(run, stage)) or not (earlier := run.stage(parent)).best.exists():
+    if not (earlier := _earlier_stage(run, stage)):
         return None
-    same_init = earlier.resolved_settings.exists() and init == read_json_object(earlier.resolved_settings).get("init")
-    return earlier.best if same_init or not init else None
+    return earlier.best if not init or init == _stored(earlier).get("init") else None
 
 
-def _parent(run: Run, stage: StageName) -> StageName | None:
+def _earlier_stage(run: Run, stage: StageName) -> StageFolder | None:
     """Return the nearest earlier stage that has a model. A run that starts from `--init` may leave one out."""
-    parent = STAGES[stage].starts_from
-    return parent if not parent or run.stage(parent).best.exists() else _parent(run, parent) or parent
+    if not (parent := STAGES[stage].starts_from):
+        return None
+    return run.stage(parent) if run.stage(parent).best.exists() else _earlier_stage(run, parent)
+
+
+def _stored(folder: StageFolder) -> dict[str, Any]:
+    return read_json_object(folder.resolved_settings) if folder.resolved_settings.exists() else {}
+
+
+def _start_hashes(settings: dict[str, Any]) -> list[str]:
+    """Return the hashes of the earlier stage's checkpoint that a stage began from. With `--init` there are none."""
+    return str(settings.get(RECORD_KEY, {}).get("pretraining") or "").split()
 
 
 def check_can_start(run: Run, stage: StageName, init: str | None) -> None:
@@ -41,18 +50,17 @@ def check_can_start(run: Run, stage: StageName, init: str | None) -> None:
 
 def is_stale(run: Run, stage: StageName) -> bool:
     """Tell whether the stage would start from other weights today than it did."""
-    parent, file = _parent(run, stage), run.stage(stage).resolved_settings
-    if not (parent and file.exists() and (best := run.stage(parent).best).exists()):
+    earlier = _earlier_stage(run, stage)
+    if not (earlier and (settings := _stored(run.stage(stage)))):
         return False
-    values = read_json_object(file)
-    if not (hashes := str(values.get(RECORD_KEY, {}).get("pretraining") or "").split()):
-        return starting_checkpoint(run, stage, values.get("init")) is not None
-    if sha256_file(best) not in hashes:  # the file's hash is quicker to check, but that of the weights decides
+    if not (hashes := _start_hashes(settings)):
+        return starting_checkpoint(run, stage, settings.get("init")) is not None
+    if sha256_file(earlier.best) not in hashes:  # the file's hash is quicker to check, but that of the weights decides
         from niels_gpt.runs.checkpoint import model_weights, read_checkpoint  # a report needs no torch until here
 
-        if weights_sha256(model_weights(read_checkpoint(best), best)) not in hashes:
+        if weights_sha256(model_weights(read_checkpoint(earlier.best), earlier.best)) not in hashes:
             return True
-    return is_stale(run, parent)
+    return is_stale(run, earlier.stage)
 
 
 def export_blocker(run: Run, path: Path, checkpoint: dict[str, Any]) -> str | None:
@@ -63,8 +71,8 @@ def export_blocker(run: Run, path: Path, checkpoint: dict[str, Any]) -> str | No
     folder = StageFolder(path.parent)
     stage, is_current = folder.stage, folder.path.name == folder.stage
     fit = f"niels-gpt fit --stage {stage} --run-dir {run.path}"
-    if is_current and is_stale(run, stage):
-        parent = STAGES[str(_parent(run, stage))].title
+    if is_current and (earlier := _earlier_stage(run, stage)) and is_stale(run, stage):
+        parent = STAGES[earlier.stage].title
         return f"{path} is stale: the {parent} has changed since it began. Bring it up to date with `{fit}`"
     if (step := _unfinished_step(folder, path, checkpoint)) is not None:
         problem = f"{folder.path} is unfinished: it has only reached step {step:,}"
@@ -80,14 +88,12 @@ def export_blocker(run: Run, path: Path, checkpoint: dict[str, Any]) -> str | No
 
 def _unfinished_start(run: Run, stage: StageName) -> StageFolder | None:
     """Return an unfinished stage of the run that this one began from, directly or by way of another."""
-    parent, file = _parent(run, stage), run.stage(stage).resolved_settings
-    if not (parent and file.exists() and (earlier := run.stage(parent)).best.exists()):
-        return None
-    if not read_json_object(file).get(RECORD_KEY, {}).get("pretraining"):  # It began from `init`.
+    earlier = _earlier_stage(run, stage)
+    if not (earlier and _start_hashes(_stored(run.stage(stage)))):
         return None
     if not earlier.summary.exists() and _unfinished_step(earlier, earlier.best, _read(earlier.best)) is not None:
         return earlier
-    return _unfinished_start(run, parent)
+    return _unfinished_start(run, earlier.stage)
 
 
 def _unfinished_step(folder: StageFolder, path: Path, checkpoint: dict[str, Any]) -> int | None:
@@ -129,10 +135,9 @@ def _harm_done(folder: StageFolder, path: Path, checkpoint: dict[str, Any]) -> s
 def _starting_stage(folder: StageFolder, checkpoint: dict[str, Any]) -> StageFolder | None:
     """Return the stage of the same run whose best checkpoint this one began from, if that is still there."""
     run, settings = folder.run, checkpoint["settings"]
-    name = settings.get(folder.stage, {}).get("continues")
-    if not name and settings[RECORD_KEY]["pretraining"]:
-        name = _parent(run, folder.stage)
-    return run.stage(name) if name and run.stage(name).best.exists() else None
+    if name := settings.get(folder.stage, {}).get("continues"):
+        return run.stage(name) if run.stage(name).best.exists() else None
+    return _earlier_stage(run, folder.stage) if _start_hashes(settings) else None
 
 
 def _kept_its_accuracy(folder: StageFolder, step: int) -> bool:
