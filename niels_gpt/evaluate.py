@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,8 +17,7 @@ from niels_gpt.config.flags import add_model_flags, add_reading_flags
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.config.stages import Content
 from niels_gpt.data.in_memory import accepts_rows
-from niels_gpt.runs.folder import Run
-from niels_gpt.runs.scores import TASK_LEGEND, FileScore, Scores, keep_file_score, keep_tasks, score_tables
+from niels_gpt.runs.scores import TASK_LEGEND, ChatScore, FileScore, Scores, keep_file_score, keep_tasks, score_tables
 from niels_gpt.runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ def evaluate(
     from niels_gpt.data.table_writer import check_table_name, write_table
     from niels_gpt.evaluation.held_out import from_files, from_run
     from niels_gpt.evaluation.loss import loss_metrics
-    from niels_gpt.evaluation.tasks import TASKS, parse_tasks, read_task, score_choices, task_metrics
+    from niels_gpt.evaluation.tasks import parse_tasks, read_task, score_task
     from niels_gpt.formats.loaded_model import LoadedModel, open_for_command
     from niels_gpt.runs.provenance import weights_sha256
     from niels_gpt.runtime.devices import device_of
@@ -110,9 +109,7 @@ def evaluate(
                     results[key] |= scores
                     rows |= answered
             for task_name, file in tasks.items():
-                origin = "local files" if file else TASKS[task_name].hub_id  # a local copy may be any part of a task
-                scores = task_metrics(score_choices(saved, task_name, items[task_name]), saved.model.config.vocab_size)
-                results.setdefault("tasks", {})[task_name] = {"source": origin, **scores}
+                results.setdefault("tasks", {})[task_name] = score_task(saved, task_name, file, items[task_name])
         if out:
             write_table(out, list(next(iter(rows.values()))), (rows[at] for at in sorted(rows)))
             log(f"Wrote {len(rows):,} rows to {out}")
@@ -159,7 +156,7 @@ def _keep_in_run(saved: "SavedModel", path: Path, scores: Scores, files: list[di
         return
     stage = saved.stages[-1]
     folder = stage_folder(path, stage["stage"])
-    run = Run(folder.path.parent)
+    run = folder.run
     if not folder.resolved_settings.exists() or not (path.is_dir() or path.absolute() in (folder.best, folder.last)):
         return
     try:
@@ -168,7 +165,7 @@ def _keep_in_run(saved: "SavedModel", path: Path, scores: Scores, files: list[di
             keep_file_score(folder, FileScore(**kept, step=step))
         if scores.tasks:
             log(f"Kept the task scores in {keep_tasks(folder, step, scores, sampled)}")
-        write_report([run], run.report)
+        write_report(run)
     except (OSError, UserError) as error:
         log(f"Could not add the scores to {run.report}: {error}")
 
@@ -188,23 +185,28 @@ def _print_scores(scores: Scores) -> None:
         if number:
             console.print()
         console.print(table)
-    if scores.chat and (known := scores.chat.known_prompts):
-        console.print(f"\nRows under chat whose prompt occurs in another training chat: {known:,}")
-    if scores.chat and (pairs := scores.chat.confused):
-        lines = [f"{pair.rows:6,}  {pair.answer!r} was taken for {pair.prediction!r}" for pair in pairs]
-        console.print(printable("\n".join(["\nMost often confused:", *lines])))
-    for field, pairs in scores.chat.field_mistakes.items() if scores.chat else ():
-        if lines := [f"{pair.rows:6,}  got {pair.prediction}, not {pair.answer}" for pair in pairs]:
-            console.print(printable("\n".join([f"\nThe commonest mistakes in {field!r}:", *lines])), soft_wrap=True)
-    if scores.chat and scores.chat.is_matched and scores.chat.mistakes:
-        console.print("\nThe mistakes that it was surest of:")
-        for one in scores.chat.mistakes:
-            said = f"{one.confidence:6.0%}  {one.prompt!r}\n{'':8}got {one.prediction!r}, not {one.answer!r}"
-            console.print(printable(said), soft_wrap=True)
+    for line in _mistake_lines(scores.chat) if scores.chat else ():
+        print(printable(line))
     if scores.quantize:
-        console.print(f"\nThe weights were quantised to {scores.quantize}.")
+        print(f"\nThe weights were quantised to {scores.quantize}.")
     if scores.tasks:
         console.print(f"\n{TASK_LEGEND}", style="dim", width=80)
+
+
+def _mistake_lines(score: ChatScore) -> Iterator[str]:
+    if score.known_prompts:
+        yield f"\nRows under chat whose prompt occurs in another training chat: {score.known_prompts:,}"
+    if score.confused:
+        yield "\nMost often confused:"
+        yield from (f"{pair.rows:6,}  {pair.answer!r} was taken for {pair.prediction!r}" for pair in score.confused)
+    for field, pairs in score.field_mistakes.items():
+        if pairs:
+            yield f"\nThe commonest mistakes in {field!r}:"
+            yield from (f"{pair.rows:6,}  got {pair.prediction}, not {pair.answer}" for pair in pairs)
+    if score.is_matched and score.mistakes:
+        yield "\nThe mistakes that it was surest of:"
+        for one in score.mistakes:
+            yield f"{one.confidence:6.0%}  {one.prompt!r}\n{'':8}got {one.prediction!r}, not {one.answer!r}"
 
 
 def _run(args: argparse.Namespace) -> None:

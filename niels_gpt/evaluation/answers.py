@@ -1,5 +1,6 @@
-"""A model's greedy answers to many questions, each with its confidence."""
+"""A model's greedy answers to many questions, each with its confidence, and fitting a classifier's confidence."""
 
+import base64
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from niels_gpt.data.readers.predictions import PREDICTED, field_cells
 from niels_gpt.evaluation.questions import Question, answer_text
 from niels_gpt.runs.checkpoint import SavedModel
-from niels_gpt.runtime.confidence import Classifier, log_odds
+from niels_gpt.runs.provenance import NoveltyModel
+from niels_gpt.runtime.confidence import Classifier, log_odds, novelty, split_along_label
 from niels_gpt.runtime.decoder import Answer, decoder_for, repeated_4gram_fraction
 from niels_gpt.runtime.request import Request, compile_schema
 
@@ -19,6 +21,9 @@ TOO_LONG, CUT_OFF = "the prompt is too long for the model", "the answer was cut 
 UNFAMILIAR = "the prompt is unlike the training rows"
 BATCH_TOKENS = 1024
 LABEL_TOKENS = 2  # a label, and the stop
+COMPONENTS = 16  # of the novelty model
+ORDINARY_SHARE = 0.85  # of the held-out rows lie within one spread above their median
+MIN_SPREAD = 0.25  # a few held-out rows, or ones that are all alike, would make every other row seem strange
 
 Update = Callable[[float | None, str], None]
 Prompt = tuple[int, ...]
@@ -123,3 +128,15 @@ def fit_calibration(confidences: list[float], right: list[bool]) -> tuple[float,
     weights = [1.0] * len(right) + steady + [1 - share for share in steady]
     fitted = LogisticRegression(C=100).fit(odds, right + [True] * len(steady) + [False] * len(steady), weights)
     return float(fitted.coef_.item()), float(fitted.intercept_.item())
+
+
+def fit_novelty(train: tuple[Tensor, Tensor], held_out: tuple[Tensor, Tensor]) -> NoveltyModel:
+    """Fit the out-of-distribution detection of `runtime/confidence.py`. Each argument is from `label_states`."""
+    _, remainder = split_along_label(*train)
+    count = max(1, min(COMPONENTS, min(remainder.shape) // 4))
+    components = torch.linalg.svd(remainder, full_matrices=False).Vh[:count]
+    stored = base64.b64encode(components.numpy().astype("<f2").tobytes()).decode()
+    found = novelty(*held_out, stored)
+    median = float(found.quantile(0.5))
+    spread = max(float(found.quantile(ORDINARY_SHARE)) - median, MIN_SPREAD)
+    return {"components": stored, "median": median, "spread": spread}

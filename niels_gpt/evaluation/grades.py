@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from statistics import fmean, mode
 from typing import Any
 from warnings import catch_warnings
@@ -168,8 +168,10 @@ def grade_calls(questions: list[Question], texts: list[str | None]) -> dict[str,
     if not any(dues) and not any(question.tools for question in questions):
         return None
     verdicts = [_verdict(*row) for row in zip(questions, dues, texts, strict=True)]
-    where_due = [verdict for verdict, due in zip(verdicts, dues, strict=True) if due]
-    return _shares(verdicts) | ({"where_due": _shares(where_due)} if where_due else {})
+    scores = _shares(verdicts)
+    if any(dues):
+        scores["where_due"] = _shares(list(compress(verdicts, dues)))
+    return scores
 
 
 def _calls(text: str) -> tuple[list[tuple[str, Any]], bool]:

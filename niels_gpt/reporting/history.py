@@ -1,6 +1,7 @@
 """What one stage of one run has done so far, as its files tell. A key with a default may be absent from them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -13,53 +14,24 @@ from niels_gpt.data.sources import is_notes
 from niels_gpt.runs.folder import Run, StageFolder
 from niels_gpt.runs.lineage import is_stale
 from niels_gpt.runs.records import Count, Number, StageRecord, Summary
-from niels_gpt.runs.scores import FileScore, Outcome, TaskScore, kept_files, read_scores
+from niels_gpt.runs.scores import FileScore, Outcome, Scores, TaskScore, kept_files
 from niels_gpt.runtime.errors import UserError, parse_json, read_bytes, read_json_object
 
 MAX_RUNS = 12  # style.css has a colour for each
 MAX_LOG_BYTES = 2**30  # millions of steps
+OF_THE_LOSS = ("val_loss", "val_perplexity", "val_bits_per_byte")
 
 Model = TypeVar("Model", bound=BaseModel)
+Series = dict[int, float]  # the values of one metric, by step
 
 
-class Measurement(BaseModel):
-    """A line of `metrics.jsonl`. A metric that was not finite is null."""
+class _Line(BaseModel, extra="allow"):
+    """A line of `metrics.jsonl`. Any other number in it is a metric, which is null if it was not finite."""
 
     step: Count
     tokens: Count
     seconds: Number
-    train_loss: Number | None = None
-    lr: Number | None = None
-    grad_norm: Number | None = None
-    tokens_per_second: Number | None = None
-    share_of_peak: Number | None = None
-    peak_memory_bytes: Number | None = None
-    train_reward: Number | None = None  # this and the rest are GRPO's
-    train_answer_tokens: Number | None = None
-    groups_without_signal: Number | None = None
-    by_function: dict[str, Number] = {}  # the keys `train_rewards/NAME` and `val_rewards/NAME`
-
-
-class Validation(BaseModel):
-    val_loss: Number
-    val_perplexity: float
-    val_bits_per_byte: Number
-
-
-class Evaluation(Measurement, Validation):
-    val_sources: dict[str, Validation]
-    val_exact_match: Number | None = None
-    val_general_loss: Number | None = None
-    val_accuracy: Number | None = None  # this and the next are DPO's
-    val_reward_accuracy: Number = 0
-    val_reward_margin: Number = 0
-    val_chosen_log_prob: Number = 0
-    val_reward: Number = 0  # this and the rest are GRPO's
-    val_reward_error: Number = 0
-    val_answers: Number = 0
-    val_answer_tokens: Number | None = None
-    val_commonest_answer: Number = 0
-    val_cut_off: Number = 0
+    val_sources: dict[str, dict[str, Any]] = {}
 
 
 class Sample(BaseModel):
@@ -75,7 +47,6 @@ class Options(StageSettings, extra="allow"):
     start_from_counts: bool = False
     sampled_softmax: Count | None = None
     short_context: Count | None = None
-    rewards: Sequence[str] = ()
 
 
 class Resolved(BaseModel):
@@ -95,9 +66,11 @@ class Label(NamedTuple):
 
 
 class History:
+    """The records of one stage. `metrics` gives the series of any metric, which is empty if it was not logged."""
+
     def __init__(self, folder: StageFolder, label: Label) -> None:
         stage = folder.stage
-        self.run, self.stage = label, stage
+        self.folder, self.run, self.stage = folder, label, stage
         self.resolved = _read_file(folder.resolved_settings, Resolved)
         self.options = _read_file(folder.resolved_settings, Options, section=stage)
         self.record = self.resolved.record
@@ -106,18 +79,16 @@ class History:
         # Before the logs, which are whole once there is a summary.
         self.summary = _read_file(folder.summary, Summary) if folder.summary.exists() else None
         self.damaged: list[str] = []  # the places of lines and files that cannot be read
-        self.metrics = self._read_log(folder.metrics, _parse_metrics)
-        self.evaluations = [line for line in self.metrics if isinstance(line, Evaluation)]
-        self.samples = self._read_log(folder.samples, Sample.model_validate)
+        self.metrics = self._read_metrics(folder.metrics)
+        self.samples = list(self._read_log(folder.samples, Sample))
+        self.outcome = self._read_optional(folder.outcome, Outcome) if self.summary else None
         self.tasks: dict[str, dict[int, TaskScore]] = {}  # by name, then by step
         for step, file in kept_files(folder).items():
-            try:
-                for name, score in read_scores(file).tasks.items():
-                    self.tasks.setdefault(name, {})[step] = score
-            except UserError:
-                self.damaged.append(f"scores/{file.name}")
-        self.file_scores = list(self._read_files(sorted(folder.path.glob("scores/files-*.json")), FileScore))
-        self.outcome = next(self._read_files([folder.outcome] if self.summary else [], Outcome), None)
+            scores = self._read_optional(file, Scores)
+            for name, score in scores.tasks.items() if scores else ():
+                self.tasks.setdefault(name, {})[step] = score
+        files = sorted(folder.path.glob("scores/files-*.json"))
+        self.file_scores = list(filter(None, (self._read_optional(file, FileScore) for file in files)))
 
         planned = {name: source.planned for name, source in self.record.data.items() if source.planned}
         self.mix = self.summary.mix if self.summary else planned
@@ -127,22 +98,46 @@ class History:
 
         self.read_notes = _has_read_notes(folder, visited=set())
 
-    def _read_files(self, paths: list[Path], model: type[Model]) -> Iterator[Model]:
-        for path in filter(Path.exists, paths):
-            try:
-                yield _read_file(path, model)
-            except UserError:
-                self.damaged.append(path.name)
+    def at(self, step: int) -> dict[str, float]:
+        """Return the metrics of one step. Any that was not logged there reads as 0."""
+        return defaultdict(float, {key: series[step] for key, series in self.metrics.items() if step in series})
 
-    def _read_log(self, path: Path, parse: Callable[[Any], Model]) -> list[Model]:
+    def parts(self, metric: str) -> dict[str, Series]:
+        """Return the series that are named `metric/NAME`, by the name of their source or reward function."""
+        prefix = f"{metric}/"
+        return {key.removeprefix(prefix): one for key, one in self.metrics.items() if key.startswith(prefix) and one}
+
+    def _read_metrics(self, path: Path) -> dict[str, Series]:
+        metrics: dict[str, Series] = defaultdict(dict)
+        # A loss that only stands in for a reward is left out, and so is never plotted, judged or compared.
+        hidden = () if STAGES[self.stage].metric == "loss" else OF_THE_LOSS
+        for line in self._read_log(path, _Line):
+            values = dict(line)
+            for name, own in line.val_sources.items():
+                values |= {f"{key}/{name}": own.get(key) for key in OF_THE_LOSS}
+            for key, value in values.items():
+                if isinstance(value, int | float) and abs(value) < 1e100 and not key.startswith(hidden):
+                    metrics[key][line.step] = value
+        return metrics
+
+    def _read_optional(self, path: Path, model: type[Model]) -> Model | None:
+        try:
+            return _read_file(path, model) if path.exists() else None
+        except UserError:
+            self.damaged.append(path.relative_to(self.folder.path).as_posix())
+            return None
+
+    def _read_log(self, path: Path, model: type[Model]) -> Iterator[Model]:
         """Parse the complete lines of a log, to which training may be appending."""
-        entries = []
         for number, line in enumerate(read_bytes(path, MAX_LOG_BYTES).split(b"\n")[:-1] if path.exists() else [], 1):
             try:
-                entries.append(parse(parse_json(line, str(path))))
+                yield model.model_validate(parse_json(line, str(path)))
             except ValueError:
                 self.damaged.append(f"{path.name}, line {number}")
-        return entries
+
+
+def latest(series: Series) -> float:
+    return series[max(series)]
 
 
 def _has_read_notes(folder: StageFolder, visited: set[Path]) -> bool:
@@ -168,13 +163,6 @@ def _read_file(path: Path, model: type[Model], section: str | None = None) -> Mo
     except ValidationError as error:
         key = ".".join(str(part) for part in (section, *error.errors()[0]["loc"]) if part is not None)
         raise UserError(f"{path} is damaged at {key}. Put the run's own file back.") from None
-
-
-def _parse_metrics(values: Any) -> Measurement:
-    if not isinstance(values, dict):
-        raise ValueError("a line must be an object")
-    by_function = {key: value for key, value in values.items() if "_rewards/" in key}
-    return (Evaluation if "val_loss" in values else Measurement).model_validate(values | {"by_function": by_function})
 
 
 def read_histories(runs: list[Run]) -> Iterator[History]:

@@ -1,6 +1,8 @@
 """The report's page: the values that it shows, and the template that they fill."""
 
 import json
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from statistics import median
 from typing import Any
@@ -13,7 +15,7 @@ from niels_gpt.common.storage import write_bytes
 from niels_gpt.config.files import flattened
 from niels_gpt.config.stages import STAGES, UNITS
 from niels_gpt.reporting import findings, plots
-from niels_gpt.reporting.history import History, Label, Sample, read_histories
+from niels_gpt.reporting.history import History, Label, Sample, latest, read_histories
 from niels_gpt.runs import scores
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.scores import ABSENT, Cells, FileScore, score_tables
@@ -21,6 +23,17 @@ from niels_gpt.runs.scores import ABSENT, Cells, FileScore, score_tables
 SAMPLES_PER_PROMPT = 4
 HASH_DIGITS = 12
 PRIVATE_KEYS = {"path", "system", "sample_prompts"}  # the user's own places and words
+KEY_METRICS: list[tuple[str, str, Callable[[float], str]]] = [
+    ("bits per byte", "val_bits_per_byte", "{:.3f}".format),
+    ("validation loss", "val_loss", "{:.3f}".format),
+    ("perplexity", "val_perplexity", partial(format_count, digits=3)),
+    ("validation reward", "val_reward", "{:.3f}".format),
+    ("steps", "step", "{:,}".format),
+    ("tokens", "tokens", partial(format_count, digits=3)),
+    ("time", "seconds", format_duration),
+]
+
+Row = tuple[Label, str, Cells]  # of a table: its run, its name and its cells
 
 
 def render_report(runs: list[Run], private_samples: bool = False) -> bytes:
@@ -35,64 +48,70 @@ def render_report(runs: list[Run], private_samples: bool = False) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (key_metrics, file_scores, file_tables, task_rows, samples_by_prompt, settings_rows, as_text)
-    templates.globals |= {helper.__name__: helper for helper in helpers}
+    tables = (metric_rows, data_rows, task_rows, file_tables, settings_rows)
+    for helper in (*tables, key_metrics, file_scores, samples_by_prompt, as_text):
+        templates.globals[helper.__name__] = helper
     templates.globals |= {"findings": findings, "plots": plots, "scores": scores, "version": __version__}
     page = templates.get_template("page.html").render(
-        all_histories=list(read_histories(runs)),
-        all_stages=STAGES.values(),
-        units=UNITS,
-        private_samples=private_samples,
+        all_histories=list(read_histories(runs)), all_stages=STAGES.values(), private_samples=private_samples
     )
     return printable(page).encode()
 
 
-def write_report(runs: list[Run], out: Path) -> None:
-    """Write a page that belongs to a run, and is replaced whenever the run changes."""
-    write_bytes(out, render_report(runs))
+def write_report(run: Run) -> None:
+    """Write the run's own page, which is replaced whenever the run changes."""
+    write_bytes(run.report, render_report([run]))
 
 
-def key_metrics(history: History) -> dict[str, str]:
-    last = history.metrics[-1] if history.metrics else None
-    evaluation = history.evaluations[-1] if history.evaluations else None
-    speeds = [line.tokens_per_second for line in history.metrics if line.tokens_per_second]
-    speed = history.summary.tokens_per_second if history.summary else median(speeds) if speeds else None
-    shares = [line.share_of_peak for line in history.metrics if line.share_of_peak]
-    quality = {
-        "bits per byte": f"{evaluation.val_bits_per_byte:.3f}" if evaluation else ABSENT,
-        "validation loss": f"{evaluation.val_loss:.3f}" if evaluation else ABSENT,
-        "perplexity": format_count(evaluation.val_perplexity, digits=3) if evaluation else ABSENT,
-    }
-    if STAGES[history.stage].metric == "reward":
-        quality = {"validation reward": f"{evaluation.val_reward:.3f}" if evaluation else ABSENT}
-    return quality | {
-        "steps": f"{last.step:,}" if last else ABSENT,
-        "tokens": format_count(last.tokens, digits=3) if last else ABSENT,
-        "time": format_duration(last.seconds) if last else ABSENT,
-        "tokens/s": format_count(speed, digits=3) if speed else ABSENT,
-        "of peak FLOP/s": f"{median(shares):.0%}" if shares else ABSENT,
-    }
+def key_metrics(history: History) -> Cells:
+    """Return the latest value of each headline metric that the stage has logged, and its usual speed."""
+    cells = {heading: show(latest(history.metrics[key])) for heading, key, show in KEY_METRICS if history.metrics[key]}
+    speeds, shares = ([*filter(None, history.metrics[key].values())] for key in ("tokens_per_second", "share_of_peak"))
+    speed = history.summary.tokens_per_second if history.summary else median(speeds or [0])
+    cells["tokens/s"] = format_count(speed, digits=3) if speed else ABSENT
+    cells["of peak FLOP/s"] = f"{median(shares):.0%}" if shares else ABSENT
+    return cells
+
+
+def metric_rows(histories: list[History]) -> list[Row]:
+    return [(history.run, "", key_metrics(history)) for history in histories]
+
+
+def data_rows(histories: list[History]) -> Iterator[Row]:
+    """Yield a row for each run and source. The first release recorded no sizes."""
+    for history in histories:
+        for name in history.record.caches:
+            source, use = history.record.data.get(name), history.mix.get(name)
+            cells = {
+                UNITS[STAGES[history.stage].content]: f"{source.documents:,}" if source else ABSENT,
+                "held out": f"{source.held_out:,}" if source else ABSENT,
+                "tokens": f"{source.tokens:,}" if source else ABSENT,
+                "bytes/token": f"{source.bytes_per_token:.2f}" if source else ABSENT,
+                "share": f"{use.share:.1%}" if use else ABSENT,
+                "repeats": f"{use.repeats:,.2f}" if use else ABSENT,
+            }
+            yield history.run, name, cells
 
 
 def file_scores(histories: list[History]) -> list[list[tuple[History, FileScore]]]:
     """Return the latest score of every run, for each set of files that `evaluate` scored."""
-    latest: dict[str, dict[Label, tuple[History, FileScore]]] = {}
+    found: dict[str, dict[Label, tuple[History, FileScore]]] = {}
     for history in histories:
         for kept in sorted(history.file_scores, key=lambda kept: kept.step):
-            latest.setdefault(kept.fingerprint, {})[history.run] = history, kept
-    return [list(by_run.values()) for by_run in latest.values()]
+            found.setdefault(kept.fingerprint, {})[history.run] = history, kept
+    return [list(by_run.values()) for by_run in found.values()]
 
 
-def file_tables(kept: list[tuple[History, FileScore]]) -> dict[str, list[tuple[Label, str, Cells]]]:
+def file_tables(kept: list[tuple[History, FileScore]]) -> dict[str, list[Row]]:
     """Return the rows of each table of scores on one set of files, by its title. Each row names its run."""
-    tables: dict[str, list[tuple[Label, str, Cells]]] = {}
+    tables: dict[str, list[Row]] = {}
     for history, one in kept:
         for title, rows in score_tables([(f"{history.stage} step {one.step:,}", one.score)]):
             tables.setdefault(title, []).extend((history.run, name, cells) for name, cells in rows)
     return tables
 
 
-def task_rows(histories: list[History]) -> list[tuple[Label, str, Cells]]:
+def task_rows(histories: list[History]) -> list[Row]:
     """Return a row for each task, run and step that was scored, in that order."""
     rows = []
     for task in dict.fromkeys(task for history in histories for task in history.tasks):

@@ -1,9 +1,9 @@
 """The plots of a stage and their axes, laid out in percent so that the page can give them any size."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from niels_gpt.common.console import format_count
 from niels_gpt.config.stages import STAGES
@@ -12,6 +12,21 @@ from niels_gpt.reporting.history import History, Label
 INTERVALS = 5  # between the least value and the greatest, at most
 MINUTE, HOUR = 60, 3600
 MAX_POINTS = 240  # of a line; beyond that, neighbours are merged
+SPIKY = ("grad_norm", "peak_memory_bytes")  # an average of neighbours would hide their spikes
+KINDS = {"train": "training", "val": "validation"}  # of a line, by the prefix of its metric
+SMALL_PLOTS = [  # the title, the unit and the metrics of each
+    ("Length of the answers", "tokens", "train_answer_tokens", "val_answer_tokens"),
+    ("Reward margin", "chosen less rejected", "val_reward_margin"),
+    ("Accuracy", "share of pairs whose chosen answer is likelier", "val_accuracy"),
+    ("Chosen answers", "log-probability per token", "val_chosen_log_prob"),
+    ("Groups without a signal", "share whose answers all got one reward", "groups_without_signal"),
+    ("Learning rate", "of the blocks", "lr"),
+    ("Gradient norm", "before clipping", "grad_norm"),
+    ("Throughput", "tokens per second", "tokens_per_second"),
+    ("Peak memory", "GiB", "peak_memory_bytes"),
+]
+
+Point = tuple[float, float]
 
 
 class Axis(NamedTuple):
@@ -50,22 +65,6 @@ def _round_step(span: float) -> float:
     return next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= INTERVALS + 1e-9)
 
 
-Point = tuple[float, float]
-
-_HEALTH: list[tuple[str, str, str, float, Callable[[list[float]], float]]] = [
-    ("Groups without a signal", "share whose answers all got one reward", "groups_without_signal", 1, fmean),
-    ("Learning rate", "of the blocks", "lr", 1, fmean),
-    ("Gradient norm", "before clipping", "grad_norm", 1, max),  # an average would hide the spikes
-    ("Throughput", "tokens per second", "tokens_per_second", 1, fmean),
-    ("Peak memory", "GiB", "peak_memory_bytes", 2**30, max),
-]
-_PREFERENCES = [
-    ("Reward margin", "chosen less rejected", "val_reward_margin"),
-    ("Accuracy", "share of pairs whose chosen answer is likelier", "val_accuracy"),
-    ("Chosen answers", "log-probability per token", "val_chosen_log_prob"),
-]
-
-
 class Line(NamedTuple):
     run: Label
     kind: str  # "training", "validation" or "plain"; style.css draws each its way
@@ -73,9 +72,12 @@ class Line(NamedTuple):
 
 
 class Plot:
-    def __init__(self, title: str, unit: str, lines: list[Line], x_name: str = "tokens") -> None:
+    """A line for each run and each of the metrics `keys` that it has logged. A plot without lines is not shown."""
+
+    def __init__(self, histories: list[History], title: str, unit: str, *keys: str, x_name: str = "tokens") -> None:
         self.title, self.unit, self.x_name = title, unit, x_name
-        self.lines = [line for line in lines if line.points]  # a plot without any is not shown
+        lines = [_line(history, key, x_name) for key in keys for history in histories]
+        self.lines = [line for line in lines if line.points]
         if points := [point for line in self.lines for point in line.points]:
             self.x = progress_axis(max(x for x, _ in points), in_seconds=x_name == "time")
             plain = self.lines[0].kind == "plain"
@@ -88,53 +90,31 @@ class Plot:
 
 def loss_plots(histories: list[History]) -> Iterator[Plot]:
     spec = STAGES[histories[0].stage]
-    for x_key, x_name in (("tokens", "tokens"), ("seconds", "time")):
-        lines = _both_sides(histories, x_key, spec.metric)
-        yield Plot(f"{spec.metric.capitalize()} against {x_name}", spec.unit, lines, x_name)
-
-
-def _both_sides(histories: list[History], x: str, metric: str) -> list[Line]:
-    sides = (("training", f"train_{metric}"), ("validation", f"val_{metric}"))
-    return [Line(one.run, kind, _merged(_series(one, x, key))) for kind, key in sides for one in histories]
+    for x_name in ("tokens", "time"):
+        title = f"{spec.metric.capitalize()} against {x_name}"
+        yield Plot(histories, title, spec.unit, f"train_{spec.metric}", f"val_{spec.metric}", x_name=x_name)
 
 
 def small_plots(histories: list[History]) -> Iterator[Plot]:
-    spec = STAGES[histories[0].stage]
-    evaluations = [evaluation for history in histories for evaluation in history.evaluations if spec.metric == "loss"]
-    for name in dict.fromkeys(name for evaluation in evaluations for name in evaluation.val_sources):
-        lines = []
-        for history in histories:
-            series = _series(history, "tokens", "val_sources")
-            points = [(x, sources[name].val_bits_per_byte) for x, sources in series if name in sources]
-            lines.append(Line(history.run, "validation", _merged(points)))
-        yield Plot(f"Validation: {name}", "bits per byte", lines)
-    for name in dict.fromkeys(name for history in histories for name in history.options.rewards):
-        yield Plot(f"Reward: {name}", spec.unit, _both_sides(histories, "tokens", f"rewards/{name}"))
-    yield Plot("Length of the answers", "tokens", _both_sides(histories, "tokens", "answer_tokens"))
-    for title, unit, key in _PREFERENCES if spec.content == "preferences" else ():
-        yield Plot(
-            title, unit, [Line(one.run, "validation", _merged(_series(one, "tokens", key))) for one in histories]
-        )
-    for title, unit, key, scale, merge in _HEALTH:
-        lines = [
-            Line(history.run, "plain", _merged([(x, y / scale) for x, y in _series(history, "tokens", key)], merge))
-            for history in histories
-        ]
-        yield Plot(title, unit, lines)
+    for name in dict.fromkeys(name for history in histories for name in history.parts("val_bits_per_byte")):
+        yield Plot(histories, f"Validation: {name}", "bits per byte", f"val_bits_per_byte/{name}")
+    for name in dict.fromkeys(name for history in histories for name in history.parts("train_rewards")):
+        yield Plot(histories, f"Reward: {name}", "mean per answer", f"train_rewards/{name}", f"val_rewards/{name}")
+    for plot in SMALL_PLOTS:
+        yield Plot(histories, *plot)
 
 
-def _series(history: History, x: str, y: str) -> list[tuple[float, Any]]:
-    """Return two metrics as points. Step 0 of random weights is left out, as it would hide how the loss fell."""
+def _line(history: History, key: str, x_name: str) -> Line:
+    """Return a metric as points. Step 0 of random weights is left out, as it would hide how the loss fell."""
     trained = STAGES[history.stage].starts_from or history.resolved.init or history.options.start_from_counts
-    metrics = [line for line in history.metrics if line.step or trained]
-    points = [(getattr(line, x), getattr(line, y, line.by_function.get(y))) for line in metrics]
-    return [point for point in points if point[1] is not None]
-
-
-def _merged(points: list[Point], merge: Callable[[list[float]], float] = fmean) -> list[Point]:
+    xs = history.metrics["seconds" if x_name == "time" else "tokens"]
+    scale = 2**30 if key == "peak_memory_bytes" else 1
+    points = [(xs[step], y / scale) for step, y in history.metrics[key].items() if step or trained]
     size = len(points) // (MAX_POINTS + 1) + 1
     groups = (points[start : start + size] for start in range(0, len(points), size))
-    return [(fmean(x for x, _ in group), merge([y for _, y in group])) for group in groups]
+    merge = max if key in SPIKY else fmean
+    merged = [(fmean(x for x, _ in group), merge(y for _, y in group)) for group in groups]
+    return Line(history.run, KINDS.get(key.partition("_")[0], "plain"), merged)
 
 
 def _falling_axis(lines: list[Line]) -> Axis:

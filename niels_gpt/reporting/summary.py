@@ -90,14 +90,14 @@ def summarise_stage(run_config: RunConfig, stage: str, summary: dict[str, Any], 
     if not run.report.is_file():  # finishing a stage has deleted it
         try_out(run_config, stage)
         try:
-            write_report([run], run.report)
+            write_report(run)
             log(f"Report: {run.report}")
         except Exception as error:  # whatever is wrong with the page, the next stage must still train
             cure = f"The run is unharmed. `niels-gpt report {run.path}` tries again."
             log(f"Could not write {run.report}: {error}\n{cure}")
     if stream:
         spec = STAGES[stage]
-        bits = f", {summary['val_bits_per_byte']:.3f} bits per byte" * (spec.metric == "loss")
+        bits = f", {summary['val_bits_per_byte']:.3f} bits per byte" if spec.metric == "loss" else ""
         print(
             f"{stage}: {summary['steps']:,} steps, {summary['tokens']:,} tokens, "
             f"{summary['tokens_per_second']:,.0f} tokens/s, validation {spec.metric} {spec.shown(summary['val_loss'])}"
@@ -119,7 +119,7 @@ def try_out(run_config: RunConfig, stage: str) -> None:
         outcome: dict[str, Any] = {"checkpoint": path.name, "step": checkpoint["global_step"]}
         if STAGES[stage].content == "text":
             outcome["xz_bits_per_byte"] = _xz_bits_per_byte(data, saved.tokenizer)
-        elif STAGES[stage].metric == "loss":  # with a reward, validation has tried its answers already
+        elif STAGES[stage].content in ("chat", "preferences"):  # GRPO's validation has tried its answers already
             saved.model.to(find_device(run_config.settings.device))
             outcome["answers"] = _answers(saved, data, TrainState(**checkpoint["tally"]), run_config.settings)
         write_json(folder.outcome, Outcome.model_validate(outcome).model_dump(exclude_none=True))
@@ -142,7 +142,7 @@ def _xz_bits_per_byte(data: StageData, tokenizer: TextTokenizer) -> float:
 
 
 def _answers(saved: SavedModel, data: StageData, state: TrainState, settings: Settings) -> dict[str, Any]:
-    is_chats, is_specialist = STAGES[data.stage].content == "chat", bool(saved.tokenizer.chat_format.labels)
+    is_chats, is_classifier = STAGES[data.stage].content == "chat", bool(saved.tokenizer.chat_format.labels)
     rows = trial_rows(data, state.tokens, state.tokens / state.train_seconds if state.train_seconds else math.inf)
     questions = cached_questions(data.val, saved.tokenizer, rows)
     lengths = [len(saved.tokenizer.encode(question.answers[0])) for question in questions]
@@ -152,7 +152,7 @@ def _answers(saved: SavedModel, data: StageData, state: TrainState, settings: Se
         brief = sorted(questions, key=lambda question: len(question.answers[0]))[:LONG_ANSWER_ROWS]
         scores = answer_metrics(saved, brief, [], cap)[0]
         return {key: scores[key] for key in ("answers", "stopped", "empty", "repetitive")}
-    compares = data.held_out and (is_specialist or len(questions) >= BASELINE_FROM_ROWS)
+    compares = data.held_out and (is_classifier or len(questions) >= BASELINE_FROM_ROWS)
     trained = cached_questions(data.train, saved.tokenizer, BASELINE_ROWS) if compares else []
     scores, predictions = answer_metrics(saved, questions, trained, cap)
     if data.held_out and (earlier := _earlier_model(saved, settings)):
@@ -179,11 +179,11 @@ def print_conclusion(run_config: RunConfig, stream: TextIO) -> None:
         (history,) = (history for history in read_histories([run]) if history.stage == stage)
     except ValueError:  # the report has failed in the same way, and said so
         return
-    found = list(findings.of_one(history))
+    found = list(findings.of_stage(history))
     model = run.stage(stage).path / (history.outcome.checkpoint if history.outcome else "best.ckpt")
     lines = ["", f"What you got: {model}" + (f", from step {history.outcome.step:,}" if history.outcome else "")]
     for tone, headline, detail in found:
-        text = f"{'Warning: ' * (tone == 'warning')}{headline}. {detail}"
+        text = f"{'Warning: ' if tone == 'warning' else ''}{headline}. {detail}"
         lines += textwrap.wrap(text, 100, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False)
     commands = _training_commands(history, run_config, any(one.headline in findings.NEEDS_TIME for one in found))
     lines.append("What to do next:")

@@ -62,7 +62,7 @@ class Stage(TypedDict):
 
 
 class NoveltyModel(TypedDict):
-    """What a specialist needs to tell that a prompt is unlike its training rows. See `runtime/confidence.py`."""
+    """What a classifier needs to tell that a prompt is unlike its training rows. See `runtime/confidence.py`."""
 
     components: str  # principal components of hidden states, as little-endian FP16 in Base64
     median: FiniteFloat
@@ -70,7 +70,7 @@ class NoveltyModel(TypedDict):
 
 
 class ChatTask(TypedDict, total=False):
-    """What a model remembers of the chats that it trained on last. A specialist's labels are in its chat format.
+    """What a model remembers of the chats that it trained on last. A classifier's labels are in its chat format.
 
     Earlier releases stored answers here, under `labels`. Validation drops that key, so no new export copies it.
     """

@@ -215,11 +215,8 @@ def _rows(name: str, score: TextScore | TaskScore) -> Iterator[tuple[str, str, C
             cells = {"accuracy": f"{share:.1%}"} | _interval_cell(wilson_interval(share, score.answers))
             yield "fields", f"{name}: {field}", cells
         if score.macro_f1 is None:
-            yield (
-                "greedy answers",
-                name,
-                {key: f"{getattr(score, key):.0%}" for key in ("stopped", "empty", "repetitive")},
-            )
+            cells = {key: f"{getattr(score, key):.0%}" for key in ("stopped", "empty", "repetitive")}
+            yield "greedy answers", name, cells
         if calls := score.tool_calls:
             yield "tool calls", name, _call_cells(calls)
             if calls.where_due and calls.where_due.rows < calls.rows:
@@ -293,11 +290,10 @@ def kept_files(stage: StageFolder) -> dict[int, Path]:
     return dict(sorted((int(step), file) for step, file in steps.items() if step.isdecimal()))
 
 
-def keep_file_score(stage: StageFolder, kept: FileScore) -> Path:
+def keep_file_score(stage: StageFolder, kept: FileScore) -> None:
     path = stage.path / "scores" / f"files-{kept.fingerprint}-{kept.step}.json"
     with locked(path.parent, "scores", wait=True):
         write_json(path, kept.model_dump(exclude_defaults=True))
-    return path
 
 
 def keep_tasks(stage: StageFolder, step: int, scores: Scores, sampled: bool) -> Path:

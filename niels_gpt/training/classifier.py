@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from niels_gpt.common.console import log
 from niels_gpt.config.settings import Settings
 from niels_gpt.data.labels import MAX_LABELS, new_labels, stage_chats, with_label_tokens
-from niels_gpt.evaluation.answers import Answerer, fit_calibration
-from niels_gpt.evaluation.novelty import fit_novelty
+from niels_gpt.evaluation.answers import Answerer, fit_calibration, fit_novelty
 from niels_gpt.evaluation.questions import cached_questions, validation_questions
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.provenance import ChatTask, NoveltyModel

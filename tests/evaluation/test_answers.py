@@ -1,4 +1,4 @@
-"""From a table to answers: what `fit`, `evaluate`, `predict` and the report say of a model of labels."""
+"""From a table to answers: what `fit`, `evaluate`, `predict` and the report say of a classifier."""
 
 import csv
 import json

@@ -14,9 +14,8 @@ from tiny_transformers import byte_level, load_model, save_model
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer
 
-from niels_gpt.evaluation.items import Item
 from niels_gpt.evaluation.log_probs import Continuation, likelihoods
-from niels_gpt.evaluation.tasks import encode_item, read_task, score_choices, task_metrics
+from niels_gpt.evaluation.tasks import Item, encode_item, read_task, score_choices, task_metrics
 
 ROWS = {
     "blimp": (

@@ -188,6 +188,7 @@ def test_it_learns_says_so_and_exports(tmp_path, job):
         "step 0",
     ):
         assert words in page
+    assert page.count(" went from ") == 3  # each of the two rewards, and the loss on general text
     assert "of the answers are the same" in page and "It has forgotten much" in page
 
     (tmp_path / "ran").unlink()
