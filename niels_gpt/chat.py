@@ -16,7 +16,7 @@ def chat(args: argparse.Namespace) -> None:
     if isinstance(args.max_new_tokens, str) or args.max_new_tokens == 0:
         raise UserError("--max-new-tokens must be a whole number, 1 or more.")
     sampling = sampling_of(args)
-    from niels_gpt.formats.loaded_model import LoadedModel
+    from niels_gpt.formats.load import LoadedModel
     from niels_gpt.runtime.conversation import Conversation, talk
     from niels_gpt.runtime.decoder import decoder_for
 

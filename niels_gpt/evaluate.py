@@ -18,11 +18,12 @@ from niels_gpt.config.settings import SourceSettings
 from niels_gpt.config.stages import Content
 from niels_gpt.data.in_memory import accepts_rows
 from niels_gpt.runs.scores import TASK_LEGEND, ChatScore, FileScore, Scores, keep_file_score, keep_tasks, score_tables
+from niels_gpt.runtime.cli import add_device_flags
 from niels_gpt.runtime.errors import UserError
 
 if TYPE_CHECKING:
     from niels_gpt.evaluation.held_out import ScoredData
-    from niels_gpt.formats.loaded_model import LoadedModel
+    from niels_gpt.formats.load import LoadedModel
     from niels_gpt.runs.checkpoint import SavedModel
 
 
@@ -63,7 +64,7 @@ def evaluate(
     from niels_gpt.evaluation.held_out import from_files, from_run
     from niels_gpt.evaluation.loss import loss_metrics
     from niels_gpt.evaluation.tasks import parse_tasks, read_task, score_task
-    from niels_gpt.formats.loaded_model import LoadedModel, open_for_command
+    from niels_gpt.formats.load import LoadedModel, open_for_command
     from niels_gpt.runs.provenance import weights_sha256
     from niels_gpt.runtime.devices import device_of
     from niels_gpt.runtime.precision import use_profile
@@ -233,8 +234,7 @@ def parser() -> CommandParser:
     add_reading_flags(parser)
     add("--limit", metavar="N", type=int, help="items of each task, and chats to answer (default: all)")
     add("--predictions", metavar="FILE", help="write each chat's answer to a .csv, .jsonl or .parquet file")
-    add("--device", metavar="D", default="auto", help="auto (default), cpu, cuda, cuda:N or mps")
-    add("--quantize", choices=["int8"], help="round the weights first, as a bundle's --quantize does")
+    add_device_flags(parser)
     add("--json", action="store_true", help="print one JSON object instead of tables")
     return parser
 

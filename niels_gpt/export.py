@@ -14,7 +14,7 @@ from niels_gpt.runs.folder import Run, StageFolder, checkpoint_of
 from niels_gpt.runtime.errors import UserError
 
 if TYPE_CHECKING:
-    from niels_gpt.formats.loaded_model import LoadedModel
+    from niels_gpt.formats.load import LoadedModel
     from niels_gpt.runs.checkpoint import SavedModel
     from niels_gpt.runs.scores import Scores
 
@@ -23,6 +23,13 @@ DTYPES = {
     "transformers": ["f32", "f16", "bf16"],
     "gguf": ["f32", "f16", "bf16", "q8_0", "q4_0"],
     "peft": ["f32"],
+}
+# What an earlier export of each format is called, and the files by which it is known.
+SIGNATURES = {
+    "bundle": ("a bundle", {"inference.py", "model.safetensors"}),
+    "transformers": ("a Transformers export", {"generation_config.json", "model.safetensors"}),
+    "gguf": ("a GGUF export", {"model.gguf"}),
+    "peft": ("a PEFT export", {"adapter_config.json", "adapter_model.safetensors"}),
 }
 ROUNDING_TOKENS = 8192  # both losses are of the same tokens, so a few show their difference
 
@@ -48,9 +55,7 @@ def export(
         raise UserError(f"{run_dir} is not a run directory. Give the one that `fit` used, or use --model.")
 
     # These imports take seconds, so `--help` and a mistake in the flags are answered before them.
-    from niels_gpt.formats.bundle import export_bundle
-    from niels_gpt.formats.hf.writer import export_adapter, export_transformers
-    from niels_gpt.formats.loaded_model import open_for_command
+    from niels_gpt.formats.load import open_for_command
     from niels_gpt.formats.model_card import PRIVATE_WARNING, labels_notice
     from niels_gpt.runs.probe import refuse_changed_model
     from niels_gpt.runs.provenance import holds_private_data
@@ -73,21 +78,38 @@ def export(
     if notice := labels_notice(saved):
         log(notice)
 
-    folder, run = user_path(out or ("bundle" if format == "bundle" else f"bundle-{format}")), _run_of(path)
-    if format == "bundle":
-        saved.model.config = replace(saved.model.config, max_new_tokens=max_new_tokens)
-        export_bundle(saved, folder, measured, run)
-    elif format == "transformers":
-        export_transformers(saved, folder, measured, run, dtype)
-    elif format == "peft":
-        export_adapter(saved, checkpoint_of(path) or path, folder, measured, run)
-    else:
-        from niels_gpt.formats.gguf.writer import export_gguf  # only this format needs the `gguf` library
-
-        export_gguf(saved, folder, dtype, measured, run)
+    folder = user_path(out or ("bundle" if format == "bundle" else f"bundle-{format}"))
+    saved.model.config = replace(saved.model.config, max_new_tokens=max_new_tokens)
+    write_export(saved, path, folder, format, dtype, measured)
     if dtype != "f32":
         log(_rounding_cost(saved, path, format, dtype))
     return folder
+
+
+def write_export(saved: "SavedModel", path: Path, out: Path, format: str, dtype: str, scores: "Scores | None") -> None:
+    """Write the model, which was opened from `path`, into a new folder, and put that in the place of `out`."""
+    from niels_gpt.formats.bundle import check_in_fresh_process, write_bundle
+    from niels_gpt.formats.export_folder import check_replaceable, replacing, write_sums
+    from niels_gpt.formats.hf.adapter import write_adapter
+    from niels_gpt.formats.hf.writer import write_transformers
+    from niels_gpt.formats.model_card import model_card
+
+    check_replaceable(out, *SIGNATURES[format])
+    card = model_card(saved, scores)
+    with replacing(out, _run_of(path)) as folder:
+        if format == "bundle":
+            write_bundle(saved, folder, card)
+        elif format == "transformers":
+            write_transformers(saved, folder, card, dtype)
+        elif format == "peft":
+            write_adapter(saved, checkpoint_of(path) or path, folder, card)
+        else:
+            from niels_gpt.formats.gguf.writer import write_gguf  # only this format needs the `gguf` library
+
+            write_gguf(saved, folder, card, dtype)
+        write_sums(folder)
+        if format == "bundle":
+            check_in_fresh_process(saved, folder)
 
 
 def _check_format(format: str, dtype: str, max_new_tokens: int | None) -> None:

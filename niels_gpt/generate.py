@@ -16,7 +16,7 @@ from niels_gpt.runtime.tokenizer import chat_format_of
 
 def generate(args: argparse.Namespace) -> None:
     asked = sampling_of(args).given()
-    from niels_gpt.formats.loaded_model import LoadedModel
+    from niels_gpt.formats.load import LoadedModel
 
     model = LoadedModel(args.model, args.device, args.quantize, args.model_code, args.profile)
     continues, prompt = args.complete or not model.knows_chats, args.prompt

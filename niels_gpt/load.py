@@ -13,7 +13,7 @@ from niels_gpt.runs.stored_rows import stores_rows
 from niels_gpt.runtime.cli import importing_torch
 
 if TYPE_CHECKING:
-    from niels_gpt.formats.loaded_model import LoadedModel
+    from niels_gpt.formats.load import LoadedModel
 
 
 def load(
@@ -26,9 +26,9 @@ def load(
     """Load a run (default: the newest), checkpoint, bundle, Transformers folder or hub id, ready to `generate`."""
     if "torch" not in sys.modules:
         with importing_torch():
-            importlib.import_module("niels_gpt.formats.loaded_model")
+            importlib.import_module("niels_gpt.formats.load")
         gc.unfreeze()  # or the caller's own garbage would stay for good
-    from niels_gpt.formats.loaded_model import LoadedModel
+    from niels_gpt.formats.load import LoadedModel
 
     return LoadedModel(model, device, quantize, model_code)
 

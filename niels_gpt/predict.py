@@ -16,11 +16,12 @@ from niels_gpt.common.storage import reserve_output
 from niels_gpt.config.flags import add_model_flags
 from niels_gpt.config.settings import SourceSettings
 from niels_gpt.data.in_memory import RowsFile, accepts_rows, is_data_frame
+from niels_gpt.runtime.cli import add_device_flags
 from niels_gpt.runtime.errors import UserError
 
 if TYPE_CHECKING:
     from niels_gpt.data.readers.fields import Row
-    from niels_gpt.formats.loaded_model import LoadedModel
+    from niels_gpt.formats.load import LoadedModel
 
 CHUNK_ROWS = 1024
 
@@ -57,7 +58,7 @@ def predict(
     from niels_gpt.data.table_writer import check_rows_fit, check_table_name, write_extended_parquet, write_table
     from niels_gpt.evaluation.answers import Answerer, Prediction
     from niels_gpt.evaluation.questions import question_of
-    from niels_gpt.formats.loaded_model import open_for_command
+    from niels_gpt.formats.load import open_for_command
     from niels_gpt.formats.model_card import has_learned_to_answer
     from niels_gpt.runtime.devices import device_of
     from niels_gpt.runtime.quantization import quantize_model
@@ -176,8 +177,7 @@ def parser() -> CommandParser:
     add("--encoding", metavar="NAME", help="of the input, where the detected one is wrong")
     add("--max-new-tokens", metavar="N", type=int, help="the longest answer; default: all that the context holds")
     add("--json-schema", metavar="FILE", dest="schema", help="the answers fit this schema (default: as in training)")
-    add("--device", metavar="D", default="auto", help="auto (default), cpu, cuda, cuda:N or mps")
-    add("--quantize", choices=["int8"], help="round the weights first, as a bundle's --quantize does")
+    add_device_flags(parser)
     return parser
 
 

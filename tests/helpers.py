@@ -14,6 +14,7 @@ import pydoc_data.topics
 import random
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,9 +34,8 @@ from niels_gpt.data.sources import check_source
 from niels_gpt.data.sources.notes import Markup
 from niels_gpt.data.sources.read import read_source
 from niels_gpt.data.tokenizer import TextTokenizer, train_tokenizer
-from niels_gpt.formats.bundle import export_bundle
-from niels_gpt.formats.folder import write_sums
-from niels_gpt.formats.hf.writer import export_transformers
+from niels_gpt.export import write_export
+from niels_gpt.formats.export_folder import write_sums
 from niels_gpt.formats.load import open_model
 from niels_gpt.runs.run_config import resolve
 from niels_gpt.runtime.bundle import load_bundle
@@ -243,11 +243,12 @@ def poison_gradient(module, value):
     hook = module.model.norm_f.weight.register_hook(once)
 
 
-def export_gguf(saved, out, dtype):
+def export_saved(format, saved, out, dtype="f32"):
     """Export a model that is in memory. `api.export` takes only one that is stored."""
-    from niels_gpt.formats.gguf import writer  # forked processes need not wait for the `gguf` library
+    write_export(saved, out, out, format, dtype, None)
 
-    writer.export_gguf(saved, out, dtype)
+
+export_bundle, export_transformers, export_gguf = (partial(export_saved, f) for f in ("bundle", "transformers", "gguf"))
 
 
 def request_of(*args):

@@ -1,6 +1,5 @@
 """The model families that niels-gpt knows, and their Transformers `config.json` to and from ours."""
 
-import json
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -59,25 +58,23 @@ class Architecture:
     multipliers: dict[str, float] = field(default_factory=dict)  # the keys that fold into the weights, with defaults
     stated: dict[str, Any] = field(default_factory=dict)  # what an export must add to its config
     tokenizer_class: str | None = None  # where a folder names none
-    heads_divide_width: bool = True  # Transformers insists on it
+    heads_divide_width: bool = False  # Transformers insists on it
     gguf_name: str = "llama"  # "llama" has interleaved RoPE, can scale it, and has no sliding window
     ollama_pre_tokenizer: str | None = None  # Ollama 0.24 uses this one for the family, whatever the file holds
 
 
 ARCHITECTURES = {
-    "llama": Architecture("Llama", "LlamaForCausalLM", {"max_position_embeddings": 2048}),
+    "llama": Architecture("Llama", "LlamaForCausalLM", {"max_position_embeddings": 2048}, heads_divide_width=True),
     "mistral": Architecture(
         "Mistral",
         "MistralForCausalLM",
         {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-        heads_divide_width=False,
     ),
     "qwen2": Architecture(
         "Qwen2",
         "Qwen2ForCausalLM",
         {"max_position_embeddings": 32768, "use_sliding_window": False},
         tokenizer_class="Qwen2Tokenizer",
-        heads_divide_width=False,
         gguf_name="qwen2",
         ollama_pre_tokenizer="qwen2",
     ),
@@ -87,7 +84,6 @@ ARCHITECTURES = {
         {"max_position_embeddings": 32768, "use_sliding_window": False, "head_dim": 128},
         qk_norm=True,
         tokenizer_class="Qwen2Tokenizer",
-        heads_divide_width=False,
         gguf_name="qwen3",
         ollama_pre_tokenizer="qwen2",
     ),
@@ -96,7 +92,6 @@ ARCHITECTURES = {
         "GraniteForCausalLM",
         {"max_position_embeddings": 2048},
         multipliers=dict.fromkeys(_GRANITE_MULTIPLIERS, 1.0),
-        heads_divide_width=False,
     ),
     "granitemoehybrid": Architecture(
         "Granite 4",
@@ -115,7 +110,6 @@ ARCHITECTURES = {
             "position_embedding_type": "rope",
             "mamba_n_heads": 1,
         },
-        heads_divide_width=False,
     ),
     "gemma3_text": Architecture(
         "Gemma 3",
@@ -133,6 +127,7 @@ ARCHITECTURES = {
         qk_norm=True,
         multipliers={"query_pre_attn_scalar": 256},
         tokenizer_class="GemmaTokenizer",
+        heads_divide_width=True,
         gguf_name="gemma3",
         ollama_pre_tokenizer="default",
     ),
@@ -140,8 +135,6 @@ ARCHITECTURES = {
 
 
 def model_type_of(config: ModelConfig) -> str:
-    if config.transformers:
-        return str(json.loads(config.transformers)["model_type"])
     return config.family or ("qwen3" if config.qk_norm else "llama")
 
 

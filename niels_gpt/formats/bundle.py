@@ -11,20 +11,17 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 
 from niels_gpt.common.paths import BUNDLE_TEMPLATE, RUNTIME
 from niels_gpt.common.storage import json_bytes
 from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.formats.folder import check_replaceable, replacing, write_sums
 from niels_gpt.formats.hf.tokenizer import keeping_text_as_text, read_tokenizer_file
-from niels_gpt.formats.model_card import model_card
 from niels_gpt.formats.model_folder import ModelFolder
-from niels_gpt.formats.weights import map_weights, write_weights
+from niels_gpt.formats.weights import map_weights
 from niels_gpt.runs.checkpoint import SavedModel, probe_of
-from niels_gpt.runs.folder import Run
 from niels_gpt.runs.probe import check_probe
 from niels_gpt.runs.provenance import checked_provenance
-from niels_gpt.runs.scores import Scores
 from niels_gpt.runtime.bundle import PROVENANCE_KEY, SUMS_FILE, WEIGHTS_FILE, load_bundle, read_sums, verify
 from niels_gpt.runtime.chat_format import CONTROL_NAMES, NATIVE_FORMAT
 from niels_gpt.runtime.config import ModelConfig
@@ -60,21 +57,14 @@ def copied_files() -> dict[str, Path]:
     return template | {f"src/{file.name}": file for file in RUNTIME.glob("*.py")}
 
 
-def export_bundle(saved: SavedModel, out: Path, scores: Scores | None = None, run: Run | None = None) -> None:
-    check_replaceable(out, "a bundle", {"inference.py", WEIGHTS_FILE})
-    with replacing(out, run) as folder:
-        _write(saved, folder, scores)
-        _check_in_fresh_process(saved, folder)
-
-
-def _write(saved: SavedModel, folder: Path, scores: Scores | None) -> None:
+def write_bundle(saved: SavedModel, folder: Path, card: str) -> None:
     (folder / "src").mkdir()
     for name, source in copied_files().items():
         shutil.copyfile(source, folder / name)
     if saved.code:
         (folder / BUNDLED_FILE).write_bytes(saved.code.source)
     with (folder / "README.md").open("ab") as readme:
-        readme.write(f"\n{model_card(saved, scores)}".encode())
+        readme.write(f"\n{card}".encode())
     chat_format, name_of = saved.tokenizer.chat_format, saved.tokenizer.runtime.id_to_token
     special_tokens = {
         "bos_token": name_of(chat_format.document_start),
@@ -89,11 +79,10 @@ def _write(saved: SavedModel, folder: Path, scores: Scores | None) -> None:
     if saved.code:  # safetensors refuses tensors that share memory
         weights = {name: x.clone(memory_format=torch.contiguous_format) for name, x in weights.items()}
     record = {**saved.provenance, **({"probe": saved.probe.model_dump()} if saved.probe else {})}
-    write_weights(folder, weights, {PROVENANCE_KEY: json.dumps(record)})
-    write_sums(folder)
+    save_file(weights, folder / WEIGHTS_FILE, {PROVENANCE_KEY: json.dumps(record)})
 
 
-def _check_in_fresh_process(saved: SavedModel, folder: Path) -> None:
+def check_in_fresh_process(saved: SavedModel, folder: Path) -> None:
     """Run the new bundle, and require the token ids, the logits and the answer of `saved`."""
     model, tokenizer = saved.model, saved.tokenizer
     prompt = tokenizer.chat_format.encode_prompt(PROBE_CHAT, tokenizer.encode)
@@ -109,7 +98,8 @@ def _check_in_fresh_process(saved: SavedModel, folder: Path) -> None:
     command = [sys.executable, "-B", "-c", _PROBE]  # -B leaves no __pycache__
     probe = subprocess.run(command, cwd=folder, input=request, capture_output=True, text=True)
     if probe.returncode:
-        problem = f"does not run ({probe.stderr.strip().rpartition(chr(10))[2] or f'exit code {probe.returncode}'})"
+        cause = probe.stderr.strip().split("\n")[-1] or f"exit code {probe.returncode}"
+        problem = f"does not run ({cause})"
     elif differing := [key for key, value in json.loads(probe.stdout).items() if value != expected[key]]:
         problem = f"differs from its checkpoint in its {' and '.join(differing)}"
     else:

@@ -11,18 +11,21 @@ import yaml
 
 from niels_gpt.common.console import log
 from niels_gpt.common.paths import user_path
+from niels_gpt.formats.weights import EMBEDDING, HEAD, StoredWeights, map_weights
 from niels_gpt.runs.folder import RUNS
 from niels_gpt.runs.provenance import PRIVATE_TAG, TASK_FILE, Base
 from niels_gpt.runtime.bundle import WEIGHTS_FILE
+from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError, read_json_object
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 MODEL_KINDS = "a run directory, a checkpoint, a bundle, a Transformers or PEFT folder or a hub id (owner/name)"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 HUB_TIMEOUT_SECONDS = 10
 _UNTAGGED_PRIVATE = ": local files, with no credit given\n"  # in a card of the first release, which had no tag then
 # These decide whether the weights are worth fetching. The README is not needed, and many caches lack it.
 _SMALL_FILES = [
-    *("config.json", "adapter_config.json", "generation_config.json", "model.safetensors.index.json"),
+    *("config.json", ADAPTER_CONFIG, "generation_config.json", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", TASK_FILE),
     "additional_chat_templates/tool_use.jinja",
 ]
@@ -72,6 +75,10 @@ class ModelFolder:
                 raise UserError(f"{index} names {file!r:.100}, which is no safetensors file in its folder")
         self.fetch(files)
         return files
+
+    def transformers_weights(self, config: ModelConfig) -> StoredWeights:
+        """Bring the weights of a Transformers model, and return them unread."""
+        return map_weights(self.path, self.fetch_weights(), (EMBEDDING, HEAD) if config.tie_embeddings else None)
 
     def credit(self) -> Base:
         """Return the model's name and what its card says about its licence and private data."""

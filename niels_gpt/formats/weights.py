@@ -1,7 +1,6 @@
 """Weights in safetensors files, and the one two-way map between our names and those of Transformers."""
 
 import re
-import shutil
 from collections import UserDict, defaultdict
 from collections.abc import Mapping, MutableMapping
 from itertools import accumulate, pairwise
@@ -10,10 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from niels_gpt.runtime.bundle import WEIGHTS_FILE, read_weights
+from niels_gpt.runtime.bundle import read_weights
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
@@ -71,12 +69,6 @@ class StoredWeights(UserDict[str, Any]):
             return found
         with safe_open(found[0], "pt") as file:
             return file.get_tensor(found[1])
-
-
-def write_weights(folder: Path, weights: dict[str, Tensor], metadata: dict[str, str], name: str = WEIGHTS_FILE) -> None:
-    """Save the weights with the permissions of `tokenizer.json`, since safetensors lets only the owner read them."""
-    save_file(weights, folder / name, metadata=metadata)
-    shutil.copymode(folder / "tokenizer.json", folder / name)
 
 
 def check_is_there(weights: Path) -> None:

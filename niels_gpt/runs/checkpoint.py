@@ -14,7 +14,7 @@ from niels_gpt.config.files import RECORD_KEY
 from niels_gpt.config.settings import Settings, validated
 from niels_gpt.data.template_format import TemplateFormat
 from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.other_families.model import TransformersModel
+from niels_gpt.other_families import TransformersModel
 from niels_gpt.runs.migrations import FORMAT_VERSION, migrate
 from niels_gpt.runs.probe import Probe, check_probe
 from niels_gpt.runs.provenance import Base, ChatTask, Provenance, Stage, checked_provenance

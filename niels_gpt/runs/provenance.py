@@ -44,7 +44,7 @@ DottedKey = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 
 
 class Reproduction(TypedDict):
-    """How to train a stage again. See `reproduction.py`."""
+    """How to train a stage again. See `formats/model_card.py`."""
 
     settings: dict[DottedKey, JsonValue]  # without local paths
     checkpoint: Literal["best", "last"]

@@ -103,8 +103,7 @@ def add_options(parser: argparse.ArgumentParser, on_sampling: str = GREEDY_HINT)
     add = parser.add_argument
     add("--max-new-tokens", metavar="N", type=_integer_if_possible, help="the longest answer")
     add("--profile", choices=PROFILES, help="default: the fastest for the device")
-    add("--device", metavar="D", default="auto", help="auto (default), cpu, cuda, cuda:N or mps")
-    add("--quantize", choices=QUANTIZATIONS, help="round the weights, for speed on a CPU")
+    add_device_flags(parser)
     add = parser.add_argument_group("sampling", on_sampling).add_argument
     add("--temperature", metavar="T", type=float, help="divides the logits; 0 is greedy")
     add("--top-k", metavar="K", type=int, help="keep the K likeliest tokens")
@@ -112,6 +111,11 @@ def add_options(parser: argparse.ArgumentParser, on_sampling: str = GREEDY_HINT)
     add("--min-p", metavar="P", type=float, help="keep the tokens at least P times as likely as the likeliest")
     add("--repetition-penalty", metavar="R", type=float, help="above 1, discourages tokens that came before")
     add("--seed", metavar="N", type=int, help="the same seed gives the same answer; default: a new one")
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="D", default="auto", help="auto (default), cpu, cuda, cuda:N or mps")
+    parser.add_argument("--quantize", choices=QUANTIZATIONS, help="round the weights first, for speed on a CPU")
 
 
 def sampling_of(args: argparse.Namespace) -> Sampling:

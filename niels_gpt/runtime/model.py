@@ -1,7 +1,7 @@
 """The model: a Llama-style decoder. Training, evaluation and bundles all run this file.
 
-It reads from the top down: `GPT`, its `Block`, and the layers in that. The masks and Gemma's block, at the end, can
-wait for a second reading.
+It reads from the top down: `GPT`, its `Block`, and the layers in that. Loading (`modify` and `from_weights`), the masks
+and Gemma's block can wait for a second reading.
 
 Shapes: B batch size, T sequence length, C model width, H heads, D head width, V vocabulary size.
 """
@@ -34,7 +34,8 @@ class GPT(nn.Module):
     frequencies: Tensor
     sliding_frequencies: Tensor
     task: Mapping[str, Any] = {}  # what a loaded model remembers of its training rows, such as its calibration
-    decoder_class: Any = None  # for a subclass that `Decoder` cannot run
+    decoder_class: Any = None  # these two are for `other_families.py`, whose models Transformers computes
+    has_plain_logits = True
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -67,8 +68,7 @@ class GPT(nn.Module):
         """
         dtype = self.residual_dtype if self.training and self.residual_dtype else self.dtype
         x = self.embed(ids).to(dtype)
-        ropes_and_masks = self._ropes_and_masks(ids, positions, cache, mask)
-        for block, (rope, block_mask) in zip(self.blocks, ropes_and_masks, strict=True):
+        for block, rope, block_mask in blocks_with_masks(self, ids, positions, cache, mask):
             if self.activation_checkpointing and self.training:
                 x = checkpointed(block, x, rope, block_mask, cache)
             else:
@@ -77,33 +77,8 @@ class GPT(nn.Module):
             cache.length += ids.size(1)
         return self.norm_f(x)
 
-    @property
-    def has_plain_logits(self) -> bool:
-        return True
-
-    def finish_logits(self, logits: Tensor) -> Tensor:
-        """Return the logits, given the products with the head's weight. Other families scale or cap those."""
-        return logits
-
     def embed(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.lm_head.weight) if self.tok_emb is None else self.tok_emb(ids)
-
-    def _ropes_and_masks(
-        self, ids: Tensor, positions: Tensor | None, cache: KVCache | None, mask: Mask
-    ) -> list[tuple[RoPE, Mask]]:
-        """Return each block's RoPE and mask. They are all the same, unless some blocks have a sliding window."""
-        start = 0 if cache is None else cache.length
-        columns = torch.arange(start, start + ids.size(1), device=ids.device)
-        if mask is None:
-            mask = causal_mask(columns, cache, self.explicit_mask) if positions is None else packed_mask(positions)
-        if positions is None:
-            positions = columns
-        full = rope_at(positions, self.frequencies), mask
-        if not self.config.sliding_layers:
-            return [full] * len(self.blocks)
-        window = self.config.sliding_window or 0
-        sliding = rope_at(positions, self.sliding_frequencies), sliding_window_mask(mask, window, positions, cache)
-        return [sliding if layer in self.config.sliding_layers else full for layer in range(len(self.blocks))]
 
     @property
     def device(self) -> torch.device:
@@ -112,6 +87,10 @@ class GPT(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return self.frequencies.dtype
+
+    def finish_logits(self, logits: Tensor) -> Tensor:
+        """Return the logits, given the products with the head's weight. Other families scale or cap those."""
+        return logits
 
     def modify(self, code: ModelCode, seed: int = 0) -> None:
         """Let a user's file swap or add layers. The config then records that the model needs it."""
@@ -138,14 +117,11 @@ class GPT(nn.Module):
         if code:
             model.modify(code)
         wanted = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
-        found = {name: list(tensor.shape) for name, tensor in weights.items()}
-        for name in sorted(wanted.keys() | found.keys()):
-            if wanted.get(name) != found.get(name):
-                raise UserError(
-                    f"{origin} does not match its config: {name} is {found.get(name, 'absent')} "
-                    f"but should be {wanted.get(name, 'absent')}. If the model was changed, give --model-code "
-                    "with a file that makes the same changes."
-                )
+        if mismatch := shape_mismatch(weights, wanted):
+            raise UserError(
+                f"{origin} does not match its config: {mismatch}. "
+                "If the model was changed, give --model-code with a file that makes the same changes."
+            )
         if not code:
             # Alignment changes how BLAS rounds, so a tensor is copied unless it is aligned to 64 bytes.
             weights = {name: x.to(torch.float32, copy=not own or x.data_ptr() % 64 > 0) for name, x in weights.items()}
@@ -233,6 +209,8 @@ class SwiGLU(nn.Module):
 
 
 class RMSNorm(nn.Module):
+    """Divides each vector by its root mean square, and scales each channel by a learned weight."""
+
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
@@ -246,6 +224,15 @@ def _embedding(config: ModelConfig) -> nn.Embedding:
     weight = torch.empty(config.vocab_size, config.d_model)
     # On the meta device, drawing numbers would import torch's compiler, which takes as long as torch itself.
     return nn.Embedding.from_pretrained(weight if weight.is_meta else weight.normal_(), freeze=False)
+
+
+def shape_mismatch(weights: Mapping[str, Tensor], wanted: Mapping[str, list[int]]) -> str | None:
+    """Describe the first tensor that is missing, is not wanted or has another shape."""
+    for name in sorted(wanted.keys() | weights.keys()):
+        found, due = list(weights[name].shape) if name in weights else "absent", wanted.get(name, "absent")
+        if found != due:
+            return f"{name} is {found} but should be {due}"
+    return None
 
 
 # Rotary position embeddings (RoPE): each pair of a head's dimensions is rotated by position times frequency.
@@ -275,6 +262,23 @@ def apply_rope(x: Tensor, rope: RoPE) -> Tensor:
 
 
 # Attention masks
+
+
+def blocks_with_masks(
+    model: GPT, ids: Tensor, positions: Tensor | None, cache: KVCache | None, mask: Mask
+) -> list[tuple[nn.Module, RoPE, Mask]]:
+    """Return each block with its RoPE and its mask. Those are all the same, unless some have a sliding window."""
+    start = 0 if cache is None else cache.length
+    columns = torch.arange(start, start + ids.size(1), device=ids.device)
+    if mask is None:
+        mask = causal_mask(columns, cache, model.explicit_mask) if positions is None else packed_mask(positions)
+    if positions is None:
+        positions = columns
+    full = sliding = rope_at(positions, model.frequencies), mask
+    sliding_layers, window = model.config.sliding_layers or [], model.config.sliding_window or 0
+    if sliding_layers:
+        sliding = rope_at(positions, model.sliding_frequencies), sliding_window_mask(mask, window, positions, cache)
+    return [(block, *(sliding if layer in sliding_layers else full)) for layer, block in enumerate(model.blocks)]
 
 
 def causal_mask(columns: Tensor, cache: KVCache | None, explicit: bool) -> Tensor | None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from niels_gpt.other_families.model import TransformersModel
+from niels_gpt.other_families import TransformersModel
 from niels_gpt.runtime.model import GPT
 from niels_gpt.runtime.quantization import is_customised
 from niels_gpt.training.own_layers import own_layers

@@ -13,7 +13,7 @@ from niels_gpt.common.memory import tune_allocator
 from niels_gpt.config.files import RECORD_KEY
 from niels_gpt.config.settings import ModelSettings, Settings, model_config
 from niels_gpt.formats.load import open_model
-from niels_gpt.other_families.model import TransformersModel
+from niels_gpt.other_families import TransformersModel
 from niels_gpt.runs.checkpoint import SavedModel, read_checkpoint, saved_model
 from niels_gpt.runs.folder import Run
 from niels_gpt.runs.lineage import check_can_start, starting_checkpoint

@@ -13,7 +13,6 @@ from helpers import ROOT, chat, command, generate, open_model, python, read_json
 from safetensors.torch import load_file
 
 from niels_gpt.formats import bundle as bundle_format
-from niels_gpt.formats import weights as weights_format
 from niels_gpt.runtime import cli as bundle_command
 from niels_gpt.runtime.bundle import format_sums
 from niels_gpt.runtime.generation import repeated_4gram_fraction
@@ -322,9 +321,9 @@ def test_a_folder_that_is_not_a_bundle_is_never_overwritten(chat_run, tmp_path):
 
 
 def test_a_bundle_that_fails_its_check_replaces_nothing(chat_run, copy, monkeypatch):
-    save = weights_format.save_file
+    save = bundle_format.save_file
     rounding = lambda tensors, *args, **options: save({name: x.half() for name, x in tensors.items()}, *args, **options)  # noqa: E731
-    monkeypatch.setattr(weights_format, "save_file", rounding)
+    monkeypatch.setattr(bundle_format, "save_file", rounding)
     before = contents(copy.parent)
     assert "differs from its checkpoint" in command("export", "--run-dir", chat_run, "--out", copy, code=2).err
     assert contents(copy.parent) == before

@@ -77,7 +77,11 @@ def data(tmp_path_factory):
     pairs = [{"prompt": turns[0]["content"], "chosen": turns[1]["content"], "rejected": "No"} for turns in chats(30)]
     (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     talks = write_chats(folder / "chats.jsonl", chats(30))
-    return {"sft": {"chat": talks}, "dpo": {"preferences": folder / "pairs.jsonl"}}
+    # A finished stage answers its held-out rows, and a random model does not stop, so there is only one.
+    return {
+        "sft": {"chat": talks, "val_chat": [{"messages": chat("Why?", "So")}]},
+        "dpo": {"preferences": folder / "pairs.jsonl", "val_preferences": [pairs[0] | {"prompt": "Why?"}]},
+    }
 
 
 def interrupt(trainer, *_):
@@ -154,7 +158,7 @@ def test_the_other_commands_and_defaults_work(lfm2, data, tmp_path):
     assert (run / "report.html").exists()
     (tmp_path / "new.csv").write_text("prompt\nHello\nWho are you?\n")
     assert api.predict(model=run, input=tmp_path / "new.csv", out=tmp_path / "said.csv", max_new_tokens=3)["rows"] == 2
-    assert api.evaluate(model=run, **data["dpo"])["preferences"]["pairs"] == 30
+    assert api.evaluate(model=run, preferences=data["dpo"]["preferences"])["preferences"]["pairs"] == 30
     for format in ("bundle", "gguf"):
         refusal = command("export", "--run-dir", run, "--format", format, "--out", tmp_path / "out", code=2).err
         assert "--format transformers" in refusal

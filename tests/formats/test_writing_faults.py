@@ -9,8 +9,8 @@ import pytest
 from helpers import command, tiny, write_sums
 
 from niels_gpt.common.storage import exchange, write_bytes
-from niels_gpt.formats import folder as folder_module
-from niels_gpt.formats.folder import replacing
+from niels_gpt.formats import export_folder as folder_module
+from niels_gpt.formats.export_folder import replacing
 
 
 def contents(folder):

@@ -98,7 +98,7 @@ def test_bad_flags_are_refused_before_a_model_is_looked_for():
 
 def test_the_trainers_chat_is_bound_by_the_context_alone_but_cuts_off_a_loop(piped, monkeypatch):
     saved = random_model(own_tokenizer("bpe"), max_seq_len=480)
-    monkeypatch.setattr("niels_gpt.formats.load.open_model", lambda *_: saved)
+    monkeypatch.setattr("niels_gpt.formats.load.open_model", lambda *_, **__: saved)
     room = 480 - len(saved.tokenizer.chat_format.encode_prompt(chat("Hi"), saved.tokenizer.encode))
     for period, flags, tokens, note in (
         (900, (), room, "at the limit"),

@@ -10,7 +10,7 @@ from gguf import GGUFWriter, TokenType
 from tokenizers import Tokenizer
 
 from niels_gpt.data.tokenizer import SCORE_STEP, SPACE_MARK, TextTokenizer
-from niels_gpt.formats.string_templates import continuation_jinja_template, control_spellings, is_native, jinja_template
+from niels_gpt.formats.jinja_template import continuation_jinja_template, control_spellings, is_native, jinja_template
 from niels_gpt.runtime.chat_format import PAD, UNK
 from niels_gpt.runtime.errors import UserError
 

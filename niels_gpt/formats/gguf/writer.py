@@ -12,14 +12,11 @@ from torch import Tensor
 
 from niels_gpt.common.console import log
 from niels_gpt.formats.architectures import architecture_of, gguf_context_length
-from niels_gpt.formats.folder import check_replaceable, replacing, write_sums
 from niels_gpt.formats.gguf.ollama import modelfile, version_remarks
 from niels_gpt.formats.gguf.tokenizer import add_tokenizer, convert_tokenizer
-from niels_gpt.formats.model_card import has_learned_to_answer, model_card
+from niels_gpt.formats.model_card import has_learned_to_answer
 from niels_gpt.formats.weights import tensor_map
 from niels_gpt.runs.checkpoint import SavedModel
-from niels_gpt.runs.folder import Run
-from niels_gpt.runs.scores import Scores
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT, rope_frequencies
@@ -56,8 +53,7 @@ FILE_TYPES = {
 }
 
 
-def export_gguf(saved: SavedModel, out: Path, dtype: str, scores: Scores | None = None, run: Run | None = None) -> None:
-    check_replaceable(out, "a GGUF export", {MODEL_FILE})
+def write_gguf(saved: SavedModel, folder: Path, card: str, dtype: str) -> None:
     model = with_a_full_layer(saved.model)
     config, family = model.config, architecture_of(model.config)
     for_chats = has_learned_to_answer(saved)
@@ -74,15 +70,12 @@ def export_gguf(saved: SavedModel, out: Path, dtype: str, scores: Scores | None 
         )
     differences = "## Differences from the original\n\n" + "".join(f"- {remark}\n" for remark in remarks)
     guide = _GUIDE.format(file=MODEL_FILE, temperature=temperature, behaviour=_ANSWERS if for_chats else _CONTINUES)
-    readme = [guide, differences, model_card(saved, scores)]
-    with replacing(out, run) as folder:
-        with closing(writer):
-            writer.write_header_to_file(folder / MODEL_FILE)
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        (folder / "Modelfile").write_bytes(modelfile(saved, vocabulary, MODEL_FILE, temperature).encode())
-        (folder / "README.md").write_bytes("\n".join(readme).encode())
-        write_sums(folder)
+    with closing(writer):
+        writer.write_header_to_file(folder / MODEL_FILE)
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    (folder / "Modelfile").write_bytes(modelfile(saved, vocabulary, MODEL_FILE, temperature).encode())
+    (folder / "README.md").write_bytes(f"{guide}\n{differences}\n{card}".encode())
     for remark in remarks:
         log(f"Note: {remark}")
 

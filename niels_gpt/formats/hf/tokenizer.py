@@ -1,4 +1,4 @@
-"""Reads the tokenizer and the chat format of a Transformers folder."""
+"""The tokenizer of a Transformers folder: reading one with its chat format, and converting ours to one."""
 
 import json
 import re
@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from niels_gpt.common.console import log
 from niels_gpt.data.template_sandbox import TODAY, TemplateError
-from niels_gpt.data.tokenizer import SPACE_MARK, TextTokenizer
-from niels_gpt.formats.hf.chat_template import IrregularTemplateError, own_template, read_template, rendering_format
-from niels_gpt.formats.string_templates import has_sentinels, without_sentinels
-from niels_gpt.runtime.chat_format import END_THINK, NATIVE_FORMAT, THINK, ChatFormat
+from niels_gpt.data.tokenizer import SENTINEL_IDS, SPACE_MARK, TextTokenizer
+from niels_gpt.formats.hf.chat_template import read_template
+from niels_gpt.formats.jinja_template import control_spellings, is_native, is_native_format
+from niels_gpt.runtime.chat_format import BOS, CONTROL_NAMES, END_THINK, NATIVE_FORMAT, PAD, THINK, ChatFormat
 from niels_gpt.runtime.errors import UserError, read_bytes, read_json_object
-from niels_gpt.runtime.tokenizer import load_tokenizer
+from niels_gpt.runtime.tokenizer import encode_text, load_tokenizer
 from niels_gpt.runtime.tools import MARKS
 
 TEMPLATE_FILE = "chat_template.jinja"
@@ -44,6 +44,7 @@ CHATML = (
 # A chat model's `eos_token` ends a turn. These ended the documents that it was pretrained on.
 DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _UNKNOWN_CHARACTER = "\U00010980"  # a Meroitic hieroglyph, which shows the id that stands for unknown text
+_SENTINEL = re.compile(r"<\|[a-z]+_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\|>")
 _LOOKS_SPECIAL = re.compile(r"<[|｜].+[|｜]>")  # as DeepSeek's tool markers do, which are not flagged
 
 
@@ -64,7 +65,7 @@ class TokenizerConfig(BaseModel):
     pad_token: Spelling | None = None
 
     @classmethod
-    def read(cls, folder: Path, default_class: str | None = None) -> Self:
+    def read(cls, folder: Path, default_class: str | None) -> Self:
         files = [folder / "special_tokens_map.json", folder / "tokenizer_config.json"]
         older, values = (read_json_object(file) if file.exists() else {} for file in files)
         # As in Transformers, the older file counts only where the newer one does not list the added tokens.
@@ -105,13 +106,12 @@ def _chat_template(folder: Path, stated: Any) -> Any:
 
 
 def import_tokenizer(
-    folder: Path, end_ids: list[int], rows: int | None, default_class: str | None, enable_thinking: bool | None
+    folder: Path, config: TokenizerConfig, end_ids: list[int], rows: int | None, enable_thinking: bool | None
 ) -> tuple[TextTokenizer, list[int]]:
     """Return the tokenizer, and the control ids whose role is new to the model.
 
     `end_ids` are where the model stops, and `rows` how many ids it has, if that is settled.
     """
-    config = TokenizerConfig.read(folder, default_class)
     if config.auto_map:
         log("The tokenizer's own code (auto_map) is not run. Its tokenizer.json decides the ids.")
     tokenizer = read_tokenizer_file(folder / "tokenizer.json")
@@ -121,7 +121,7 @@ def import_tokenizer(
     if beyond and not any(spelling in (config.chat_template or CHATML) for spelling in beyond.values()):
         log(f"The model has no row for {', '.join(beyond.values()):.100}, so that is read as plain text.")
         tokenizer = _demoted(tokenizer, dropped=beyond)  # Gemma 3's small models list a token for images
-    ours = has_sentinels(tokenizer, folder / "tokenizer.json")
+    ours = _has_sentinels(tokenizer, folder / "tokenizer.json")
     # A config that was left at Transformers' default stops at id 2, even where that is an ordinary token.
     added = tokenizer.get_added_tokens_decoder()
     eos = [token for token in _ids(tokenizer, [config.eos_token]) if token in added]
@@ -134,7 +134,8 @@ def import_tokenizer(
     native = replace(NATIVE_FORMAT, default_system=chat.default_system, tools=chat.tools)
     # A template does not tell what encloses a document, nor of control ids that it never writes.
     if ours and replace(chat, document_start=native.document_start, control_ids=native.control_ids) == native:
-        return without_sentinels(tokenizer, native), untrained
+        plain = _respelled(tokenizer.to_str(), {token: CONTROL_NAMES[token] for token in (PAD, *SENTINEL_IDS)})
+        return TextTokenizer(plain.to_str(), native), untrained
 
     special = _special_ids(tokenizer)
     end = next((token for token in _ids(tokenizer, DOCUMENT_ENDS) if token in special), [*end_ids, chat.stop_id][0])
@@ -226,11 +227,7 @@ def _chat_format(
         opens_with_bos = tokenizer.encode("a").tokens[:1] == [config.bos_token]
         template, variables = CHATML, {"start": variables["bos_token"] if opens_with_bos else ""}
     try:
-        try:
-            chat = read_template(template, tokenizer, variables)
-            chat = replace(chat, own_template=own_template(template, variables, chat, end_ids))
-        except IrregularTemplateError:
-            chat = rendering_format(template, tokenizer, variables, end_ids)
+        chat = read_template(template, tokenizer, variables, end_ids)
     except TemplateError as error:
         raise UserError(
             f"{folder}: niels-gpt cannot reproduce the chat template, which {error}. "
@@ -266,3 +263,47 @@ def _make_special(tokenizer: Tokenizer, spellings: Iterable[str]) -> None:
     for token in tokens:
         token.special = True
     tokenizer.add_special_tokens(tokens)
+
+
+def exported_tokenizer(tokenizer: TextTokenizer) -> Tokenizer:
+    """Return a tokenizer that reads each control id from its spelling in a rendered template."""
+    spellings = control_spellings(tokenizer)
+    if is_native(tokenizer):
+        spellings = {token: spellings[token] for token in (PAD, *SENTINEL_IDS)}
+        exported = _respelled(tokenizer.definition, spellings)
+        exported.add_special_tokens([AddedToken(name, special=True, normalized=False) for name in spellings.values()])
+    else:
+        exported = Tokenizer.from_str(tokenizer.definition)
+    if is_native_format(tokenizer.chat_format):  # plain text opens as a pretraining document does
+        exported.post_processor = processors.TemplateProcessing(
+            single=["start", "$A"],
+            pair=["start", "$A", "start", "$B"],
+            special_tokens=[{"id": "start", "ids": [BOS], "tokens": [spellings[BOS]]}],
+        )
+    _check_spellings(exported, spellings, "The exported tokenizer")
+    return exported
+
+
+def _has_sentinels(tokenizer: Tokenizer, origin: object) -> bool:
+    """Tell whether `exported_tokenizer` made this from one of our own, and no token was added since."""
+    spellings = {token: str(tokenizer.id_to_token(token)) for token in SENTINEL_IDS}
+    sentinels = {token: text for token, text in spellings.items() if _SENTINEL.fullmatch(text)}
+    _check_spellings(tokenizer, sentinels, origin)
+    return sentinels == spellings and tokenizer.get_added_tokens_decoder().keys() - {PAD} == spellings.keys()
+
+
+def _check_spellings(tokenizer: Tokenizer, spellings: dict[int, str], origin: object) -> None:
+    """Refuse a control token that would be read as text, which would silently garble every chat."""
+    for token, spelling in spellings.items():
+        if encode_text(tokenizer, spelling) != [token] or token not in tokenizer.get_added_tokens_decoder():
+            raise UserError(f"{origin}: {spelling} does not encode to its single id {token}. Use a bundle instead.")
+
+
+def _respelled(definition: str, spellings: dict[int, str]) -> Tokenizer:
+    values = json.loads(definition) | {"added_tokens": [], "post_processor": None}
+    model = values["model"]
+    if model["type"] == "Unigram":
+        model["vocab"] = [[spellings.get(token, text), score] for token, (text, score) in enumerate(model["vocab"])]
+    else:
+        model["vocab"] = {spellings.get(token, text): token for text, token in model["vocab"].items()}
+    return Tokenizer.from_str(json.dumps(values))

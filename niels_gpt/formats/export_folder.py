@@ -43,6 +43,8 @@ def replacing(out: Path, run: Run | None = None) -> Iterator[Path]:
             _clear_up(new, old, out, run)
             new.mkdir()
             yield new
+            for weights in new.rglob("*.safetensors"):  # the library lets only their owner read them
+                shutil.copymode(new / SUMS_FILE, weights)
             for path in (*new.rglob("*"), new):
                 sync(path)
             if run:
@@ -93,9 +95,10 @@ def _irreplaceable(old: Path, out: Path, recorded: set[str]) -> Iterator[Path]:
     for path in sorted(old.rglob("*")):
         name = path.relative_to(old)
         linked = (out / name).exists() and os.path.samestat(path.lstat(), (out / name).lstat())
-        if linked or "__pycache__" in name.parts or (content := _content(path)) in recorded:
+        if linked or "__pycache__" in name.parts:
             continue
-        if content != _content(out / name):
+        content = _content(path)
+        if content not in recorded and content != _content(out / name):
             yield name
 
 
