@@ -43,7 +43,7 @@ from niels_gpt.runtime.chat_format import BOS, CONTROL_NAMES, EOS, NATIVE_FORMAT
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.decoder import Answer, Decoder
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.runtime.generation import complete, generate, generate_batch, generate_ids, greedy_ids
+from niels_gpt.runtime.generation import complete, generate, generate_batch, generate_ids
 from niels_gpt.runtime.model import GPT, Block, SwiGLU
 from niels_gpt.runtime.quantization import quantize_model
 from niels_gpt.runtime.request import Request
@@ -241,6 +241,10 @@ def poison_gradient(module, value):
         return torch.full_like(gradient, value)
 
     hook = module.model.norm_f.weight.register_hook(once)
+
+
+def greedy_ids(model, prompt, cap, stop_id, profile):
+    return generate_ids(model, [Request(prompt, cap, stop_id)], profile)[0]
 
 
 def export_saved(format, saved, out, dtype="f32"):

@@ -182,7 +182,8 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
 
 def read_config(values: dict[str, Any], origin: object) -> ModelConfig:
     """Convert Transformers' config to ours, and refuse any feature that we would not compute exactly."""
-    family = ARCHITECTURES.get(kind := str(values.get("model_type")))
+    kind = str(values.get("model_type"))
+    family = ARCHITECTURES.get(kind)
     if family is None:
         found = (name for key in values for word, name in _FEATURES_BY_KEY_WORD.items() if word in key and values[key])
         raise _unsupported(origin, next(found, "another architecture"), "model_type", values.get("model_type"))

@@ -60,7 +60,8 @@ def load_config_and_tokenizer(folder: Path) -> tuple[ModelConfig, Tokenizer]:
 
 
 def load_model(folder: Path, config: ModelConfig, quantize: str | None = None, code: ModelCode | None = None) -> GPT:
-    path, code = folder / WEIGHTS_FILE, (code or _own_code(folder)) if config.model_code else None
+    path = folder / WEIGHTS_FILE
+    code = (code or _own_code(folder)) if config.model_code else None
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(_read_verified, path)
         import torch
@@ -164,7 +165,8 @@ def verify(folder: Path, sums: dict[str, str], names: Iterable[str]) -> None:
 
 def _lies_inside(path: Path, folder: Path) -> bool:
     """Tell whether `path` resolves to a place in `folder`, or among the blobs that a Hugging Face cache links to."""
-    homes = [folder := folder.resolve()]
+    folder = folder.resolve()
+    homes = [folder]
     if folder.match("models--*/snapshots/*"):
         homes += [folder.parents[1] / "blobs", folder.parents[2] / "blobs"]
     return any(path.resolve().is_relative_to(home) for home in homes)

@@ -31,6 +31,8 @@ class OwnTemplate(TypedDict):
 
 @dataclass(frozen=True)
 class ChatFormat:
+    """The control ids and text that a model expects around each turn of a chat."""
+
     start: list[Part]  # opens a chat
     before: dict[str, list[Part]]  # by role
     after: dict[str, list[Part]]  # by role; the assistant's begins with `stop_id`
@@ -117,7 +119,8 @@ class ChatFormat:
     def _with_calls(self, message: Message) -> Message:
         rest = {key: value for key, value in message.items() if key not in ("tools", "tool_calls", "reasoning_content")}
         text = "\n".join(filter(None, [message.get("content"), *map(call_text, message.get("tool_calls") or ())]))
-        if self.has_thoughts and (thought := (message.get("reasoning_content") or "").strip("\n")):
+        thought = (message.get("reasoning_content") or "").strip("\n")
+        if thought and self.has_thoughts:
             text = f"{THINK}\n{thought}\n{END_THINK}\n\n" + text.lstrip("\n")
         return rest | {"content": text}
 
@@ -166,8 +169,11 @@ class ChatFormat:
         return [(part, False) for part in self.start] + [part for turn in turns for part in turn]
 
     def _turn(self, role: str, content: str, training: bool, thinking: bool = False) -> list[tuple[Part, bool]]:
-        header, content = self.before[role], content.strip() if self.strips(role) else content
-        if (answer := role == "assistant") and training:
+        """Return a turn's control ids and texts, each with whether it is supervised."""
+        header, answer = self.before[role], role == "assistant"
+        if self.strips(role):
+            content = content.strip()
+        if answer and training:
             header, content = self.as_generated(content)
         elif answer and self.cuts_thoughts is not None and END_THINK in content and not thinking:
             content = content.rpartition(END_THINK)[2].lstrip(self.cuts_thoughts)
@@ -244,7 +250,8 @@ def validate_messages(messages: Any, takes_tools: bool = False) -> None:
     if roles[-1] == "assistant" or roles == ["system"]:
         raise UserError(f"chat must end with a non-empty user turn; got {roles[-1]!r}")
     for place, index in enumerate(plain):
-        if place >= first and roles[place] != (due := ("user", "assistant")[(place - first) % 2]):
+        due = "assistant" if (place - first) % 2 else "user"
+        if place >= first and roles[place] != due:
             raise UserError(
                 f"message {index} has role {roles[place]!r} where {due!r} is due: "
                 "after an optional system turn, user and assistant alternate"

@@ -65,7 +65,8 @@ class Conversation:
     def set_system(self, text: str) -> None:
         """Set the system turn. Empty text restores the model's default."""
         system = _system_turn(text)
-        if system and (excess := self.least_room - self._room_after([*system, {"role": "user", "content": "?"}])) > 0:
+        excess = self.least_room - self._room_after([*system, {"role": "user", "content": "?"}])
+        if system and excess > 0:
             raise UserError(f"That system turn is {excess:,} tokens too long to leave room for a chat. Shorten it.")
         self.system = system or self.default_system
 

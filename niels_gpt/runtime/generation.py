@@ -63,10 +63,6 @@ def generate_ids(model: GPT, requests: Sequence[Request], profile: str | None) -
     return [answer.ids for answer in answers]
 
 
-def greedy_ids(model: GPT, prompt: list[int], cap: int, stop_id: int, profile: str) -> list[int]:
-    return generate_ids(model, [Request(prompt, cap, stop_id)], profile)[0]
-
-
 def results(decoder: Decoder, tokenizer: Tokenizer, requests: Sequence[Request]) -> Iterator[Result]:
     """Yield the result of each request in order, as soon as it and those before it are done."""
     answers = deque(TextAnswer(request, tokenizer) for request in _with_own_seeds(requests))

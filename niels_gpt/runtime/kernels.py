@@ -171,7 +171,8 @@ def _int8_product(scratch: Scratch, layer: Int8Linear, stacked: int = 1) -> Call
     count, (_, inputs, width) = stacked * len(layer.tiles), layer.tiles.shape
     weights, factors = layer.tiles.as_strided((count * inputs, width), (width, 1)), scratch((count, inputs))
     arguments = weights, *tile_bags(count, inputs), False, 0, False, torch.from_numpy(factors.ravel())
-    end = count * TILE - -layer.out_features % TILE  # the last tile is padded
+    padding = -layer.out_features % TILE  # of the last tile
+    end = count * TILE - padding
 
     def product(x: Array) -> Array:
         factors[:] = x

@@ -43,7 +43,8 @@ class ModelCode:
 
     def modify(self, model: Any) -> None:
         """Let the file's `modify` change `model` in place."""
-        if not hasattr(module := self.run(), "modify"):
+        module = self.run()
+        if not hasattr(module, "modify"):
             raise UserError(f"{self.path} must define a function modify(model).")
         if module.modify(model) not in (None, model):
             raise UserError(f"modify in {self.path} must change the model that it gets, and not return another.")

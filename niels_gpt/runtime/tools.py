@@ -74,7 +74,8 @@ def plain_stand_ins(messages: list[Any]) -> dict[int, Any]:
     """Check the tool turns, and return the messages by index, with plain turns standing in for calls and results."""
     plain, may_follow = {}, False
     for index, message in enumerate(messages):
-        if not isinstance(message, dict) or not isinstance(role := message.get("role"), str) or role not in _KEYS:
+        role = str(message.get("role")) if isinstance(message, dict) else ""
+        if role not in _KEYS:
             plain[index], may_follow = message, False
             continue
         # OpenAI's client sets its other fields to null.

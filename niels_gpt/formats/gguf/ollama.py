@@ -122,7 +122,8 @@ def modelfile(saved: SavedModel, vocabulary: Vocabulary, model_file: str, temper
         template = continuation_template(chat, vocabulary)
         parameters["num_predict"] = checked_cap(config, None)  # a document may never end
     # A parameter has no escapes. Without this one, Ollama still stops at the id that the GGUF file names.
-    if not re.search(r'[^ -~]|["\\]', stop := vocabulary.tokens[vocabulary.stop_id]):
+    stop = vocabulary.tokens[vocabulary.stop_id]
+    if not re.search(r'[^ -~]|["\\]', stop):
         parameters["stop"] = f'"{stop}"'
     lines = [f"FROM ./{model_file}"]
     if _needs_llama_cpp(saved, vocabulary):
