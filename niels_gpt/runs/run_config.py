@@ -147,6 +147,7 @@ def resolve(config_name: PathLike | None, flags: Flags) -> RunConfig:
     before, set_keys = flattened(stored.settings), list(flattened(overrides))
     changed = {key for key, value in flattened(settings.model_dump()).items() if before.get(key) != value}
     auto = stored.auto if settings.auto else AutoRecord()
+    auto.given = sorted({*auto.given, *set_keys})  # A later plan keeps what is set on a resume too.
     return RunConfig(run, stages, restart, settings, set_keys, changed | {*set_keys}, given, config, auto)
 
 

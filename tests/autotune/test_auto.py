@@ -250,6 +250,7 @@ def test_little_text_ends_early_and_every_later_command_keeps_the_plan(tmp_path,
     assert "A larger pretrain.max_epochs trains on" in command("fit", *further, "--time", "16h").err
     command("fit", *further, "--set", "pretrain.max_epochs=17")
     assert 17 <= read_json(run / "pretrain/summary.json")["epochs"] < 17.2
+    assert dry_run(run, "--restart")[0].pretrain.max_epochs == 17
 
     other = yaml.safe_load(command("fit", "--run-dir", run, "--config", "laptop", "--restart", "--dry-run").out)
     assert other["model"]["d_model"] == 384
