@@ -30,6 +30,7 @@ from .quantization import (
 ONEDNN_LINEAR: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)  # a private operator
 ONEDNN_LARGE_BATCH = 8
 ONEDNN_FOR_FEW = torch.backends.cpu.get_cpu_capability() == "AVX512"  # with AVX2 alone, the bands were quicker
+WEIGHT_FIRST_MAX_ROWS = 5  # up to here, MKL is quicker with the weight as the first factor
 BANDS_MAX_ROWS = 128  # beyond this, F.linear is as quick
 INT8_MAX_ROWS = 4  # up to here, a pass over the int8 weights for each row is quicker than expanding them once
 
@@ -56,6 +57,8 @@ def for_decoding(model: GPT, profile: str) -> GPT:
             vars(twin).update(twin._modules, training=False)  # spares nn.Module's slow `__getattr__`
             use_numpy = kind is Block and fast_cpu and use_bag and _has_stock_layers(module)
             return NumpyInt8Block(module, twin, scratch, views) if use_numpy else twin
+        if hasattr(kind, "for_decoding"):  # a layer that holds a matrix of its own, such as LoRA's
+            return module.for_decoding(swapped)
         if kind is nn.Linear and profile == "bf16_native":
             return BF16Linear(module)
         if kind is nn.Linear and fast_cpu and torch.backends.mkl.is_available():
@@ -114,7 +117,7 @@ class FewRowsLinear(nn.Module):
         super().__init__()
         self.weight = linear.weight.detach()
         count = max(count for count in range(1, torch.get_num_threads() + 1) if len(self.weight) % count == 0)
-        self.bands = self.weight.unflatten(0, (count, -1)).mT  # (bands, inputs, outputs / bands)
+        self.bands = self.weight.unflatten(0, (count, -1))  # (bands, outputs / bands, inputs)
 
     def forward(self, x: Tensor) -> Tensor:
         B, T, C = x.shape
@@ -125,8 +128,10 @@ class FewRowsLinear(nn.Module):
             return ONEDNN_LINEAR(self.weight, x[:, 0].contiguous(), None, "none", [], "").T.contiguous()[:, None]
         if B * T > BANDS_MAX_ROWS:
             return F.linear(x, self.weight)
-        y = torch.bmm(x.reshape(1, -1, C).expand(len(self.bands), -1, -1), self.bands)
-        return y.transpose(0, 1).reshape(B, T, -1)
+        rows = x.reshape(1, -1, C).expand(len(self.bands), -1, -1)
+        if B * T <= WEIGHT_FIRST_MAX_ROWS:
+            return torch.bmm(self.bands, rows.mT).flatten(0, 1).T.contiguous().view(B, T, -1)
+        return torch.bmm(rows, self.bands.mT).transpose(0, 1).reshape(B, T, -1)
 
 
 class FastRMSNorm(nn.Module):

@@ -1,7 +1,7 @@
 """Training few of the weights: LoRA adapters, frozen embeddings, and storing what is frozen in BF16."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -28,6 +28,23 @@ class LoRALinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x.type_as(self.weight), self.weight) + F.linear(F.linear(x, self.lora_a), self.lora_b)
+
+    def for_decoding(self, faster: Callable[[nn.Module], nn.Module]) -> nn.Module:
+        """Return this layer with the decoder's kernel for the frozen matrix. Merging would copy every weight."""
+        if self.weight.dtype != torch.float32:
+            return self
+        frozen = nn.Linear(1, 1, bias=False, device="meta")
+        frozen.weight = self.weight  # type: ignore[assignment]
+        return _DecodingLoRA(faster(frozen), self.lora_a, self.lora_b)
+
+
+class _DecodingLoRA(nn.Module):
+    def __init__(self, frozen: nn.Module, lora_a: Tensor, lora_b: Tensor) -> None:
+        super().__init__()
+        self.product, self.lora_a, self.lora_b = frozen.forward, lora_a.detach(), lora_b.detach()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.product(x) + F.linear(F.linear(x, self.lora_a), self.lora_b)
 
 
 @torch.random.fork_rng([])
