@@ -3,6 +3,7 @@
 import math
 
 import torch
+from lightning.pytorch import Callback
 
 from niels_gpt.data.examples import Example
 from niels_gpt.evaluation.log_probs import token_losses
@@ -11,9 +12,13 @@ from niels_gpt.runs.provenance import ChatTask
 from niels_gpt.runtime.chat_format import ChatFormat
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.batch import MicroBatch, collate_padded
+from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.lora import embeddings_dominate, freeze_embeddings
 from niels_gpt.training.model_setup import starting_model
 from niels_gpt.training.module import StageModule
+from niels_gpt.training.speedups.bf16_residual import BF16Residual
+from niels_gpt.training.speedups.cpu_kernels import CPUKernels
+from niels_gpt.training.speedups.induction_head import HoldInductionHead
 from niels_gpt.training.varlen import varlen_rows
 
 TWIN_DISTANCE = 0.25  # as a share of the usual distance between rows
@@ -40,6 +45,9 @@ class ChatModule(StageModule):
         wanted = self.options.freeze_embeddings  # type: ignore[attr-defined]
         if (embeddings_dominate(self.model) if wanted is None else wanted) and not self.options.lora_rank:
             freeze_embeddings(self.model, untrained_ids)
+
+    def default_callbacks(self) -> list[Callback]:
+        return [Schedule(), HoldInductionHead(), CPUKernels(), BF16Residual()]
 
     def remembered_task(self) -> ChatTask:
         """A stage that names no columns keeps those that the model knew, and with them its schema."""

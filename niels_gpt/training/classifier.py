@@ -79,12 +79,10 @@ class ClassifierModule(ChatModule):
         return [Schedule(), LabelAccuracy()]
 
     def default_recipe(self) -> Recipe:
-        options, config = (
-            self.options.model_copy(update={"optimizer": self.options.optimizer or "adamw"}),
-            self.model.config,
-        )
-        rates = {"lr": 1e-3, "embedding_lr": 2e-2, "head_lr": 1.7 / config.d_model, "norm_lr": 1e-3}
-        return replace(default_recipe(options, config, self.provenance), **rates, table_decay_steps=self._decay_steps)  # type: ignore[arg-type]
+        options = self.options.model_copy(update={"optimizer": self.options.optimizer or "adamw"})
+        recipe, head_lr = default_recipe(options, self.model.config, self.provenance), 1.7 / self.model.config.d_model
+        recipe = replace(recipe, lr=1e-3, embedding_lr=2e-2, head_lr=head_lr, norm_lr=1e-3)
+        return replace(recipe, table_decay_steps=self._decay_steps)
 
     def remembered_task(self) -> ChatTask:
         task = super().remembered_task()

@@ -11,10 +11,7 @@ import cloudpickle
 import psutil
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.environments import (
-    LightningEnvironment,
-    SLURMEnvironment,
-)
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 
 from niels_gpt.common.cli import Interrupted
 from niels_gpt.config.settings import Settings

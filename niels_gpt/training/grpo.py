@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from niels_gpt.common.console import log
@@ -29,7 +29,6 @@ from niels_gpt.runtime.sampling import Sampling
 from niels_gpt.training import losses
 from niels_gpt.training.batch import MicroBatch, StepTotals
 from niels_gpt.training.callbacks.checkpoint import RunCheckpoint
-from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.chat import ChatModule
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.distributed import from_all_ranks
@@ -37,9 +36,7 @@ from niels_gpt.training.lora import split_weight
 from niels_gpt.training.optim import Recipe
 from niels_gpt.training.replay import general_chats
 from niels_gpt.training.rewards import RewardError, Scorer
-from niels_gpt.training.speedups.bf16_residual import BF16Residual
-from niels_gpt.training.speedups.cpu_kernels import CPUKernels, plain_layers
-from niels_gpt.training.speedups.induction_head import HoldInductionHead
+from niels_gpt.training.speedups.cpu_kernels import plain_layers
 from niels_gpt.training.validation import Metrics
 from niels_gpt.training.varlen import padded_rows, varlen_rows
 
@@ -203,9 +200,6 @@ class GRPOModule(ChatModule):
     meter: Any
     reference: GPT  # the starting model, for the KL term
     _steps_without_signal = 0
-
-    def default_callbacks(self) -> list[Callback]:
-        return [Schedule(), HoldInductionHead(), CPUKernels(), BF16Residual()]
 
     def default_recipe(self) -> Recipe:
         return super().default_recipe().scaled(LR_SHARE)

@@ -95,10 +95,8 @@ class TrainedRows(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         if len(ids := state_dict.get(f"{prefix}ids", self.ids)) != len(self.ids):  # as many rows as were trained
-            self.ids, self.rows = (
-                self.ids.new_empty(len(ids)),
-                nn.Parameter(self.rows.new_empty(len(ids), self.rows.size(1))),
-            )
+            self.ids = self.ids.new_empty(len(ids))
+            self.rows = nn.Parameter(self.rows.new_empty(len(ids), self.rows.size(1)))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

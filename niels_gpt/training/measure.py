@@ -202,16 +202,14 @@ def peak_flops(precision: PrecisionConfig) -> float:
 @cache
 def measured_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The best that a square product reaches. It takes a fraction of a second, and draws no random numbers."""
-    peak, synchronize = 0.0, torch.get_device_module(device).synchronize
+    peak = 0.0
     for size in (2**power for power in range(7, 13)):
         matrix = torch.arange(size**2, device=device, dtype=torch.float32).sin().view(size, size).to(dtype)
         product, times = torch.empty_like(matrix), []
         for _ in range(4):
-            synchronize()
-            started = time.perf_counter()
+            started = now(device)
             torch.mm(matrix, matrix.T, out=product)
-            synchronize()
-            times.append(time.perf_counter() - started)
+            times.append(now(device) - started)
         peak = max(peak, 2 * size**3 / min(times))
         if min(times) > PRODUCT_SECONDS:
             break

@@ -54,9 +54,9 @@ class MuonAdamW(torch.optim.AdamW):
         super().__init__(groups, betas=BETAS, eps=1e-10, weight_decay=0.0, fused=fused)
         self.muon_dtype, self.world_size = muon_dtype, world_size
         parts: Any = _nesterov, orthogonalise, _descend  # compiled, the first and the last are one kernel each
-        self._nesterov, self._orthogonalise, self._descend = (
-            torch.compile(part, dynamic=False) if compiled else part for part in parts
-        )
+        if compiled:
+            parts = [torch.compile(part, dynamic=False) for part in parts]
+        self._nesterov, self._orthogonalise, self._descend = parts
         self.skip = torch.tensor(False)  # a tensor, so that nobody waits for the device to learn whether to step
         self._step_supports_amp_scaling = False  # Muon and clipping need the scaler to unscale first
 

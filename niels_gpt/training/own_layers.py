@@ -29,9 +29,8 @@ def own_layers(model: nn.Module) -> list[nn.Module]:
 
 def _is_stock(layer: nn.Module) -> bool:
     kind = parametrize.type_before_parametrizations(layer)
-    is_known = kind in (*STOCK_TORCH_LAYERS, parametrize.ParametrizationList) or kind.__module__.startswith(
-        "niels_gpt."
-    )
+    is_ours = kind.__module__.startswith("niels_gpt.")
+    is_known = is_ours or kind in STOCK_TORCH_LAYERS or kind is parametrize.ParametrizationList
     return is_known and getattr(layer, "bias", None) is None
 
 

@@ -17,7 +17,9 @@ from niels_gpt.runtime.errors import UserError, read_json_object
 def classes_by_stage(given: Any, stages: list[str]) -> dict[str, Any]:
     """Return the classes of `fit(module=...)`, each under the stage whose module it derives from."""
     classes: dict[str, Any] = {}
-    for each in given if isinstance(given, Sequence) else [] if given is None else [given]:
+    if given is None:
+        return classes
+    for each in given if isinstance(given, Sequence) else [given]:
         if not (isinstance(each, type) and issubclass(each, LightningModule) and (stage := getattr(each, "stage", ""))):
             raise UserError(
                 "module= takes a subclass of a module such as api.SFTModule. Give the class, not an instance."

@@ -55,7 +55,9 @@ def plan_replay(module: StageModule) -> Replay | None:
     if not share or not (is_new or state.replayed is not None):
         return None
     answers = has_learned_to_answer(start)
-    if (not (answers and start.base) if is_new else not state.replayed) and (text := _pretraining_text(module, start)):
+    # An open chat model replays its own answers. A stage that replays text notes that as an empty list.
+    prefers_text = not (answers and start.base) if is_new else not state.replayed
+    if prefers_text and (text := _pretraining_text(module, start)):
         state.replayed = []
         chat = sum(part.tokens for part in data.train.values()) // sum(map(len, data.train.values()))
         scored = [one for part in text.val.values() for one in part.for_scoring(HELD_OUT_TOKENS // len(text.val))]

@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
 from torch import Tensor
 
 from niels_gpt.config.settings import Settings
@@ -15,14 +14,10 @@ from niels_gpt.evaluation.questions import task_of
 from niels_gpt.runs.provenance import ChatTask
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.batch import MicroBatch
-from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.chat import ChatModule, collate_chats
 from niels_gpt.training.classifier import ClassifierModule
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.replay import Replay, plan_replay
-from niels_gpt.training.speedups.bf16_residual import BF16Residual
-from niels_gpt.training.speedups.cpu_kernels import CPUKernels
-from niels_gpt.training.speedups.induction_head import HoldInductionHead
 
 
 class SFTDataModule(StageDataModule):
@@ -52,9 +47,6 @@ class SFTModule(ChatModule):
             cure = f"Derive {cls.__name__} from ClassifierModule, or set sft.label_layers to None"
             raise UserError(f"These settings train a classifier. {cure}.")
         return ClassifierModule(settings, *args, **kwargs)
-
-    def default_callbacks(self) -> list[Callback]:
-        return [Schedule(), HoldInductionHead(), CPUKernels(), BF16Residual()]
 
     def remembered_task(self) -> ChatTask:
         task = task_of(self.datamodule.data, earlier := self.provenance.get("task", {}))

@@ -83,9 +83,7 @@ def train(job: TrainingJob, started: float, user_callbacks: Sequence[Callback], 
     job.datamodule.takes_trainers_budget = False  # the budget is that of the settings
     precision = PrecisionConfig(find_device(settings.device), job.execution.precision)
 
-    checks_device = settings.self_check == "always" or (
-        settings.self_check == "auto" and precision.device.type != "cpu"
-    )
+    checks_device = precision.device.type != "cpu" if settings.self_check == "auto" else settings.self_check == "always"
     stop, guard, checkpoint = GracefulStop(), DivergenceGuard(), RunCheckpoint()
     # They run in this order. The module puts its speed-ups in front of them: see `default_callbacks`.
     callbacks = [

@@ -112,18 +112,17 @@ def _shared_prefix(*chats: Example) -> int:
 
 
 def _joined(chats: Sequence[Example], shared: list[int]) -> Row:
+    """Lay the chats into one row. Each leaves out the tokens that it has `shared` with the one before."""
     parts, key_columns, width = [], [np.arange(0)], 0
     for (ids, supervised), skipped in zip(chats, [0, *shared], strict=True):
         ids = ids.astype(np.int64)
         targets = ids[1:] if supervised is None else np.where(supervised[1:], ids[1:], IGNORE_INDEX)
         parts.append(np.stack((ids[:-1], targets, np.arange(len(targets))))[:, skipped:])
-        key_columns.append(np.r_[key_columns[-1][:skipped], width : (width := width + len(targets) - skipped)])
+        own_columns = np.arange(width, width + len(targets) - skipped)
+        key_columns.append(np.concatenate((key_columns[-1][:skipped], own_columns)))
+        width += len(own_columns)
     queries, keys = [part.shape[1] for part in parts], list(map(len, key_columns[1:]))
     cu_seqlens = torch.tensor([[0, *queries], [0, *keys]]).cumsum(1, dtype=torch.int32)
     inputs, labels, positions = torch.from_numpy(np.concatenate(parts, axis=1))[:, None]
-    return (
-        inputs,
-        labels,
-        positions,
-        VarlenAttention(queries, keys, torch.from_numpy(np.concatenate(key_columns)), cu_seqlens),
-    )
+    attention = VarlenAttention(queries, keys, torch.from_numpy(np.concatenate(key_columns)), cu_seqlens)
+    return inputs, labels, positions, attention
