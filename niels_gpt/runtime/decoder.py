@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from .kernels import for_decoding
 from .kv_cache import KVCache, PackedCache, RaggedCache
 from .model import GPT
 from .precision import choose_profile, use_profile
+from .prompt_lookup import PromptLookup
+from .quantization import quantization_of
 from .request import DEFAULT_CAP, Request
 from .schema import Cursor
 
@@ -67,6 +69,10 @@ class Answer:
         if self.request.open_ended and len(self.ids) // LOOP_CHECK_EVERY > before // LOOP_CHECK_EVERY:
             self.is_looping = repeated_4gram_fraction(self.ids) > LOOP_REPETITION
 
+    @cached_property
+    def lookup(self) -> PromptLookup:
+        return PromptLookup(self.request.prompt)
+
     @property
     def probability(self) -> float:
         return math.exp(sum(self.logprobs))
@@ -114,6 +120,9 @@ class Decoder:
         self.static_shapes = self.device.type != "cpu"  # CUDA graphs need them, and MPS keeps memory for each shape
         self.static_step: Callable[[], Tensor] | None = None
         self.longest_sum = MPS_LONGEST_SUM if self.device.type == "mps" else self.config.max_seq_len
+        # Elsewhere a pass over several tokens is much slower than one over a single token, or rounds differently.
+        is_plain = not (self.static_shapes or self.config.model_code or quantization_of(model))
+        self.speculates = is_plain and self.profile == "fp32_native"
 
     def run(self, answers: Sequence[Answer]) -> Iterator[None]:
         """Fill in `answers`, pausing after each step. Between steps, nothing in the process is locked or changed."""
@@ -127,11 +136,11 @@ class Decoder:
                     self._reserve(waiting)
                 if waiting and len(active) < len(self.cached_ids):
                     active.append(new := waiting.popleft())
-                    served, logits = [new], self._prefill(len(active) - 1, new.request.prompt + new.ids)
+                    _add_tokens([new], self._prefill(len(active) - 1, new.request.prompt + new.ids))
+                elif draft := self._draft(active):
+                    self._verify(active[0], draft)
                 else:
-                    served, logits = self._step(active)
-                for answer, its_logits in zip(served, logits.float().cpu().numpy(), strict=True):
-                    answer.add(its_logits)
+                    _add_tokens(*self._step(active))
                 for row in reversed(range(len(active))):
                     if active[row].done:
                         self._move(len(active) - 1, row)
@@ -174,12 +183,30 @@ class Decoder:
                 self.last_prefill = prompt, logits
                 return logits
 
-    def _append(self, row: int, ids: list[int]) -> Tensor:
+    def _append(self, row: int, ids: list[int], last: int = 1) -> Tensor:
+        """Feed `ids` to one row of the cache, and return the logits (last, V) after the `last` of them."""
         cached = self.cached_ids[row]
         cache = self.cache.view(slice(row, row + 1), len(cached) + len(ids), length=len(cached))
         hidden = self.model.hidden_states(torch.tensor([ids], device=self.device), cache=cache)
         cached += ids
-        return self.model.lm_head(hidden[0, -1][None, None])[:, 0]  # with a slice's strides, BF16 would copy the head
+        # With a slice's strides, BF16 would copy the head.
+        return self.model.lm_head(hidden[0, -last:].flatten().view(1, last, -1))[0]
+
+    def _draft(self, active: list[Answer]) -> list[int]:
+        """Guess how a lone answer goes on. A batch keeps the CPU busy without that, and plain text copies little."""
+        answer, *others = active
+        if others or not self.speculates or answer.request.continues_text:
+            return []
+        ids = answer.request.prompt + answer.ids
+        return answer.lookup.draft(ids)[: self.cache.capacity - len(ids)]
+
+    def _verify(self, answer: Answer, draft: list[int]) -> None:
+        """Feed the draft in one pass, and choose tokens from its logits for as long as they agree with it."""
+        cached, ids, first = self.cached_ids[0], answer.request.prompt + answer.ids, len(answer.ids)
+        logits = self._append(0, ids[len(cached) :] + draft, last=len(draft) + 1).numpy()
+        while not answer.done and (chosen := answer.ids[first:]) == draft[: len(chosen)]:
+            answer.add(logits[len(chosen)])
+        del cached[len(ids) + common_prefix_length(answer.ids[first:], draft) :]
 
     def _step(self, active: list[Answer]) -> tuple[list[Answer], Tensor]:
         """Feed the model the ids that it has not seen. Return the answers that need a token, and their logits."""
@@ -225,6 +252,11 @@ class Decoder:
             entries = self.cache.entries[..., : len(self.cached_ids[source]), :]
             entries[:, :, target] = entries[:, :, source]
             self.cached_ids[target] = self.cached_ids[source].copy()
+
+
+def _add_tokens(answers: list[Answer], logits: Tensor) -> None:
+    for answer, its_logits in zip(answers, logits.float().cpu().numpy(), strict=True):
+        answer.add(its_logits)
 
 
 def decoder_for(model: GPT, profile: str | None) -> Decoder:
