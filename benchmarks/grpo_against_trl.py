@@ -10,7 +10,7 @@ It needs the test dependencies, and Linux for the memory. Keep the machine idle.
 """
 
 import argparse
-import json
+import re
 import resource
 import time
 import zlib
@@ -27,8 +27,9 @@ from niels_gpt import api
 
 BF16 = bool(torch.cpu.get_capabilities().get("avx512_bf16") or torch.cpu.get_capabilities().get("amx_bf16"))
 GROUP, RACE_TOKENS, SEARCH_ROWS = 8, 48, 64
+WORDS = 12
+FORMAT = (f"Answer in one sentence of exactly {WORDS} words.",)
 # An instruction and one example. Without the example, the model hardly ever does as told, so nothing is rewarded.
-FORMAT = "Reply with nothing but JSON.", "Which river flows through Paris?", '{"answer": "The Seine"}'
 QUERY = (
     "Reply with nothing but a query.",
     "columns: City | Mayor\nquestion: Who is the mayor of Lyon?",
@@ -41,16 +42,12 @@ def arbitrary(completions: list[Any], **_: Any) -> list[float]:
     return [zlib.crc32(str(each).encode()) / 2**32 for each in completions]
 
 
-def is_json(completions: list[Any], **_: Any) -> list[float]:
-    """A quarter each for the first brace, the last brace, being JSON, and having the one key."""
+def is_one_sentence(completions: list[Any], **_: Any) -> list[float]:
+    """Three quarters for how near it comes to the number of words, and a quarter for being one whole sentence."""
 
     def score(text: str) -> float:
-        try:
-            value = json.loads(text)
-        except ValueError:
-            value = None
-        is_object = isinstance(value, dict)
-        return fmean([text.startswith("{"), text.endswith("}"), is_object, is_object and [*value] == ["answer"]])
+        words = len(text.split())
+        return 0.75 * min(words, WORDS) / max(words, WORDS) + 0.25 * bool(re.fullmatch(r"[A-Z][^.!?\n]*\.", text))
 
     return [score(turn["content"].strip()) for (turn,) in completions]
 
@@ -198,7 +195,7 @@ def main() -> None:
         speed(args, dolly_rows(args.files[0], "creative_writing"), cap=200)
     elif args.what == "format":
         rows = dolly_rows(args.files[0], "open_qa", FORMAT)
-        race(args, [row for at, row in enumerate(rows) if at % 10], rows[::10], is_json)
+        race(args, [row for at, row in enumerate(rows) if at % 10], rows[::10], is_one_sentence)
     else:
         race(args, sql_rows(args.files[0], QUERY), sql_rows(args.files[1], QUERY), is_query)
 

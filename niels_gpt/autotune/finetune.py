@@ -36,6 +36,7 @@ SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word
 SECONDS_PER_VALIDATION, STEPS_PER_VALIDATION = 200, 100  # at least
 VALIDATION_SHARE, VALIDATION_TOKENS = 0.04, (256, 8192)
 GRPO_STEPS = 60
+GRPO_LR, GRPO_LR_AT_ONE_STEP = (3e-4, 1e-3), 6e-3  # at least and at most; it falls with the square root of the steps
 NEW_TOKENS, VALIDATION_PROMPTS = (32, 256), (32, 128)  # at least and at most
 SAMPLING_COST = 1.5  # of a token that is first sampled, against one that is only trained on
 
@@ -88,7 +89,8 @@ class _Rule:
             tokens = self._affordable(flops_per_token(self.config, self.config.vocab_size, 512))
             length = min(_power_of_two(tokens / FEWEST_STEPS, 128, 2048), self.config.max_seq_len)
             length = self._set("seq_len", length)
-            return self._add_steps(tokens / length, 4, FEWEST_STEPS, f"sequences of {length:,} tokens")
+            self._add_steps(tokens / length, 4, FEWEST_STEPS, f"sequences of {length:,} tokens")
+            return None
         self.chats = stage_chats(self.settings, self.stage, SURVEYED_CHATS)
         if STAGES[self.stage].content == "prompts":
             return self._add_sampling()
@@ -112,6 +114,11 @@ class _Rule:
         """Choose a value, and return the one that holds, which may be the user's own."""
         self.values[key := f"{self.stage}.{key}"] = value
         return self.given.get(key, value)
+
+    def _set_lora_lr(self, lr: float, uses_lora: bool) -> None:
+        """Choose LoRA's learning rate, which is lower for an imported model whose weights are small."""
+        factor = self.start.base.get("lr_factor", 1) if self.start.base else 1
+        self._set("lr", float(f"{lr * factor:.2g}") if uses_lora else None)
 
     @cached_property
     def _flops(self) -> float:
@@ -144,9 +151,7 @@ class _Rule:
         is_little = self.stage == "sft" and is_open and epochs > EPOCHS[0]
         if is_task or (is_little and self.start.base):  # LoRA is quicker, and forgets less at a high learning rate
             lora = bool(rank := self._set("lora_rank", LORA_RANK))
-            factor = self.start.base.get("lr_factor", 1) if self.start.base else 1
-            lr = (TASK_LORA_LR if is_task else LORA_LR) * factor
-            self._set("lr", float(f"{lr:.2g}") if lora else None)
+            self._set_lora_lr(TASK_LORA_LR if is_task else LORA_LR, lora)
             for key, value in TASK_LORA.items() if is_task and lora else ():
                 self._set(key, value)
             self.reasons.append(
@@ -187,7 +192,8 @@ class _Rule:
             f"them with {f'LoRA of rank {rank}' if rank else 'all weights'}."
         )
         group = prompt + options.num_generations * cap / 2  # most answers stop sooner
-        self._add_steps(tokens / group, 16 if options.time else options.batch_size, GRPO_STEPS, "prompts")
+        steps = self._add_steps(tokens / group, 16 if options.time else options.batch_size, GRPO_STEPS, "prompts")
+        self._set_lora_lr(float(np.clip(GRPO_LR_AT_ONE_STEP / steps**0.5, *GRPO_LR)), bool(rank))
         answered = np.clip(2 * VALIDATION_SHARE * tokens / (prompt + cap / 2), *VALIDATION_PROMPTS)
         self._set("eval_tokens", math.ceil(answered * prompt))
 
@@ -222,8 +228,8 @@ class _Rule:
         self.values["model.dropout"] = 0.1
         self._add_steps(min(rows(layers), epochs * count), size, 1, "rows", VALIDATION_TOKENS[1] * 2)
 
-    def _add_steps(self, rows: float, most: int, fewest_steps: int, unit: str, scored: int | None = None) -> None:
-        """`rows` is how many sequences the budget allows."""
+    def _add_steps(self, rows: float, most: int, fewest_steps: int, unit: str, scored: int | None = None) -> float:
+        """Choose the batch size and the validations, and return the steps. The budget allows so many `rows`."""
         size = most if self.options.steps else _power_of_two(rows / fewest_steps, self.settings.devices, most)
         size = self._set("batch_size", size)
         steps = min(self.options.steps or math.inf, math.ceil(min(rows, 2**40) / size))
@@ -237,6 +243,7 @@ class _Rule:
         self.reasons.append(
             f"{known} of {size} {unit}, validated {f'up to {count} times' if count > 1 else 'at the end'}."
         )
+        return max(steps, 1)
 
 
 def _power_of_two(wanted: float, least: int, most: int) -> int:
