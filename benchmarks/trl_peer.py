@@ -1,6 +1,5 @@
 """TRL's trainers on SmolLM2-135M-Instruct, on the CPU. `against_trl.py` runs each in a process of its own."""
 
-import resource
 import time
 from pathlib import Path
 from tempfile import gettempdir
@@ -11,7 +10,7 @@ from common import BASE
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.trainer.utils import disable_dropout_in_model
 
 # Its defaults are for a GPU. Without recomputation, it is much faster.
@@ -61,22 +60,6 @@ class _ByTheClock(TrainerCallback):
         control.should_training_stop |= time.perf_counter() - self.started >= self.seconds
 
 
-def sft_for(
-    bf16: bool, seconds: float, train: list[Any], val: list[Any], lora: bool, lr: float, out: Path | None
-) -> dict[str, float]:
-    config = SFTConfig(
-        **AT_ITS_BEST, bf16=bf16, per_device_train_batch_size=4, train_sampling_strategy="group_by_length"
-    )
-    data: Any = {"train_dataset": Dataset.from_list(train), "eval_dataset": Dataset.from_list(val)}
-    model = _model(torch.bfloat16 if lora and bf16 else torch.float32)
-    trainer: Any = SFTTrainer(model, config, **data, peft_config=_adapters(lora), callbacks=[_ByTheClock(seconds, lr)])
-    trainer.train()
-    result = {"rows": 4 * trainer.state.global_step, "val_loss": trainer.evaluate()["eval_loss"]}
-    if out:
-        _save(trainer, lora, out)
-    return result
-
-
 def sft_seconds(bf16: bool, rows: list[Any], at_once: int, per_step: int, name: str) -> tuple[float, int]:
     """Return the seconds of one epoch, and its supervised tokens."""
     sizes: Any = {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": per_step // at_once}
@@ -84,27 +67,6 @@ def sft_seconds(bf16: bool, rows: list[Any], at_once: int, per_step: int, name: 
     trainer: Any = SFTTrainer(_model(name=name), config, train_dataset=Dataset.from_list(rows))
     tokens = sum(int((trainer.data_collator([row])["labels"] != -100).sum()) for row in trainer.train_dataset)
     return trainer.train().metrics["train_runtime"], tokens
-
-
-def dpo_speed(bf16: bool, pairs: list[Any], at_once: int, per_step: int) -> dict[str, float]:
-    """With the reference's log-probabilities computed first, which is its leanest way."""
-    sizes: Any = {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": per_step // at_once}
-    config = DPOConfig(**AT_ITS_BEST, bf16=bf16, **sizes, precompute_ref_log_probs=True)
-    scoring, seconds = DPOTrainer._precompute_ref_logps, []
-
-    def timed(*args: Any, **kwargs: Any) -> Any:
-        started, scored = time.perf_counter(), scoring(*args, **kwargs)
-        seconds.append(time.perf_counter() - started)
-        return scored
-
-    DPOTrainer._precompute_ref_logps = timed  # type: ignore[method-assign]
-    seconds.append(
-        DPOTrainer(_model(), args=config, train_dataset=Dataset.from_list(pairs)).train().metrics["train_runtime"]
-    )
-    return {
-        "pairs_per_second": len(pairs) / sum(seconds),
-        "gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
-    }
 
 
 def grpo_trainer(bf16: bool, rows: list[Any], reward: Any, cap: int, lora: bool, prompts: int, at_once: int) -> Any:

@@ -46,6 +46,7 @@ def for_decoding(model: GPT, profile: str) -> GPT:
     scratch, views = new_scratch(), NumpyViews()
     is_int8 = quantization_of(model) == "int8"
     use_bag = is_int8 and on_cpu and bool(EMBEDDING_BAG) and (BAG_IS_THREADED or _bag_beats_expanding())
+    use_numpy = fast_cpu and (use_bag if is_int8 else not (ONEDNN_LINEAR and ONEDNN_FOR_FEW))
 
     def swapped(module: Any) -> Any:
         kind = type(module)
@@ -55,8 +56,9 @@ def for_decoding(model: GPT, profile: str) -> GPT:
             twin = copy.copy(module)
             twin._modules = {name: swapped(child) for name, child in module._modules.items()}
             vars(twin).update(twin._modules, training=False)  # spares nn.Module's slow `__getattr__`
-            use_numpy = kind is Block and fast_cpu and use_bag and _has_stock_layers(module)
-            return NumpyInt8Block(module, twin, scratch, views) if use_numpy else twin
+            if use_numpy and kind is Block and _has_stock_layers(module, Int8Linear if is_int8 else nn.Linear):
+                return NumpyBlock(module, twin, scratch, views)
+            return twin
         if hasattr(kind, "for_decoding"):  # a layer that holds a matrix of its own, such as LoRA's
             return module.for_decoding(swapped)
         if kind is nn.Linear and profile == "bf16_native":
@@ -90,8 +92,8 @@ def _bag_beats_expanding() -> bool:
     return seconds(Int8BagLinear(layer, new_scratch())) < seconds(layer)
 
 
-def _has_stock_layers(block: nn.Module) -> bool:
-    kinds = Block, Attention, SwiGLU, RMSNorm, Int8Linear, nn.Dropout, nn.Identity
+def _has_stock_layers(block: nn.Module, linear: type[nn.Module]) -> bool:
+    kinds = Block, Attention, SwiGLU, RMSNorm, linear, nn.Dropout, nn.Identity
     return all(type(layer) in kinds and not is_customised(layer) for layer in block.modules())
 
 
@@ -116,8 +118,7 @@ class FewRowsLinear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.weight = linear.weight.detach()
-        count = max(count for count in range(1, torch.get_num_threads() + 1) if len(self.weight) % count == 0)
-        self.bands = self.weight.unflatten(0, (count, -1))  # (bands, outputs / bands, inputs)
+        self.bands = _bands(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         B, T, C = x.shape
@@ -132,6 +133,12 @@ class FewRowsLinear(nn.Module):
         if B * T <= WEIGHT_FIRST_MAX_ROWS:
             return torch.bmm(self.bands, rows.mT).flatten(0, 1).T.contiguous().view(B, T, -1)
         return torch.bmm(rows, self.bands.mT).transpose(0, 1).reshape(B, T, -1)
+
+
+def _bands(weight: Tensor) -> Tensor:
+    """Cut a weight into one band for each thread: (bands, outputs / bands, inputs)."""
+    count = max(count for count in range(1, torch.get_num_threads() + 1) if len(weight) % count == 0)
+    return weight.detach().unflatten(0, (count, -1))
 
 
 class FastRMSNorm(nn.Module):
@@ -186,6 +193,24 @@ def _int8_product(scratch: Scratch, layer: Int8Linear, stacked: int = 1) -> Call
     return product
 
 
+def _product(scratch: Scratch, *layers: Any) -> Callable[[Array], Array]:
+    """Return a function that multiplies one vector by layers of one shape. Its result lasts until its next call."""
+    if isinstance(layers[0], Int8Linear):  # `quantize_model` puts w3 right behind w1
+        return _int8_product(scratch, layers[0], stacked=len(layers))
+    weights, row = [_bands(layer.weight).mT for layer in layers], scratch((1, layers[0].in_features))
+    bands, _, width = weights[0].shape
+    outputs = np.empty((len(layers), bands, 1, width), np.float32)
+    rows, parts = torch.from_numpy(row).expand(bands, 1, -1), list(zip(weights, torch.from_numpy(outputs), strict=True))
+
+    def product(x: Array) -> Array:
+        row[:] = x
+        for weight, out in parts:
+            torch.bmm(rows, weight, out=out)
+        return outputs.ravel()
+
+    return product
+
+
 class FastInt8Embedding(nn.Module):
     """A tied int8 embedding in numpy, which looks up a row with far less overhead than torch."""
 
@@ -210,8 +235,8 @@ class NumpyViews:
         return self.arrays
 
 
-class NumpyInt8Block(nn.Module):
-    """A block that decodes one token in int8 with numpy between the products, which is 1.3 times as fast as torch.
+class NumpyBlock(nn.Module):
+    """A block that decodes one token with numpy between the products, which is up to 1.5 times as fast as torch.
 
     It repeats the arithmetic of `model.py`. So its first token also goes through the real `forward`, and if the two
     disagree, as after an edit of that file, only the real one is used.
@@ -245,10 +270,10 @@ class NumpyInt8Block(nn.Module):
 
 
 def _numpy_step(block: Any, scratch: Scratch, views: NumpyViews) -> Callable[[Tensor, RoPE, KVCache], Tensor]:
-    attn, mlp, product = block.attn, block.mlp, partial(_int8_product, scratch)
+    attn, mlp, product = block.attn, block.mlp, partial(_product, scratch)
     norm1, norm2 = _numpy_norm(block.norm1), _numpy_norm(block.norm2)
     qkv, proj, down = product(attn.qkv), product(attn.proj), product(mlp.w2)
-    gate_and_up = product(mlp.w1, stacked=2)  # `quantize_model` puts w3 right behind w1
+    gate_and_up = product(mlp.w1, mlp.w3)
     (heads, kv_heads, _), head_dim, d_ff, layer = attn.heads, attn.head_dim, mlp.w1.out_features, attn.layer
     bias = None if attn.qkv_bias is None else attn.qkv_bias.numpy()
     qk_norm = _numpy_qk_norm(attn) if isinstance(attn.q_norm, RMSNorm) else None
