@@ -1,8 +1,8 @@
 """Drafts for speculative decoding, by prompt lookup: an answer often goes on as an earlier passage did."""
 
 DRAFT_TOKENS = 3  # with the token before them they make four rows, which a CPU multiplies nearly as fast as one
-FIRST_HIT_RATES = {3: 0.6, 2: 0.4, 1: 0.3}  # by the length of the match, longest first
-LEAST_HIT_RATE = 0.25  # below this, a draft costs more time than it is likely to save
+FIRST_HIT_RATES = {3: 0.6, 2: 0.4, 1: 0.25}  # by the length of the match, longest first
+LEAST_HIT_RATE = 0.3  # below this, a draft costs more time than it is likely to save
 SMOOTHING = 0.15  # the weight of the newest hit or miss
 
 
