@@ -34,7 +34,7 @@ class LoRALinear(nn.Module):
         if self.weight.dtype != torch.float32:
             return self
         frozen = nn.Linear(1, 1, bias=False, device="meta")
-        frozen.weight = self.weight  # type: ignore[assignment]
+        frozen.weight = self.weight
         return _DecodingLoRA(faster(frozen), self.lora_a, self.lora_b)
 
 
