@@ -18,7 +18,7 @@ from niels_gpt.data.labels import are_labels, label_key, stage_chats
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.records import AutoRecord
 from niels_gpt.runs.run_config import RunConfig
-from niels_gpt.runtime.chat_format import Message, common_prefix_length
+from niels_gpt.runtime.chat_format import END_THINK, Message, common_prefix_length
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.training.distributed import parallel_devices
 from niels_gpt.training.measure import flops_per_token
@@ -181,12 +181,9 @@ class _Rule:
         self._set("warmup_steps", 2)
         some = [self.chats[at] for at in even_picks(len(self.chats), ENCODED_CHATS)]
         prompt = fmean(len(tokenizer.chat_format.encode_prompt(chat[:-1], tokenizer.encode)) for chat in some)
-        needed = math.ceil(1.25 * max(len(tokenizer.encode(chat[-1]["content"])) for chat in some)) + 2
         flops = flops_per_token(self.config, self.config.vocab_size, prompt, bool(rank))
         tokens = self._affordable(flops * SAMPLING_COST)
-        # So long that the steps could still have two prompts each, if no answer stopped sooner.
-        affordable = _power_of_two(tokens / GRPO_STEPS / 2 / options.num_generations, *NEW_TOKENS)
-        cap = self._set("max_new_tokens", needed if options.rewards == [EXACT_MATCH] else max(needed, affordable))
+        cap = self._set("max_new_tokens", self._longest_answer(some, tokens))
         self.reasons.append(
             f"Each prompt gets {options.num_generations} answers of up to {cap:,} tokens, and the model learns from "
             f"them with {f'LoRA of rank {rank}' if rank else 'all weights'}."
@@ -196,6 +193,19 @@ class _Rule:
         self._set_lora_lr(float(np.clip(GRPO_LR_AT_ONE_STEP / steps**0.5, *GRPO_LR)), bool(rank))
         answered = np.clip(2 * VALIDATION_SHARE * tokens / (prompt + cap / 2), *VALIDATION_PROMPTS)
         self._set("eval_tokens", math.ceil(answered * prompt))
+
+    def _longest_answer(self, chats: list[list[Message]], tokens: float) -> int:
+        """GRPO's cap on an answer. It leaves room for the right answers, and for as much more as `tokens` allow."""
+        options, tokenizer = self.settings.grpo, self.start.tokenizer
+        needed = math.ceil(1.25 * max(len(tokenizer.encode(chat[-1]["content"])) for chat in chats)) + 2
+        if EXACT_MATCH not in options.rewards:  # the other functions may never look at the right answers
+            needed = min(needed, NEW_TOKENS[1])
+        if tokenizer.runtime.token_to_id(END_THINK) is not None and self.settings.enable_thinking is not False:
+            return needed + NEW_TOKENS[1]  # the model thinks before it answers
+        if options.rewards == [EXACT_MATCH]:
+            return needed
+        # At this cap, the usual number of steps with two prompts each fits the budget, even if no answer stops sooner.
+        return max(needed, _power_of_two(tokens / GRPO_STEPS / 2 / options.num_generations, *NEW_TOKENS))
 
     def _add_classifier(self) -> None:
         count, config, encode = len(self.chats), self.config, self.start.tokenizer.encode

@@ -139,10 +139,10 @@ def _reward_findings(history: History) -> Iterator[Finding]:
         detail = f"The reward has fallen to {latest(rewards):.3f}. Try a lower {history.stage}.lr."
         yield Finding("warning", f"Getting worse since step {step:,}", detail)
     if now["val_commonest_answer"] >= COLLAPSED > start["val_commonest_answer"]:
-        detail = "If the reward lets one answer do for all prompts, make it ask for more. Or set grpo.beta=0.05."
+        detail = "Make the reward depend on the prompt, or set grpo.beta=0.05. Then train again with --restart."
         yield Finding("warning", f"{now['val_commonest_answer']:.0%} of the answers are the same", detail)
     if now["val_cut_off"] >= ENDLESS:
-        detail = "The reward sees only their start. Raise grpo.max_new_tokens, or reward short answers."
+        detail = "The reward sees only their start. Reward short answers, or --restart with more grpo.max_new_tokens."
         yield Finding("warning", f"{now['val_cut_off']:.0%} of the answers are cut off", detail)
 
 

@@ -128,6 +128,7 @@ class TrainState(BaseModel, allow_inf_nan=False):
     novelty: NoveltyModel | None = None  # likewise
     replayed: list[tuple[list[int], list[int]]] | None = None  # prompts and answers; empty if it replays text
     reference_sha256: str | None = None  # of the weights that GRPO's KL term measures from
+    rewards_sha256: str | None = None  # of the code of GRPO's reward functions
     summary: Annotated[dict[str, Any], AfterValidator(_checked_summary)] | None = None  # once the stage has finished
 
     def count_step(self, tokens: int, padding: int, skipped: Any) -> None:

@@ -35,7 +35,7 @@ from niels_gpt.training.distributed import from_all_ranks
 from niels_gpt.training.lora import split_weight
 from niels_gpt.training.optim import Recipe
 from niels_gpt.training.replay import general_chats
-from niels_gpt.training.rewards import RewardError, Scorer
+from niels_gpt.training.rewards import RewardError, Scorer, rewards_sha256
 from niels_gpt.training.speedups.cpu_kernels import plain_layers
 from niels_gpt.training.validation import Metrics
 from niels_gpt.training.varlen import padded_rows, varlen_rows
@@ -218,6 +218,15 @@ class GRPOModule(ChatModule):
             self.state.replayed = general_chats(self, GENERAL_QUESTIONS)
         if self.options.beta:  # it must not become a submodule, which checkpoints would hold
             vars(self)["reference"] = self._open_reference()
+        earlier, self.state.rewards_sha256 = self.state.rewards_sha256, rewards_sha256(self.datamodule.settings)
+        if earlier not in (None, self.state.rewards_sha256):
+            log("The rewards' code has changed, so earlier scores no longer count in the choice of best.ckpt.")
+            self.state.initial_val_loss = None
+            for callback in self._run_checkpoints():
+                callback.state.best = {}
+
+    def _run_checkpoints(self) -> list[RunCheckpoint]:
+        return [each for each in self.trainer.callbacks if isinstance(each, RunCheckpoint)]  # type: ignore[attr-defined]
 
     def on_train_batch_start(self, batch: GRPOBatch, batch_idx: int) -> None:
         """Before a step's first micro-batch, sample and score its answers. This hook runs outside autocast."""
@@ -259,9 +268,8 @@ class GRPOModule(ChatModule):
             scored = error
         parts = from_all_ranks(scored, self.trainer.world_size)
         if failure := next((part for part in parts if isinstance(part, RewardError)), None):
-            for callback in self.trainer.callbacks if self.global_step else ():  # type: ignore[attr-defined]
-                if isinstance(callback, RunCheckpoint):
-                    callback.save(finished=False)
+            for callback in self._run_checkpoints() if self.global_step else ():
+                callback.save(finished=False)
             raise failure
         return [completion for part in parts for completion in part]
 
@@ -270,7 +278,8 @@ class GRPOModule(ChatModule):
 
         Each step trains once on answers that it has just sampled. So PPO's ratio is 1, and is never clipped.
         """
-        if not self.options.beta and self.model.has_plain_logits:  # the same, without computing the logits twice
+        if not self.options.beta and self.model.has_plain_logits:
+            # This gives the same value and gradients as the lines below, in one pass over the logits.
             hidden = batch.hidden_states(self.model)[: batch.supervised] / self.options.temperature
             head, rows = split_weight(self.model.lm_head)
             loss = losses.summed_loss(hidden, head, self.targets(batch), trained_rows=rows, weights=batch.advantages)

@@ -47,21 +47,21 @@ def identity(cls: type | None) -> dict[str, str]:
     members = [member for each in cls.__mro__ if each not in ours.__mro__ for member in vars(each).items()]
     # Python's own entries, such as `__doc__` and `__module__`, say nothing of what the class does.
     members = [(name, value) for name, value in members if not name.startswith("__") or inspect.isfunction(value)]
-    code = sorted(repr((name, found)) for name, value in members if (found := _code_of(value)) is not None)
+    code = sorted(repr((name, found)) for name, value in members if (found := code_of(value)) is not None)
     return {"module": cls.__name__, "module_sha256": hashlib.sha256(repr(code).encode()).hexdigest()}
 
 
-def _code_of(value: Any) -> Any:
+def code_of(value: Any) -> Any:
     """Return bytecode and constants. A class from a notebook has no source in another process."""
     if isinstance(value, property | staticmethod | classmethod):
-        return _code_of(value.fget if isinstance(value, property) else value.__func__)
+        return code_of(value.fget if isinstance(value, property) else value.__func__)
     if inspect.isfunction(value):
         value = inspect.unwrap(value)
-        return _code_of((value.__code__, value.__defaults__))
+        return code_of((value.__code__, value.__defaults__))
     if isinstance(value, CodeType):
-        return value.co_code, value.co_names, _code_of(value.co_consts)
+        return value.co_code, value.co_names, code_of(value.co_consts)
     if isinstance(value, tuple):
-        return [_code_of(each) for each in value]
+        return [code_of(each) for each in value]
     return value if isinstance(value, int | float | str) else None
 
 

@@ -1,6 +1,7 @@
 """Calling the user's reward functions as TRL does, and explaining their faults."""
 
 import asyncio
+import hashlib
 import inspect
 import math
 import traceback
@@ -19,10 +20,12 @@ from niels_gpt.evaluation.grades import is_right
 from niels_gpt.evaluation.questions import Question
 from niels_gpt.runtime.chat_format import END_THINK
 from niels_gpt.runtime.errors import UserError
+from niels_gpt.training.own_module import code_of
 
 TRIAL_ROWS, TRIAL_ANSWER = 3, "I do not know."
 ROW = "\n  prompt: {!r:.300}\n  answer: {!r:.300}"
 NOT_COLUMNS = {"prompt", "completion"}  # TRL keeps these back too
+FAILURES = Exception, SystemExit  # a function that runs the model's code may meet a `sys.exit()` in it
 
 
 class RewardError(UserError):
@@ -36,6 +39,15 @@ def exact_match(completions: list[Any], right_answer: list[str | None]) -> list[
         None if right is None else float(is_right(Question([], "", [right]), text.rpartition(END_THINK)[2].strip()))
         for text, right in zip(texts, right_answer, strict=True)
     ]
+
+
+def rewards_sha256(settings: Settings) -> str:
+    """A hash of the functions' code. Of a function that lies in a file, the whole file counts."""
+    code = [
+        each.file.sha256 if isinstance(each, FunctionInFile) else code_of(getattr(each, "func", each))
+        for each in (settings.rewards or {EXACT_MATCH: EXACT_MATCH}).values()
+    ]
+    return hashlib.sha256(repr(code).encode()).hexdigest()
 
 
 class Scorer:
@@ -100,7 +112,7 @@ def _rewards(name: str, function: RewardFunction, lists: dict[str, list[Any]], o
 
     try:
         result = _call(function, lists, others)
-    except Exception as error:
+    except FAILURES as error:
         if len(frames := traceback.extract_tb(error.__traceback__)) < 3 and isinstance(error, TypeError):
             raise fault(f"cannot be called ({error}). It can have {', '.join(sorted(lists))}") from error
         own = next((frame for frame in frames if frame.name == name), frames[-1])
@@ -131,6 +143,6 @@ def _call(function: RewardFunction, lists: dict[str, list[Any]], others: dict[st
 def _raises(function: RewardFunction, lists: dict[str, list[Any]], others: dict[str, Any]) -> bool:
     try:
         _call(function, lists, others)
-    except Exception:
+    except FAILURES:
         return True
     return False

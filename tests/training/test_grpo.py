@@ -224,6 +224,24 @@ def test_a_resume_after_a_signal_or_a_failed_reward_is_exact(tmp_path, job, monk
         assert read_json(tmp_path / "peft/adapter_config.json")["r"] == 2
 
 
+def test_scores_of_a_reward_that_was_edited_since_do_not_choose_the_best_checkpoint(tmp_path, job):
+    fit(job, steps=2)
+    (tmp_path / "checks.py").write_text(CHECKS.replace("return [text.count", "return [-100 + text.count"))
+    assert "earlier scores no longer count" in fit(job, steps=3).err
+    best = read_json(tmp_path / "run/grpo/summary.json")["best"]
+    assert best["step"] == 3 and best["val_reward"] < -90
+    command("export", "--run-dir", tmp_path / "run", "--out", tmp_path / "bundle")  # nor is the start called better
+
+
+def test_a_long_answer_column_lengthens_the_answers_only_as_far_as_the_rewards_need(tmp_path, job):
+    job |= {"prompts": [row | {"answer": "so " * 130} for row in ROWS], "overrides": {"device": "cpu"}}
+    caps = [
+        api.load_settings("finetune", **job | {"reward": reward, "run_dir": tmp_path / name}).grpo.max_new_tokens
+        for name, reward in (("a", job["reward"]), ("b", "exact_match"))
+    ]
+    assert caps[0] == 256 < caps[1]
+
+
 def test_a_stock_trainer_and_two_devices_reach_the_weights_of_fit(tmp_path, job):
     job |= {"steps": 3, "overrides": SMALL | {"grpo.lr": 0.001}}
     api.fit(**job)
@@ -263,6 +281,7 @@ def test_another_model_trains_within_a_time(tmp_path, job, kind):
         ("exact_match", "Name their column with --answer-column"),
         (lambda completions: [float("nan")] * len(completions), "returned nan.\n  prompt: 'Say"),
         (lambda completions: completions, "returned .I do not know"),
+        (lambda completions: sys.exit(0), "raised SystemExit"),
         (lambda completions: [1], "returned 1 values for 3 answers"),
         (lambda completions: 1, "returned 1 for 3 answers"),
         (lambda completions, letter: [], "missing .* 'letter'.* It can have Letter, completion_ids"),
@@ -304,6 +323,7 @@ def test_every_form_of_a_row_gives_its_prompt_and_right_answer(tmp_path):
     hi, call = chat("Hi"), {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}
     assert read("Hi") == read({"question": "Hi", "id": 3}) == (hi, "Hi", None)
     assert read({"prompt": "Hi", "question": "Unused", "answer": 4}) == (hi, "Hi", "4")
+    assert read({"prompt": "Hi", "right_answer": "Yes"}) == (hi, "Hi", "Yes")
     assert read({"prompt": hi, "context": "Unused", "completion": chat("", "Yes")[1:]}) == (hi, hi, "Yes")
     assert read({"messages": chat("Hi", "Yes")}) == read({"messages": hi, "answer": "Yes"}) == (hi, hi, "Yes")
     assert read({"messages": chat("Hi", "Yes", "Why?")})[1:] == (chat("Hi", "Yes", "Why?"), None)
@@ -322,12 +342,13 @@ def test_a_function_gets_what_trl_gives_it(tmp_path, job):
         calls.append(arguments)
         return torch.zeros(len(arguments["prompts"]))
 
-    rows = [{"prompt": chat(f"Say {word}"), "Tags": [word]} for word in WORDS[:30]]
+    rows = [{"prompt": chat(f"Say {word}"), "Tags": [word], "call": {"b": 1, "a": 2}} for word in WORDS[:30]]
     rows[-1]["rare"] = 1
     api.fit(**job | {"prompts": write(tmp_path / "b.jsonl", rows), "reward": noted, "steps": 1})
     for call in calls:
         assert call["prompts"] == [chat(f"Say {word}") for (word,) in call["Tags"]]
         assert {message["role"] for (message,) in call["completions"]} == {"assistant"}
+        assert set(map(json.dumps, call["call"])) == {'{"b": 1, "a": 2}'}
         assert call["rare"] == [1 if tags == [WORDS[29]] else None for tags in call["Tags"]]
 
 

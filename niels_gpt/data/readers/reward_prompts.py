@@ -19,6 +19,8 @@ from niels_gpt.data.records import Dropped, Record, listed
 from niels_gpt.runtime.chat_format import NATIVE_FORMAT
 from niels_gpt.runtime.errors import UserError
 
+ANSWER_COLUMNS = "right_answer", *fields.ANSWER, *fields.OTHER_ANSWER
+
 
 def file_prompts(files: Iterable[InputFile], dropped: Dropped, source: SourceSettings) -> Iterator[Record]:
     def read(file: InputFile) -> Iterator[Record]:
@@ -54,7 +56,8 @@ def row_prompts(rows: Iterable[Row], dropped: Dropped, source: SourceSettings) -
         answer = _right_answer(values, answers, row.origin)
         # As in TRL, a function gets messages if the table has messages, and else text.
         prompt = chat if has_turns or columns.messages else chat[-1]["content"]
-        stored = json.dumps(row.values | {"prompt": prompt, "right_answer": answer}, sort_keys=True, default=str)
+        cells = row.values | {"prompt": prompt, "right_answer": answer}
+        stored = json.dumps(dict(sorted(cells.items())), default=str)  # the keys inside a cell keep their order
         yield Record([*chat, {"role": "assistant", "content": answer or "", "row": stored}], row.origin)
 
 
@@ -62,7 +65,7 @@ def _right_answer(values: dict[str, Any], named: list[str], origin: str) -> str 
     """Return the row's answer as the model would write it: from its columns, or the end of its chat."""
     if len(named) > 1:
         return json_object({name: values.get(plain_name(name)) for name in named})
-    if not is_blank(cell := first_of(values, map(plain_name, named or (*fields.ANSWER, *fields.OTHER_ANSWER)))):
+    if not is_blank(cell := first_of(values, map(plain_name, named or ANSWER_COLUMNS))):
         turns = as_turns("assistant", nested_as_json(cell), origin)
     else:
         turns = prompt_turns(values, origin)[-1:] if fields.holds_turns(values) else []
