@@ -28,9 +28,16 @@ WORD = r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W\u0e00-\u0eff\u3040-\u9fff]+|[^\w\s]" 
 def answer_metrics(
     saved: SavedModel, questions: list[Question], trained: list[Question], cap: int | None = None
 ) -> tuple[dict[str, Any], list[Prediction]]:
-    """Let the model answer, and return its scores and predictions. The baselines learn from the `trained` rows."""
+    """Let the model answer, and grade that."""
     with progress("answering") as update:
         predictions = Answerer(saved, cap=cap)(questions, update)
+    return grade_answers(saved, questions, predictions, trained)
+
+
+def grade_answers(
+    saved: SavedModel, questions: list[Question], predictions: list[Prediction], trained: list[Question]
+) -> tuple[dict[str, Any], list[Prediction]]:
+    """Return the model's scores and its predictions. The baselines learn from the `trained` rows."""
     if unanswered := sum(prediction.text is None for prediction in predictions):
         log(f"{unanswered:,} of {len(questions):,} rows count as wrong, because {TOO_LONG}.")
     if not _are_labels(saved, questions, trained):

@@ -14,7 +14,8 @@ from niels_gpt.config.stages import STAGES
 from niels_gpt.data.display import print_table, warn_of_limits
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.data.tokenizer import TextTokenizer
-from niels_gpt.evaluation.grades import answer_metrics, change_since
+from niels_gpt.evaluation.answers import Answerer
+from niels_gpt.evaluation.grades import answer_metrics, change_since, grade_answers
 from niels_gpt.evaluation.held_out import data_of_stages
 from niels_gpt.evaluation.questions import BASELINE_ROWS, cached_questions
 from niels_gpt.reporting import findings
@@ -28,7 +29,7 @@ from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runs.scores import Outcome
 from niels_gpt.runtime.devices import find_device
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.training.closing import LONG_ANSWER_ROWS, MOST_LONG_ANSWERS, SHORT_ANSWER, trial_rows
+from niels_gpt.training.closing import LONG_ANSWER_ROWS, MOST_LONG_ANSWERS, SHORT_ANSWER, answer_in_time, trial_rows
 from niels_gpt.training.distributed import world_size
 from niels_gpt.training.lora import describe_parameters
 from niels_gpt.training.model_setup import starting_model
@@ -152,9 +153,10 @@ def _answers(saved: SavedModel, data: StageData, state: TrainState, settings: Se
         brief = sorted(questions, key=lambda question: len(question.answers[0]))[:LONG_ANSWER_ROWS]
         scores = answer_metrics(saved, brief, [], cap)[0]
         return {key: scores[key] for key in ("answers", "stopped", "empty", "repetitive")}
+    questions, predictions = answer_in_time(Answerer(saved, cap=cap), questions, data.settings.time)
     compares = data.held_out and (is_classifier or len(questions) >= BASELINE_FROM_ROWS)
     trained = cached_questions(data.train, saved.tokenizer, BASELINE_ROWS) if compares else []
-    scores, predictions = answer_metrics(saved, questions, trained, cap)
+    scores, predictions = grade_answers(saved, questions, predictions, trained)
     if data.held_out and (earlier := _earlier_model(saved, settings)):
         scores["before"] = change_since(earlier, questions, predictions, cap)
     return scores

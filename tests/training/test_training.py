@@ -8,7 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
+    NATIVE_FORMAT,
     Block,
+    Sampling,
     after_forward,
     before_step,
     chat,
@@ -156,21 +158,27 @@ def test_a_budget_in_time_counts_across_resumes_and_the_rate_decays_with_it(fit,
     assert rates[-2:] == pytest.approx([rates[0] / 7, rates[0] / 14], rel=0.04)  # less the report's seconds
 
 
-def test_the_closing_trial_comes_out_of_a_budget_in_time(chat_run, chat_file, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stops", [True, False])
+def test_the_closing_trial_comes_out_of_a_budget_in_time(chat_run, chat_file, tmp_path, monkeypatch, stops):
     clock = {"now": 0.0}
-    monkeypatch.setattr(time, "monotonic", lambda: clock["now"])
+    for name in ("monotonic", "process_time"):  # Without the second, a long pass would look like a sleeping laptop.
+        monkeypatch.setattr(time, name, lambda: clock["now"])
 
     def take_time(layer, inputs, output):
-        clock["now"] += inputs[0].shape[:-1].numel() / 100  # for each token, in training and in answering
+        # Each token takes time, in training and in answering. The self-check's model has no second layer.
+        clock["now"] += inputs[0].shape[:-1].numel() / 50 * layer.attn.layer
 
     held_out = write_chats(tmp_path / "held.jsonl", [chat(f"Question {number}?", "Yes.") for number in range(150)])
     flags = "--stage", "sft", "--init", chat_run, "--chat", chat_file, "--val-chat", held_out, "--time", "400s"
-    # The model hardly changes, so that its answers stay short. The estimate does not cover answers that never stop.
-    changes = {"sft.eval_tokens": 256, "sft.eval_every": 999, "sft.lr": 1e-7}
+    changes = {"sft.eval_tokens": 256, "sft.eval_every": 999, "sft.replay": 0}
+    monkeypatch.setattr(Sampling, "choose", lambda *_, **__: NATIVE_FORMAT.stop_id if stops else 99)
     with after_forward(Block, take_time):
         command("fit", "--run-dir", tmp_path / "run", *flags, *tiny(changes))
-    assert clock["now"] == pytest.approx(400, rel=0.05)
-    assert 32 <= read_json(tmp_path / "run/sft/outcome.json")["answers"]["answers"] < 150
+    rows = read_json(tmp_path / "run/sft/outcome.json")["answers"]["answers"]
+    if stops:
+        assert 320 < clock["now"] < 400 and 80 <= rows < 150
+    else:
+        assert clock["now"] == pytest.approx(400, rel=0.05) and 16 <= rows < 80
 
 
 @pytest.mark.parametrize(
