@@ -149,7 +149,7 @@ class Decoder:
             yield
 
     def stream(self, answer: Answer) -> Iterator[None]:
-        """Fill in one answer, pausing after each token, even where `run` would not."""
+        """Fill in one answer, pausing after each forward pass, even where `run` would not."""
         return self.run([answer])
 
     @torch.inference_mode()

@@ -28,8 +28,9 @@ from .quantization import (
 )
 
 ONEDNN_LINEAR: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)  # a private operator
-ONEDNN_LARGE_BATCH = 8
-ONEDNN_FOR_FEW = torch.backends.cpu.get_cpu_capability() == "AVX512"  # with AVX2 alone, the bands were quicker
+ONEDNN_IS_FASTER = bool(ONEDNN_LINEAR) and torch.backends.cpu.get_cpu_capability() == "AVX512"  # than MKL
+# oneDNN compiles a kernel of half a megabyte for each shape, so it gets multiples of the first, up to the second.
+ONEDNN_MIN_ROWS, ONEDNN_MAX_ROWS = 8, 128
 WEIGHT_FIRST_MAX_ROWS = 5  # up to here, MKL is quicker with the weight as the first factor
 BANDS_MAX_ROWS = 128  # beyond this, F.linear is as quick
 INT8_MAX_ROWS = 4  # up to here, a pass over the int8 weights for each row is quicker than expanding them once
@@ -46,7 +47,7 @@ def for_decoding(model: GPT, profile: str) -> GPT:
     scratch, views = new_scratch(), NumpyViews()
     is_int8 = quantization_of(model) == "int8"
     use_bag = is_int8 and on_cpu and bool(EMBEDDING_BAG) and (BAG_IS_THREADED or _bag_beats_expanding())
-    use_numpy = fast_cpu and (use_bag if is_int8 else not (ONEDNN_LINEAR and ONEDNN_FOR_FEW))
+    use_numpy = fast_cpu and (use_bag or not is_int8)
 
     def swapped(module: Any) -> Any:
         kind = type(module)
@@ -64,7 +65,7 @@ def for_decoding(model: GPT, profile: str) -> GPT:
         if kind is nn.Linear and profile == "bf16_native":
             return BF16Linear(module)
         if kind is nn.Linear and fast_cpu and torch.backends.mkl.is_available():
-            return FewRowsLinear(module)
+            return FP32Linear(module)
         if kind is Int8Linear and use_bag:
             return Int8BagLinear(module, scratch)
         if kind is TiedInt8Embedding and on_cpu:
@@ -108,11 +109,11 @@ class BF16Linear(nn.Module):
         return F.linear(x, self.rounded)
 
 
-class FewRowsLinear(nn.Module):
-    """An FP32 linear layer for a few rows, on which MKL uses one core and is slow on some CPUs.
+class FP32Linear(nn.Module):
+    """A linear layer that avoids the slow cases of MKL, which torch multiplies with.
 
-    A decoding step may take oneDNN. That compiles anew for each shape, so a short prompt stays with MKL, and the
-    weight is cut into one band of outputs for each thread.
+    For a few rows MKL uses one core, so the weight is cut into one band of outputs for each thread. On a batch it is
+    slower than oneDNN, and on an AMD with AVX-512 it also takes twice as long on a prompt.
     """
 
     def __init__(self, linear: nn.Linear) -> None:
@@ -122,17 +123,19 @@ class FewRowsLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         B, T, C = x.shape
-        if T == 1 and ONEDNN_LINEAR and (ONEDNN_FOR_FEW or B >= ONEDNN_LARGE_BATCH):
-            if B < ONEDNN_LARGE_BATCH:
-                return ONEDNN_LINEAR(x, self.weight, None, "none", [], "")
-            # A large product first copies its second matrix into another layout, so the small one takes that place.
-            return ONEDNN_LINEAR(self.weight, x[:, 0].contiguous(), None, "none", [], "").T.contiguous()[:, None]
+        if B * T >= ONEDNN_MIN_ROWS and ONEDNN_LINEAR and (T == 1 or ONEDNN_IS_FASTER):
+            return torch.cat([self._onednn(rows) for rows in x.reshape(-1, C).split(ONEDNN_MAX_ROWS)]).view(B, T, -1)
         if B * T > BANDS_MAX_ROWS:
             return F.linear(x, self.weight)
         rows = x.reshape(1, -1, C).expand(len(self.bands), -1, -1)
         if B * T <= WEIGHT_FIRST_MAX_ROWS:
             return torch.bmm(self.bands, rows.mT).flatten(0, 1).T.contiguous().view(B, T, -1)
         return torch.bmm(rows, self.bands.mT).transpose(0, 1).reshape(B, T, -1)
+
+    def _onednn(self, rows: Tensor) -> Tensor:
+        padded = F.pad(rows, (0, 0, 0, -len(rows) % ONEDNN_MIN_ROWS))
+        # oneDNN first copies its second matrix into another layout, so the small one takes that place.
+        return ONEDNN_LINEAR(self.weight, padded, None, "none", [], "").T[: len(rows)]
 
 
 def _bands(weight: Tensor) -> Tensor:

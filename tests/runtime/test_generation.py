@@ -204,9 +204,13 @@ SHAPES = [
 @pytest.mark.parametrize("model", SHAPES, indirect=True, ids=range(len(SHAPES)))
 @pytest.mark.parametrize("onednn", [False, True])
 def test_the_swapped_layers_give_the_models_own_logits(model, monkeypatch, onednn):
-    monkeypatch.setattr(kernels, "ONEDNN_FOR_FEW", onednn)
+    monkeypatch.setattr(kernels, "ONEDNN_IS_FASTER", onednn)
+    monkeypatch.setattr(kernels, "ONEDNN_MAX_ROWS", 16)
     ids = list(range(7, 1000, 13))
     expected = model(torch.tensor([ids]))[0]
+    with torch.inference_mode():
+        as_a_prompt = kernels.for_decoding(model, "fp32_native")(torch.tensor([ids]))[0]
+    torch.testing.assert_close(as_a_prompt, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(decoded_logits(model.train(), ids), expected, atol=1e-4, rtol=0)
 
 

@@ -112,7 +112,6 @@ def test_an_edit_of_the_models_source_takes_part_in_every_step(monkeypatch, quan
 @pytest.mark.parametrize("shape", [{}, {"qk_norm": True, "d_ff": 100}, {"family": "qwen2", "n_kv_heads": 1}], ids=str)
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_unedited_blocks_go_on_in_numpy_after_one_comparison(monkeypatch, shape, quantize):
-    monkeypatch.setattr("niels_gpt.runtime.kernels.ONEDNN_FOR_FEW", False)  # With AVX-512, FP32 takes oneDNN instead.
     model, calls, forward = random_model(own_tokenizer("unigram"), **shape).model, [], Block.forward
     monkeypatch.setattr(Block, "forward", lambda *args: calls.append(args) or forward(*args))
     decoded_logits(quantize_model(model, quantize), list(range(7, 200, 13)))

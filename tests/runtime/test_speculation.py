@@ -42,7 +42,7 @@ class Copying(Answer):
         self.ids.append(self.request.prompt[len(self.ids)])
 
 
-@pytest.mark.parametrize(("profile", "passes"), [("fp32_native", 7), ("fp32_math", 24), ("bf16_native", 24)])
+@pytest.mark.parametrize(("profile", "passes"), [("fp32_native", 8), ("fp32_math", 24), ("bf16_native", 24)])
 def test_a_copied_passage_takes_a_pass_for_four_tokens_except_in_the_exact_profiles(model, profile, passes):
     prompt = list(range(10, 40))
     answer = Copying(Request(prompt, cap=30, stop_id=prompt[23]))

@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from niels_gpt.common.console import log
 from niels_gpt.runs.probe import gives, take_probe
 from niels_gpt.runtime.config import ModelConfig
-from niels_gpt.runtime.kernels import ONEDNN_LINEAR
+from niels_gpt.runtime.kernels import ONEDNN_IS_FASTER, ONEDNN_LINEAR
 from niels_gpt.runtime.model import GPT, Attention, Mask, RMSNorm, RoPE
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.own_layers import own_layers
 
 BAND = 128  # queries at a time. A band never looks at the keys after it, which saves up to half of the work
 LONGEST = 1024  # the probabilities are kept for the backward pass, and grow with the square of the length
-ONEDNN_IS_FASTER = bool(ONEDNN_LINEAR) and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 Swapped = dict[nn.Module, type[nn.Module]]  # each layer's own class
 
