@@ -31,7 +31,7 @@ SIGNATURES = {
     "gguf": ("a GGUF export", {"model.gguf"}),
     "peft": ("a PEFT export", {"adapter_config.json", "adapter_model.safetensors"}),
 }
-ROUNDING_TOKENS = 8192  # both losses are of the same tokens, so a few show their difference
+ROUNDING_TOKENS = 4096  # both losses are of the same tokens, so a few show their difference
 
 
 def export(

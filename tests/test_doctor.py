@@ -12,7 +12,7 @@ from helpers import command
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from niels_gpt.autotune import diagnostics
-from niels_gpt.training.varlen import VarlenAttention
+from niels_gpt.data.varlen import VarlenAttention
 
 
 def shrink_doctor(patch):

@@ -25,14 +25,13 @@ from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
 from niels_gpt.runtime.request import Request
 from niels_gpt.training.amp import PrecisionConfig
-from niels_gpt.training.batch import MicroBatch, collate_padded
+from niels_gpt.training.batch import MicroBatch, collate_padded, supports_varlen
 from niels_gpt.training.callbacks.self_check import needs_explicit_mask
 from niels_gpt.training.chat import collate_chats
 from niels_gpt.training.measure import flops_per_token, peak_flops, time_step
 from niels_gpt.training.model_setup import eager_mode
 from niels_gpt.training.module_state import library_versions
 from niels_gpt.training.precision import choose_precision, precisions_to_try
-from niels_gpt.training.varlen import supports_varlen
 
 Record = dict[str, Any]
 

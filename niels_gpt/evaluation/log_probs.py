@@ -11,6 +11,7 @@ from torch import Tensor
 
 from niels_gpt.common.console import progress
 from niels_gpt.data.packing import IGNORE_INDEX
+from niels_gpt.runtime.kernels import for_decoding
 from niels_gpt.runtime.model import GPT
 
 CPU_CHUNK_ROWS, GPU_CHUNK_ROWS = 512, 4096
@@ -67,6 +68,7 @@ def likelihoods(model: GPT, groups: list[list[Continuation]], description: str) 
     A group holds the continuations of one context, and stays in one tree. Equal continuations tie exactly.
     """
     size = CPU_TREE_TOKENS if model.device.type == "cpu" else GPU_TREE_TOKENS
+    quick = for_decoding(model, "fp32_native")  # It has faster layers, but its head may lack a `weight`.
     found: dict[Continuation, Likelihood] = {}
     nodes: Nodes = {}
     predictions = {}  # each continuation's scored ids, each after the node that predicts it
@@ -78,14 +80,14 @@ def likelihoods(model: GPT, groups: list[list[Continuation]], description: str) 
                     path.append(nodes.setdefault((path[-1], token), len(nodes)))
                 predictions[continuation] = list(zip(path, ids, strict=True))[-continuation.length :]
             if len(nodes) >= size or number == len(groups):
-                found |= _score_tree(model, nodes, predictions)
+                found |= _score_tree(model, quick, nodes, predictions)
                 nodes, predictions = {}, {}
                 update(number / len(groups), f"{number:,} of {len(groups):,}")
     return found
 
 
 def _score_tree(
-    model: GPT, nodes: Nodes, predictions: dict[Continuation, list[tuple[int, int]]]
+    model: GPT, quick: GPT, nodes: Nodes, predictions: dict[Continuation, list[tuple[int, int]]]
 ) -> dict[Continuation, Likelihood]:
     sees = np.eye(len(nodes), dtype=bool)  # a node attends to itself and its ancestors
     for (parent, _), node in nodes.items():
@@ -93,7 +95,7 @@ def _score_tree(
             sees[node] |= sees[parent]
     ids = torch.tensor([[token for _, token in nodes]], device=model.device)
     mask = torch.from_numpy(sees).to(model.device)[None]
-    hidden = model.hidden_states(ids, positions=mask.sum(-1) - 1, mask=mask[None])[0]
+    hidden = quick.hidden_states(ids, positions=mask.sum(-1) - 1, mask=mask[None])[0]
 
     wanted = sorted(set().union(*predictions.values()))
     places, targets = torch.tensor(wanted, device=model.device).T.contiguous()

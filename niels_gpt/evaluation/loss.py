@@ -1,7 +1,7 @@
 """Loss, perplexity and bits per byte, as training and `evaluate` both report them, and accuracy on preferences."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
@@ -12,10 +12,12 @@ from torch import Tensor
 from niels_gpt.common.console import progress
 from niels_gpt.data.examples import Example, Examples, halves
 from niels_gpt.data.packing import IGNORE_INDEX, pack
+from niels_gpt.data.varlen import varlen_rows
 from niels_gpt.evaluation.held_out import ScoredData
 from niels_gpt.evaluation.log_probs import Continuation, likelihoods, token_losses
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.scores import wilson_interval
+from niels_gpt.runtime.kernels import for_decoding
 from niels_gpt.runtime.model import GPT
 
 SEQUENCES_PER_PACK, BATCH_TOKENS = 64, 2048
@@ -54,6 +56,7 @@ class Means(NamedTuple):
         }
 
 
+@torch.no_grad()
 def loss_metrics(saved: SavedModel, data: ScoredData) -> dict[str, Any]:
     chat_format = saved.tokenizer.chat_format
     stop_id = chat_format.document_end if data.content == "text" else chat_format.stop_id
@@ -86,8 +89,16 @@ def _preference_metrics(model: GPT, pairs: list[tuple[Example, Example]]) -> dic
 
 def _losses(model: GPT, examples: list[Example], seq_len: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the losses of the scored tokens and their ids, a batch at a time."""
-    for inputs, targets, positions in pack(examples, seq_len).micro_batches(BATCH_TOKENS):
-        hidden = model.hidden_states(inputs.to(model.device), None if positions is None else positions.to(model.device))
+    batches: Iterable[tuple[Any, ...]]
+    # Without padding, a system turn that the chats share is computed once. A user's own attention needs a mask.
+    if examples[0].supervised is not None and model.device.type == "cpu" and not model.config.model_code:
+        batches = varlen_rows(examples, BATCH_TOKENS)
+    else:
+        batches = ((*batch, None) for batch in pack(examples, seq_len).micro_batches(BATCH_TOKENS))
+    quick = for_decoding(model, "fp32_native")
+    for inputs, targets, positions, mask in batches:
+        positions = None if positions is None else positions.to(model.device)
+        hidden = quick.hidden_states(inputs.to(model.device), positions, mask=mask)
         scored = targets != IGNORE_INDEX
         losses = token_losses(model, hidden[scored], targets[scored].to(model.device))
         yield losses.cpu(), targets[scored]

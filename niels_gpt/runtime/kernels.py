@@ -3,7 +3,7 @@
 import copy
 import math
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -29,8 +29,8 @@ from .quantization import (
 
 ONEDNN_LINEAR: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)  # a private operator
 ONEDNN_IS_FASTER = bool(ONEDNN_LINEAR) and torch.backends.cpu.get_cpu_capability() == "AVX512"  # than MKL
-# oneDNN compiles a kernel of half a megabyte for each shape, so it gets multiples of the first, up to the second.
-ONEDNN_MIN_ROWS, ONEDNN_MAX_ROWS = 8, 128
+# oneDNN compiles and keeps a kernel of half a megabyte for each shape, so it gets only these numbers of rows.
+ONEDNN_SMALL_PIECES, ONEDNN_LARGE_PIECE = range(8, 129, 8), 512
 WEIGHT_FIRST_MAX_ROWS = 5  # up to here, MKL is quicker with the weight as the first factor
 BANDS_MAX_ROWS = 128  # beyond this, F.linear is as quick
 INT8_MAX_ROWS = 4  # up to here, a pass over the int8 weights for each row is quicker than expanding them once
@@ -123,8 +123,8 @@ class FP32Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         B, T, C = x.shape
-        if B * T >= ONEDNN_MIN_ROWS and ONEDNN_LINEAR and (T == 1 or ONEDNN_IS_FASTER):
-            return torch.cat([self._onednn(rows) for rows in x.reshape(-1, C).split(ONEDNN_MAX_ROWS)]).view(B, T, -1)
+        if ONEDNN_LINEAR and (T == 1 or ONEDNN_IS_FASTER) and ONEDNN_SMALL_PIECES.start <= B * T:
+            return torch.cat(list(self._onednn(x.reshape(-1, C)))).view(B, T, -1)
         if B * T > BANDS_MAX_ROWS:
             return F.linear(x, self.weight)
         rows = x.reshape(1, -1, C).expand(len(self.bands), -1, -1)
@@ -132,10 +132,15 @@ class FP32Linear(nn.Module):
             return torch.bmm(self.bands, rows.mT).flatten(0, 1).T.contiguous().view(B, T, -1)
         return torch.bmm(rows, self.bands.mT).transpose(0, 1).reshape(B, T, -1)
 
-    def _onednn(self, rows: Tensor) -> Tensor:
-        padded = F.pad(rows, (0, 0, 0, -len(rows) % ONEDNN_MIN_ROWS))
-        # oneDNN first copies its second matrix into another layout, so the small one takes that place.
-        return ONEDNN_LINEAR(self.weight, padded, None, "none", [], "").T[: len(rows)]
+    def _onednn(self, rows: Tensor) -> Iterator[Tensor]:
+        """Yield the product, a piece of the rows at a time."""
+        while len(rows) >= ONEDNN_LARGE_PIECE:
+            piece, rows = rows[:ONEDNN_LARGE_PIECE], rows[ONEDNN_LARGE_PIECE:]
+            yield ONEDNN_LINEAR(piece, self.weight, None, "none", [], "")
+        for piece in rows.split(ONEDNN_SMALL_PIECES[-1]) if len(rows) else ():
+            padded = F.pad(piece, (0, 0, 0, -len(piece) % ONEDNN_SMALL_PIECES.step))
+            # oneDNN first copies its second matrix into another layout, so the small one takes that place.
+            yield ONEDNN_LINEAR(self.weight, padded, None, "none", [], "").T[: len(piece)]
 
 
 def _bands(weight: Tensor) -> Tensor:

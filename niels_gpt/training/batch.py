@@ -10,11 +10,14 @@ from torch import Tensor
 
 from niels_gpt.data.examples import Example
 from niels_gpt.data.packing import IGNORE_INDEX, bucket, pack
+from niels_gpt.data.varlen import VarlenAttention
 from niels_gpt.runtime.model import GPT
+from niels_gpt.training.amp import PrecisionConfig
+from niels_gpt.training.own_layers import has_stock_attention
 from niels_gpt.training.speedups.sampled_softmax import Negatives
-from niels_gpt.training.varlen import VarlenAttention
 
 HEAD_ROWS_STEP = 32  # few distinct shapes keep kernel and memory caches small
+FLASH_HEAD_WIDTHS = range(8, 193, 8)  # wider ones have no backward pass on some cards
 
 
 class StepTotals(NamedTuple):
@@ -87,6 +90,15 @@ def _moved(value: Any, device: torch.device) -> Any:
     if device.type == "cuda":  # on MPS, copies that do not block are reported to corrupt values
         return value.pin_memory().to(device, non_blocking=True)
     return value.to(device)
+
+
+def supports_varlen(model: GPT, precision: PrecisionConfig) -> bool:
+    """Whether the device has a sound kernel for unpadded rows. A card with BF16 has flash attention, if torch has."""
+    if model.config.transformers:  # it takes the row apart itself
+        return True
+    flash = precision.precision == "bf16" and torch.backends.cuda.is_flash_attention_available()
+    kernels = {"cpu": True, "cuda": flash and model.config.head_dim in FLASH_HEAD_WIDTHS}
+    return kernels.get(precision.device.type, False) and not model.explicit_mask and has_stock_attention(model)
 
 
 def collate_padded(

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import Callback
 
 from niels_gpt.data.examples import Example
+from niels_gpt.data.varlen import varlen_rows
 from niels_gpt.evaluation.log_probs import token_losses
 from niels_gpt.evaluation.questions import task_of
 from niels_gpt.runs.provenance import ChatTask
@@ -19,7 +20,6 @@ from niels_gpt.training.module import StageModule
 from niels_gpt.training.speedups.bf16_residual import BF16Residual
 from niels_gpt.training.speedups.cpu_kernels import CPUKernels
 from niels_gpt.training.speedups.induction_head import HoldInductionHead
-from niels_gpt.training.varlen import varlen_rows
 
 TWIN_DISTANCE = 0.25  # as a share of the usual distance between rows
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from niels_gpt.common.console import progress
 from niels_gpt.data.examples import Example, halves
 from niels_gpt.data.packing import IGNORE_INDEX
+from niels_gpt.data.varlen import padded_rows, varlen_rows
 from niels_gpt.evaluation.log_probs import token_losses
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
@@ -24,7 +25,6 @@ from niels_gpt.training.chat import ChatModule
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.distributed import from_all_ranks
 from niels_gpt.training.speedups.induction_head import HoldInductionHead
-from niels_gpt.training.varlen import padded_rows, varlen_rows
 
 SAME_MODEL = 0.02  # the most by which a reference's log-probability may move, as a share, when it is opened again
 

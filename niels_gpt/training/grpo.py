@@ -19,6 +19,7 @@ from niels_gpt.config.settings import GRPOSettings
 from niels_gpt.data.examples import Example, Prompt
 from niels_gpt.data.stage_data import StageData
 from niels_gpt.data.tokenizer import TextTokenizer
+from niels_gpt.data.varlen import padded_rows, varlen_rows
 from niels_gpt.evaluation.loss import Means
 from niels_gpt.runs.provenance import weights_sha256
 from niels_gpt.runtime.decoder import Answer, decoder_for
@@ -38,7 +39,6 @@ from niels_gpt.training.replay import general_chats
 from niels_gpt.training.rewards import RewardError, Scorer, rewards_sha256
 from niels_gpt.training.speedups.cpu_kernels import plain_layers
 from niels_gpt.training.validation import Metrics
-from niels_gpt.training.varlen import padded_rows, varlen_rows
 
 STD_FLOOR = 1e-4  # is added to a group's standard deviation, as in TRL
 LR_SHARE = 0.3  # of SFT's default learning rates. At the full rates, a group's answers soon become identical

@@ -15,7 +15,7 @@ from niels_gpt.runs.records import TrainState
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training import losses
 from niels_gpt.training.amp import PrecisionConfig
-from niels_gpt.training.batch import MicroBatch
+from niels_gpt.training.batch import MicroBatch, supports_varlen
 from niels_gpt.training.lora import add_adapters
 from niels_gpt.training.model_setup import build_model, eager_mode, prepare_for_device, starting_model
 from niels_gpt.training.module_state import StatefulModule
@@ -23,7 +23,6 @@ from niels_gpt.training.optim import Recipe, build_optimizer, clip_gradients, de
 from niels_gpt.training.own_layers import own_layers, take_extra_losses
 from niels_gpt.training.trainer_options import adapt_trainer, check_accumulation
 from niels_gpt.training.validation import ValidationMeter
-from niels_gpt.training.varlen import supports_varlen
 
 
 class StageModule(StatefulModule):

@@ -205,7 +205,8 @@ SHAPES = [
 @pytest.mark.parametrize("onednn", [False, True])
 def test_the_swapped_layers_give_the_models_own_logits(model, monkeypatch, onednn):
     monkeypatch.setattr(kernels, "ONEDNN_IS_FASTER", onednn)
-    monkeypatch.setattr(kernels, "ONEDNN_MAX_ROWS", 16)
+    monkeypatch.setattr(kernels, "ONEDNN_SMALL_PIECES", range(8, 17, 8))
+    monkeypatch.setattr(kernels, "ONEDNN_LARGE_PIECE", 48)
     ids = list(range(7, 1000, 13))
     expected = model(torch.tensor([ids]))[0]
     with torch.inference_mode():

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from helpers import GPT, Example, ModelConfig, read_json, trained_inputs
 
+from niels_gpt.data.varlen import VarlenAttention, varlen_rows
 from niels_gpt.training.amp import PrecisionConfig
-from niels_gpt.training.batch import MicroBatch
-from niels_gpt.training.varlen import VarlenAttention, supports_varlen, varlen_rows
+from niels_gpt.training.batch import MicroBatch, supports_varlen
 
 SHAPE = {"vocab_size": 50, "n_layers": 2, "d_model": 32, "n_heads": 4, "n_kv_heads": 2, "d_ff": 64, "max_seq_len": 64}
 LLAMA = ModelConfig.from_dict(SHAPE, "test")

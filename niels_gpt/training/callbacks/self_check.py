@@ -13,13 +13,13 @@ from niels_gpt.common.memory import is_out_of_memory
 from niels_gpt.config.stages import STAGES
 from niels_gpt.data.examples import Example
 from niels_gpt.data.packing import pack
+from niels_gpt.data.varlen import varlen_rows
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.amp import PrecisionConfig, PrecisionError
-from niels_gpt.training.batch import MicroBatch
+from niels_gpt.training.batch import MicroBatch, supports_varlen
 from niels_gpt.training.losses import VOCABULARY_SLICE, summed_loss
-from niels_gpt.training.varlen import supports_varlen, varlen_rows
 
 MAX_TOKENS = 256
 MAX_VOCABULARY = VOCABULARY_SLICE  # a whole one can take more memory than a small card has to spare

@@ -13,21 +13,9 @@ from torch import Tensor
 
 from niels_gpt.data.examples import Example
 from niels_gpt.data.packing import BUCKET_WIDTH_STEP, IGNORE_INDEX, bucket
-from niels_gpt.runtime.model import GPT, attend
-from niels_gpt.training.amp import PrecisionConfig
-from niels_gpt.training.own_layers import has_stock_attention
+from niels_gpt.runtime.model import attend
 
-FLASH_HEAD_WIDTHS = range(8, 193, 8)  # wider ones have no backward pass on some cards
 KEYS_SHARE = 1 / 8  # of a token's activations, at most. Each chat gets a copy of the shared keys and values
-
-
-def supports_varlen(model: GPT, precision: PrecisionConfig) -> bool:
-    """Whether the device has a sound kernel for such a row. A card with BF16 has flash attention, if torch has."""
-    if model.config.transformers:  # it takes the row apart itself
-        return True
-    flash = precision.precision == "bf16" and torch.backends.cuda.is_flash_attention_available()
-    kernels = {"cpu": True, "cuda": flash and model.config.head_dim in FLASH_HEAD_WIDTHS}
-    return kernels.get(precision.device.type, False) and not model.explicit_mask and has_stock_attention(model)
 
 
 @dataclass
