@@ -170,9 +170,14 @@ class StageDataModule(LightningDataModule):
     @property
     def usual_rows(self) -> int:
         """The sequences to compute at once where the accumulation leaves a choice, as in validation."""
-        device = self.trainer.strategy.root_device.type if self.trainer else "cpu"
-        usual = self.options.micro_batch_size or usual_micro_batch_size(device, self.data.seq_len, self._config)
-        return min(usual, self.micro_batch_size)
+        return max(1, self.usual_tokens // self.data.seq_len)
+
+    @property
+    def usual_tokens(self) -> int:
+        """The same in tokens. For a large model on a CPU, that is less than one sequence of full length."""
+        device, seq_len = self.trainer.strategy.root_device.type if self.trainer else "cpu", self.data.seq_len
+        chosen = (self.options.micro_batch_size or 0) * seq_len
+        return min(chosen or usual_micro_batch_size(device, 1, self._config), self.micro_batch_size * seq_len)
 
     def examples(self, step: int) -> list[Example]:
         """The sequences of an optimizer step, for all ranks."""

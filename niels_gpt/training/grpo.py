@@ -152,13 +152,14 @@ class GRPODataModule(StageDataModule):
         return self.as_step(batches, totals, step)
 
     def collate(self, examples: list[Example], max_batches: int) -> list[Any]:
-        max_tokens, width = self.usual_rows * self.data.seq_len, min(self.data.seq_len, PADDED_WIDTH)
         if self.pads:
+            max_tokens, width = self.usual_rows * self.data.seq_len, min(self.data.seq_len, PADDED_WIDTH)
             rows = list(varlen_rows(examples, width))
             size = max(max_tokens // width, math.ceil(len(rows) / max_batches))
             return [GRPOBatch.of(*padded_rows(rows[at : at + size]), bucketed=True) for at in range(0, len(rows), size)]
         longest = max((len(ids) for ids, _ in examples), default=0)
-        max_tokens = max(max_tokens, math.ceil(len(examples) / max_batches) * longest)
+        # Sampling takes much of a step's time, so half the usual micro-batch saves memory and costs little speed.
+        max_tokens = max(self.usual_tokens // 2, math.ceil(len(examples) / max_batches) * longest)
         return [GRPOBatch.of(*row) for row in varlen_rows(examples, max_tokens)]
 
 
