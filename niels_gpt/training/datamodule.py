@@ -174,10 +174,13 @@ class StageDataModule(LightningDataModule):
 
     @property
     def usual_tokens(self) -> int:
-        """The same in tokens. For a large model on a CPU, that is less than one sequence of full length."""
-        device, seq_len = self.trainer.strategy.root_device.type if self.trainer else "cpu", self.data.seq_len
-        chosen = (self.options.micro_batch_size or 0) * seq_len
-        return min(chosen or usual_micro_batch_size(device, 1, self._config), self.micro_batch_size * seq_len)
+        """The tokens to compute in one forward pass. For a large model on a CPU, they can be fewer than `seq_len`."""
+        if self.options.micro_batch_size:
+            tokens = self.options.micro_batch_size * self.data.seq_len
+        else:
+            device = self.trainer.strategy.root_device.type if self.trainer else "cpu"
+            tokens = usual_micro_batch_size(device, seq_len=1, config=self._config)  # each sequence is one token
+        return min(tokens, self.micro_batch_size * self.data.seq_len)
 
     def examples(self, step: int) -> list[Example]:
         """The sequences of an optimizer step, for all ranks."""

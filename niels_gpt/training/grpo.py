@@ -158,7 +158,7 @@ class GRPODataModule(StageDataModule):
             size = max(max_tokens // width, math.ceil(len(rows) / max_batches))
             return [GRPOBatch.of(*padded_rows(rows[at : at + size]), bucketed=True) for at in range(0, len(rows), size)]
         longest = max((len(ids) for ids, _ in examples), default=0)
-        # Sampling takes much of a step's time, so half the usual micro-batch saves memory and costs little speed.
+        # Halving the micro-batch saves memory. It costs little speed, since sampling takes much of a step's time.
         max_tokens = max(self.usual_tokens // 2, math.ceil(len(examples) / max_batches) * longest)
         return [GRPOBatch.of(*row) for row in varlen_rows(examples, max_tokens)]
 
