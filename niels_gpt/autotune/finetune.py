@@ -14,7 +14,8 @@ from niels_gpt.config.rewards import EXACT_MATCH
 from niels_gpt.config.settings import Settings, check_together
 from niels_gpt.config.stages import STAGES, UNITS, StageName
 from niels_gpt.data.examples import even_picks
-from niels_gpt.data.labels import are_labels, label_key, stage_chats
+from niels_gpt.data.labels import are_labels, label_key, prompts_of, stage_chats
+from niels_gpt.data.word_tokens import can_add_words, spells_out
 from niels_gpt.runs.checkpoint import SavedModel
 from niels_gpt.runs.records import AutoRecord
 from niels_gpt.runs.run_config import RunConfig
@@ -29,9 +30,12 @@ SHARE_IN_STEPS = 0.7  # of the budget, at the speed of a bare block
 FEWEST_STEPS, TASK_STEPS = 40, 120  # a budget in time gets smaller batches rather than fewer steps
 EPOCHS, EPOCHS_AT_ONE_CHAT = (2, 8), 54  # at least and at most; they fall with the square root of the chats
 LABEL_STEPS, LABEL_EPOCHS, MOST_LABEL_LAYERS = 300, (8, 30), 3
-LORA_RANK, LORA_LR, TASK_LORA_LR = 32, 2e-3, 5e-3
+MANY_LABELS, FEW_ROWS_PER_LABEL, DROPOUT_FROM_EPOCHS = 200, 10, 4
+KNOWN_WORDS_LR, NEW_WORDS_LR = 0.07, 0.35  # of a classifier's embedding, relative to the size of its weights
+LORA_RANK, LORA_LR, TASK_LORA_RANK = 32, 2e-3, 16
+TASK_LORA_LR = {"muon": (0.015, 1.0), "adamw": (5e-3, 12.0)}  # of the B matrices, and its ratio to that of A
 # A task has few steps, and at the usual momentum each would go on along gradients that are out of date.
-TASK_LORA = {"momentum": 0.7, "lora_lr_ratio": 12.0, "warmup_steps": 4, "decay_fraction": 1.0}
+TASK_LORA = {"momentum": 0.7, "warmup_steps": 4, "decay_fraction": 1.0, "lora_int8": True}
 SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word
 SECONDS_PER_VALIDATION, STEPS_PER_VALIDATION = 200, 100  # at least
 VALIDATION_SHARE, VALIDATION_TOKENS = 0.04, (256, 8192)
@@ -115,10 +119,10 @@ class _Rule:
         self.values[key := f"{self.stage}.{key}"] = value
         return self.given.get(key, value)
 
-    def _set_lora_lr(self, lr: float, uses_lora: bool) -> None:
+    def _set_lora_lr(self, lr: float, uses_lora: bool, key: str = "lr") -> None:
         """Choose LoRA's learning rate, which is lower for an imported model whose weights are small."""
         factor = self.start.base.get("lr_factor", 1) if self.start.base else 1
-        self._set("lr", float(f"{lr * factor:.2g}") if uses_lora else None)
+        self._set(key, float(f"{lr * factor:.2g}") if uses_lora else None)
 
     @cached_property
     def _flops(self) -> float:
@@ -150,15 +154,18 @@ class _Rule:
         lora, is_open = bool(self.options.lora_rank), not (self.options.steps or self.options.time)
         is_little = self.stage == "sft" and is_open and epochs > EPOCHS[0]
         if is_task or (is_little and self.start.base):  # LoRA is quicker, and forgets less at a high learning rate
-            lora = bool(rank := self._set("lora_rank", LORA_RANK))
-            self._set_lora_lr(TASK_LORA_LR if is_task else LORA_LR, lora)
-            for key, value in TASK_LORA.items() if is_task and lora else ():
-                self._set(key, value)
+            lora = bool(rank := self._set("lora_rank", TASK_LORA_RANK if is_task else LORA_RANK))
+            if is_task and lora:
+                self._add_task_lora()
+            else:
+                self._set_lora_lr(LORA_LR, lora)
             self.reasons.append(
                 f"The model learns to write the answers, with {f'LoRA of rank {rank}' if lora else 'all weights'}."
             )
         if is_task:
             self._set("replay", 0.0)
+            if self.seconds < SECONDS_PER_VALIDATION:  # the final test shows answers too
+                self._set("sample_prompts", [])
             epochs = self._set("max_epochs", float(max(4, epochs))) or math.inf
         elif self.stage == "sft" and is_open:
             epochs = self._set("epochs", epochs) or epochs
@@ -167,12 +174,20 @@ class _Rule:
             epochs = self.options.epochs or math.inf
         tokens = self._affordable(flops_per_token(self.config, self.config.vocab_size * answers / length, length, lora))
         chats = min(tokens / length, epochs * count)
-        self._add_steps(
-            chats,
-            32 if is_task else 8,
-            TASK_STEPS if is_task or is_little else FEWEST_STEPS,
-            UNITS[STAGES[self.stage].content],
-        )
+        steps = TASK_STEPS if is_task or is_little else FEWEST_STEPS
+        if is_task and self.options.time:  # a step of fewer than four chats takes nearly as long as one of four
+            steps = int(np.clip(chats / 4, FEWEST_STEPS, steps))
+        self._add_steps(chats, 32 if is_task else 8, steps, UNITS[STAGES[self.stage].content])
+
+    def _add_task_lora(self) -> None:
+        """Choose how LoRA learns a task in few steps. Muon has been tried only on the stock layers."""
+        is_stock = not (self.config.transformers or self.settings.code)
+        lr, ratio = TASK_LORA_LR[self._set("optimizer", "muon" if is_stock else "adamw") or "adamw"]
+        self._set_lora_lr(lr, uses_lora=True)
+        for key in ("embedding_lr", "head_lr") if "sft.lr" not in self.given else ():  # AdamW trains any new tokens
+            self._set_lora_lr(TASK_LORA_LR["adamw"][0], uses_lora=True, key=key)
+        for key, value in (TASK_LORA | {"lora_lr_ratio": ratio}).items():
+            self._set(key, value)
 
     def _add_sampling(self) -> None:
         """Choose GRPO's longest answer, its prompts in a step, and how many it validates on."""
@@ -208,35 +223,44 @@ class _Rule:
         return max(needed, _power_of_two(tokens / GRPO_STEPS / 2 / options.num_generations, *NEW_TOKENS))
 
     def _add_classifier(self) -> None:
-        count, config, encode = len(self.chats), self.config, self.start.tokenizer.encode
+        count, config, tokenizer = len(self.chats), self.config, self.start.tokenizer
         some = [self.chats[at] for at in even_picks(count, ENCODED_CHATS)]
-        length = fmean(sum(len(encode(turn["content"])) for turn in chat[:-1]) + 3 for chat in some)
+        length = fmean(sum(len(tokenizer.encode(turn["content"])) for turn in chat[:-1]) + 3 for chat in some)
         size = _power_of_two(count / 16, 4, 32)
         epochs = float(np.clip(round(LABEL_STEPS * size / count), *LABEL_EPOCHS))
+        spelled = {chat[-1]["content"] for chat in self.chats}
+        labels, is_new = len(set(map(label_key, spelled))), not tokenizer.chat_format.labels
 
         def rows(layers: int) -> float:
             """How many rows the budget allows at this depth. The last layer has no MLP."""
             flops = flops_per_token(config, 0, length) / config.n_layers * layers - 18 * config.d_model * config.d_ff
             return self._affordable(flops) / length
 
-        depths = range(min(config.n_layers, MOST_LABEL_LAYERS), 0, -1)
-        # The second layer, with which word order counts, is worth many epochs. A third is worth few.
-        layers = next((n for n in depths if rows(n) >= epochs * count * (1 if n > 2 else 0.25)), 1)
-        layers = self._set("label_layers", config.n_layers if self.start.tokenizer.chat_format.labels else layers)
-        spelled = {chat[-1]["content"] for chat in self.chats}
-        labels = len(set(map(label_key, spelled)))
+        is_foreign = is_new and can_add_words(tokenizer) and spells_out(tokenizer, prompts_of(some))
+        adds_words = self._set("label_word_tokens", is_foreign)
+        # One layer is a bag of words. It does best where the pretrained layers cannot read the language, and where
+        # many labels have a few rows each, which deeper models learn by heart.
+        is_bag = adds_words or (labels > MANY_LABELS and count < FEW_ROWS_PER_LABEL * labels)
+        depths = range(1 if is_bag else min(config.n_layers, MOST_LABEL_LAYERS), 0, -1)
+        # The second layer, with which word order counts, is worth many epochs. A third is worth fewer.
+        layers = next((n for n in depths if rows(n) >= count * (2 if n > 2 else 1)), 1)
+        layers = self._set("label_layers", layers if is_new else config.n_layers)
         variants = f" (in {len(spelled):,} spellings)" if len(spelled) > labels else ""
         self.reasons.append(
             f"The answers are {labels:,} labels{variants}, so this trains a specialist that does nothing but "
             f"choose one. It has {layers} of the starting model's layers."
         )
+        if adds_words:
+            self.reasons.append("The tokenizer gains words that recur in your rows, which it would only spell out.")
         embedding = (self.start.model.tok_emb or self.start.model.lm_head).weight.detach()
-        self._set("embedding_lr", float(f"{0.14 * embedding[:: len(embedding) // 1000 + 1].std():.2g}"))
+        factor = NEW_WORDS_LR if adds_words else KNOWN_WORDS_LR
+        self._set("embedding_lr", float(f"{factor * embedding[:: len(embedding) // 1000 + 1].std():.2g}"))
         epochs = self._set("max_epochs", epochs) or math.inf
         self._set("max_repeats", min(epochs, 100.0))
         self._set("lora_rank", None)
-        self.values["model.dropout"] = 0.1
-        self._add_steps(min(rows(layers), epochs * count), size, 1, "rows", VALIDATION_TOKENS[1] * 2)
+        trained_rows = min(rows(layers), epochs * count)
+        self.values["model.dropout"] = 0.1 if trained_rows > DROPOUT_FROM_EPOCHS * count and layers > 1 else 0.0
+        self._add_steps(trained_rows, size, 1, "rows", VALIDATION_TOKENS[1] * 2)
 
     def _add_steps(self, rows: float, most: int, fewest_steps: int, unit: str, scored: int | None = None) -> float:
         """Choose the batch size and the validations, and return the steps. The budget allows so many `rows`."""

@@ -254,12 +254,16 @@ class SFTSettings(ChatSettings):
     """Train only on the last answer of each chat."""
     sampled_softmax: Size | None = None
     """Use a sampled softmax with this many negatives."""
+    lora_int8: bool = False
+    """Multiply by LoRA's frozen matrices in int8, in FP32 runs on an x86 CPU. They take half as much memory again."""
     replay: Annotated[float, Field(ge=0, le=1)] = 0.25
     """General examples mixed in per chat, against forgetting."""
     task: bool = False
     """Make `auto` plan for accuracy on this one task, as the `task` preset does."""
     label_layers: Size | None = None
     """Train a specialist (a classifier) from this many of the starting model's layers."""
+    label_word_tokens: bool = False
+    """Give a new specialist's tokenizer further merges, which are learned from the prompts."""
     best_by: Literal["loss", "exact_match"] = "loss"
     """The validation metric that chooses `best.ckpt`."""
     added: list[SourceName] = []

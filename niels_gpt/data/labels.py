@@ -53,6 +53,10 @@ def _source_chats(settings: Settings, stage: StageName, name: str, source: Sourc
         return [record.content for record in islice(records, limit)]
 
 
+def prompts_of(chats: list[Chat]) -> list[str]:
+    return [turn["content"] for chat in chats for turn in chat if turn["role"] == "user"]
+
+
 def are_labels(chats: list[Chat]) -> bool:
     """Tell whether each chat is one exchange, whose answer comes from a closed list."""
     if any(len(chat) > 3 or "tool_calls" in chat[-1] for chat in chats):
@@ -62,10 +66,10 @@ def are_labels(chats: list[Chat]) -> bool:
 
 def rows_have_labels(rows: Sequence[tuple[str, str]]) -> bool:
     """Tell whether the answers of (prompt, answer) rows repeat, are short names, and do not come from the prompt."""
-    prompts_of: dict[str, dict[str, str]] = defaultdict(dict)
+    by_label: dict[str, dict[str, str]] = defaultdict(dict)
     for prompt, answer in rows:
-        prompts_of[label_key(answer)][plain_prompt(prompt)] = prompt  # copies of a row are no repetition
-    counts = [len(prompts) for prompts in prompts_of.values()]
+        by_label[label_key(answer)][plain_prompt(prompt)] = prompt  # copies of a row are no repetition
+    counts = [len(prompts) for prompts in by_label.values()]
     if not 0 < len(counts) <= MAX_LABELS or sum(n for n in counts if n > 1) < MIN_REPEATED_SHARE * sum(counts):
         return False
     answers = spellings(answer for _, answer in rows).values()
@@ -74,7 +78,7 @@ def rows_have_labels(rows: Sequence[tuple[str, str]]) -> bool:
     # A list of choices stands in every prompt. What is extracted stands in its own prompts only.
     sample = [prompt for prompt, _ in rows[:: len(rows) // SAMPLED_PROMPTS + 1]]
     extracted = [
-        _stands_in(answer, prompts_of[label_key(answer)].values()) and not _stands_in(answer, sample)
+        _stands_in(answer, by_label[label_key(answer)].values()) and not _stands_in(answer, sample)
         for answer in answers
     ]
     return fmean(extracted) <= 0.5

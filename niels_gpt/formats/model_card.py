@@ -63,7 +63,10 @@ def labels_notice(saved: SavedModel) -> str | None:
         return "Some of this model's fields choose among labels. Its files hold their names as plain text."
     if not (labels := saved.tokenizer.chat_format.labels):
         return None
-    return f"This model only chooses among {len(labels):,} labels. Its files hold their names as plain text."
+    return (
+        f"This model only chooses among {len(labels):,} labels. Its files hold their names as plain text, and may "
+        "hold words that recur in its training rows."
+    )
 
 
 def _introduction(saved: SavedModel) -> list[str]:

@@ -6,13 +6,15 @@ import timeit
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .int8_matmul import Int8Matmul, has_int8_matmul
 from .kv_cache import KVCache
 from .model import GPT, Attention, Block, GeGLU, GemmaBlock, Mask, RMSNorm, RoPE, SwiGLU
 from .quantization import (
@@ -67,7 +69,8 @@ def for_decoding(model: GPT, profile: str) -> GPT:
         if kind is nn.Linear and fast_cpu and torch.backends.mkl.is_available():
             return FP32Linear(module)
         if kind is Int8Linear and use_bag:
-            return Int8BagLinear(module, scratch)
+            in_int8 = fast_cpu and has_int8_matmul(module.out_features, module.in_features)
+            return (Int8MatmulLinear if in_int8 else Int8BagLinear)(module, scratch)
         if kind is TiedInt8Embedding and on_cpu:
             return FastInt8Embedding(module)
         if kind is RMSNorm and fast_cpu:
@@ -181,6 +184,22 @@ class Int8BagLinear(nn.Module):
             return self.linear(x)
         rows = [self.product(row) for row in x.float().numpy().reshape(-1, C)]
         return torch.from_numpy(np.array(rows).reshape(B, T, -1))
+
+
+class Int8MatmulLinear(Int8BagLinear):
+    """An int8 linear layer that rounds the inputs of a prompt or a batch too, and multiplies them in int8.
+
+    That takes a second copy of the weights. It is made at the first need, and shared by all decoders of the model.
+    """
+
+    _matmuls: ClassVar[WeakKeyDictionary[Int8Linear, Int8Matmul]] = WeakKeyDictionary()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[:2] == (1, 1):
+            return super().forward(x)
+        if self.linear not in self._matmuls:
+            self._matmuls[self.linear] = Int8Matmul(self.linear.weight)
+        return self._matmuls[self.linear](x)
 
 
 def _int8_product(scratch: Scratch, layer: Int8Linear, stacked: int = 1) -> Callable[[Array], Array]:

@@ -89,5 +89,7 @@ class PackedCache(KVCache):
         padded = q.new_zeros(len(k), q.size(1), self.distances.size(2), q.size(3))
         padded[self.rows, :, self.columns] = q[0].transpose(0, 1)
         mask = (self.distances >= 0) & (self.distances < (window or self.capacity))
-        y = F.scaled_dot_product_attention(padded, k, v, attn_mask=mask, enable_gqa=True)
+        # A group's heads become the queries of one head, which gives the kernel fewer and larger products.
+        grouped, mask = padded.view(*k.shape[:2], -1, q.size(3)), mask.repeat(1, 1, q.size(1) // k.size(1), 1)
+        y = F.scaled_dot_product_attention(grouped, k, v, attn_mask=mask).reshape(padded.shape)
         return y[self.rows, :, self.columns].transpose(0, 1)[None]

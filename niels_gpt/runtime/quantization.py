@@ -1,4 +1,4 @@
-"""Int8 weights. Activations stay FP32, so a quantized model is the FP32 model with rounded weights."""
+"""Int8 weights. These layers multiply them in FP32, and `int8_matmul.py` has a faster way for many rows."""
 
 from functools import cache
 from typing import Any

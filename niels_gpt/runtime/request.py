@@ -163,7 +163,12 @@ def compile_schema(tokenizer: Tokenizer, schema: Any) -> Schema | None:
         raise UserError("This model only chooses among its labels, and cannot write JSON. Leave out the schema")
     if isinstance(schema, str | os.PathLike):
         schema = parse_json(read_bytes(Path(schema), pipes=True), os.fspath(schema))
-    return Schema(schema, tokenizer, encode_choices(tokenizer, ["{"])[0])
+    # A compiled schema remembers which tokens each place allows, so the next request can use the same one.
+    key, compiled = vars(tokenizer).get("last_schema", (None, None))
+    if key != repr(schema):
+        compiled = Schema(schema, tokenizer, encode_choices(tokenizer, ["{"])[0])
+        vars(tokenizer)["last_schema"] = repr(schema), compiled
+    return compiled
 
 
 def checked_cap(config: ModelConfig, cap: Any) -> int:

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from niels_gpt.common.console import log
 from niels_gpt.config.settings import Settings
-from niels_gpt.data.labels import MAX_LABELS, new_labels, stage_chats, with_label_tokens
+from niels_gpt.data.labels import MAX_LABELS, new_labels, prompts_of, stage_chats, with_label_tokens
+from niels_gpt.data.word_tokens import with_word_tokens
 from niels_gpt.evaluation.answers import Answerer, fit_calibration, fit_novelty
 from niels_gpt.evaluation.questions import cached_questions, validation_questions
 from niels_gpt.runs.checkpoint import SavedModel
@@ -28,12 +29,16 @@ from niels_gpt.training.batch import MicroBatch
 from niels_gpt.training.callbacks.base import StepCallback
 from niels_gpt.training.callbacks.schedule import Schedule
 from niels_gpt.training.chat import ChatModule
+from niels_gpt.training.label_head import FitLabelHead
 from niels_gpt.training.lora import PartlyFrozenGPT, freeze_embeddings, split_weight
 from niels_gpt.training.model_setup import starting_model
 from niels_gpt.training.optim import Recipe, default_recipe
 
 FEW_LABELS = 5
-MARGIN = 4.0  # the right label's logit is to be twice this above the others'
+LABEL_SMOOTHING, MOST_SMOOTHED_LABELS = 0.1, 200  # With 1,000 labels, even a little smoothing cost 4 points.
+# With more labels, each row of the head is seldom the target. Between its turns, the learning rate and the weight decay
+# would wear it away, so both shrink.
+USUAL_LABELS = 100
 DECAY_EPOCHS, DECAY_STEPS = 0.7, 175  # the timescale of the embedding's weight decay, and the least that it may be
 MEAN_GAIN = 20.0  # so that the mean outweighs the last token
 # The mean leaves one channel alone. The id that ends a prompt sets it high, the last MLP sets it low everywhere else,
@@ -72,16 +77,23 @@ class ClassifierModule(ChatModule):
         assert trained
         trained.extend(np.argsort(-counts, kind="stable")[: min(TRAINED_ROWS, np.count_nonzero(counts))].tolist())
         steps_per_epoch = sum(map(len, data.train.values())) / self.options.batch_size
-        self._decay_steps = max(DECAY_STEPS, DECAY_EPOCHS * steps_per_epoch)
+        self._decay_steps = max(DECAY_STEPS, DECAY_EPOCHS * steps_per_epoch) * self._label_excess**2
+
+    @property
+    def _label_excess(self) -> float:
+        """How many times the usual number of labels the model has, and at least 1."""
+        assert self.tokenizer
+        return max(1, len(self.tokenizer.chat_format.labels or ()) / USUAL_LABELS)
 
     def default_callbacks(self) -> list[Callback]:
         """No speed-ups: the pooled residual is too large for BF16."""
-        return [Schedule(), LabelAccuracy()]
+        return [FitLabelHead(), Schedule(), LabelAccuracy()]
 
     def default_recipe(self) -> Recipe:
         options = self.options.model_copy(update={"optimizer": self.options.optimizer or "adamw"})
-        recipe, head_lr = default_recipe(options, self.model.config, self.provenance), 1.7 / self.model.config.d_model
-        recipe = replace(recipe, lr=1e-3, embedding_lr=2e-2, head_lr=head_lr, norm_lr=1e-3)
+        recipe = default_recipe(options, self.model.config, self.provenance)
+        head_lr = 0.25 / self.model.config.d_model / self._label_excess
+        recipe = replace(recipe, lr=1e-3, embedding_lr=1e-2, head_lr=head_lr, norm_lr=1e-3)
         return replace(recipe, table_decay_steps=self._decay_steps)
 
     def remembered_task(self) -> ChatTask:
@@ -94,18 +106,20 @@ class ClassifierModule(ChatModule):
         return task
 
     def compute_loss(self, batch: MicroBatch) -> Tensor:
-        """A linear SVM's squared hinge loss for each label against the rest, and cross-entropy for the stop token."""
+        """Cross-entropy: with smoothing and among the labels alone for a label, and among all tokens for the stop."""
         hidden, targets = batch.hidden_states(self.model)[: batch.supervised], self.targets(batch)
         head, trained = split_weight(self.model.lm_head)
         assert trained
         ids, weight = trained.ids, head[trained.ids] + trained.rows
         is_label, is_target = ids != self.stop_id, targets[:, None] == ids
-        scores = (_with_turn(hidden, 0) @ weight.T).float() / MARGIN
-        hinge = (F.relu((2 - scores).where(is_target, scores)).square() * is_label).sum(-1)
+        scores, labels = (_with_turn(hidden, 0) @ weight.T).float(), len(ids) - 1
+        smoothing = LABEL_SMOOTHING if labels <= MOST_SMOOTHED_LABELS else 0
+        wanted = (1 - smoothing) * is_target + smoothing * is_label / labels
+        of_label = scores.where(is_label, -math.inf).logsumexp(-1) - (wanted * scores).sum(-1)
         # All other logits are zero, so one further column stands for them.
         logits = F.pad((hidden @ weight.T).float(), (0, 1), value=math.log(len(head) - len(ids)))
-        cross_entropy = -(logits.log_softmax(-1)[:, :-1] * is_target).sum(-1)
-        return hinge.where(targets != self.stop_id, cross_entropy).sum()
+        of_stop = -(logits.log_softmax(-1)[:, :-1] * is_target).sum(-1)
+        return of_label.where(targets != self.stop_id, of_stop).sum()
 
 
 def has_labels(saved: SavedModel) -> bool:
@@ -121,7 +135,7 @@ def with_labels(start: SavedModel | None, settings: Settings) -> SavedModel:
     if settings.sft.lora_rank:
         raise UserError("The starting model is a specialist, which trains whole layers. Leave out sft.lora_rank.")
     try:
-        answers = new_labels(stage_chats(settings, "sft"), known)
+        answers = new_labels(chats := stage_chats(settings, "sft"), known)
     except UserError:
         if known:  # a checkpoint opens without its data
             return start
@@ -132,7 +146,10 @@ def with_labels(start: SavedModel | None, settings: Settings) -> SavedModel:
             f"A specialist only chooses among labels, and these rows bring {len(answers):,} different answers. "
             "For a model that writes, use another --run-dir, and neither sft.label_layers nor a specialist as --init."
         )
-    tokenizer = with_label_tokens(start.tokenizer, answers)
+    tokenizer, pieces = start.tokenizer, dict[int, list[int]]()
+    if settings.sft.label_word_tokens and not known:
+        tokenizer, pieces = with_word_tokens(tokenizer, prompts_of(chats))
+    tokenizer = with_label_tokens(tokenizer, answers)
     chat = tokenizer.chat_format
     marker, new = chat.prompt_end[-1], [token for label, token in (chat.labels or {}).items() if label not in known]
     model = (
@@ -142,6 +159,8 @@ def with_labels(start: SavedModel | None, settings: Settings) -> SavedModel:
     config = replace(model.config, vocab_size=max(model.config.vocab_size, tokenizer.vocab_size))
     added = config.vocab_size - model.config.vocab_size
     weights["tok_emb.weight"] = torch.cat((rows := weights["tok_emb.weight"], rows.mean(0).expand(added, -1)))
+    for word, ids in pieces.items():
+        weights["tok_emb.weight"][word] = rows[ids].mean(0)
     weights["lm_head.weight"] = F.pad(weights["lm_head.weight"], (0, 0, 0, added))
     weights["lm_head.weight"][new, TURN] = LABEL_WEIGHT / config.d_model**0.5
     model = GPT.from_weights(config, weights, "The specialist", own=True)

@@ -69,11 +69,11 @@ def _trial_seconds(module: StageModule, budget: float) -> float:
     if not (state.train_seconds and _has_short_answers(data)):
         return 0.0
     speed = state.tokens / state.train_seconds
-    tokens = trial_rows(data, speed * budget, speed) * _tokens_per_row(data)
+    row_seconds = _tokens_per_row(data) * ANSWERING_COST / (speed / module.trainer.world_size)
+    rows = min(trial_rows(data, speed * budget, speed), max(TIMED_ROWS, TRIAL_SHARE * budget / row_seconds))
     earlier = [stage["stage"] for stage in module.provenance["stages"][-1:]]
     models = 2 if earlier == ["sft"] else 1  # a fine-tuned starting model answers too
-    one_device = speed / module.trainer.world_size
-    return BASELINE_SECONDS + models * tokens * ANSWERING_COST / one_device
+    return BASELINE_SECONDS + models * rows * row_seconds
 
 
 def _held_out_rows(data: StageData) -> int:

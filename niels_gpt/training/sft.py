@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor
 
 from niels_gpt.config.settings import Settings
@@ -18,6 +19,7 @@ from niels_gpt.training.chat import ChatModule, collate_chats
 from niels_gpt.training.classifier import ClassifierModule
 from niels_gpt.training.datamodule import StageDataModule
 from niels_gpt.training.replay import Replay, plan_replay
+from niels_gpt.training.speedups.int8_lora import Int8LoRA
 
 
 class SFTDataModule(StageDataModule):
@@ -47,6 +49,9 @@ class SFTModule(ChatModule):
             cure = f"Derive {cls.__name__} from ClassifierModule, or set sft.label_layers to None"
             raise UserError(f"These settings train a classifier. {cure}.")
         return ClassifierModule(settings, *args, **kwargs)
+
+    def default_callbacks(self) -> list[Callback]:
+        return [*super().default_callbacks(), Int8LoRA()]
 
     def remembered_task(self) -> ChatTask:
         task = task_of(self.datamodule.data, earlier := self.provenance.get("task", {}))

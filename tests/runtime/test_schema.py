@@ -134,3 +134,10 @@ def test_the_commands_take_a_file(bundle, tmp_path):
     flags = "--model", bundle, "--input", tmp_path / "in.csv", "--out", tmp_path / "out.jsonl", "--json-schema", file
     command("predict", *flags)
     assert json.loads((tmp_path / "out.jsonl").read_text())["prediction.the team"] == json.loads(text)["the team"]
+
+
+def test_a_schema_that_is_edited_between_requests_is_compiled_again(chat_run):
+    loaded, schema = api.load(chat_run), {"properties": {"size": {"enum": [1]}}}
+    for size in (1, 2, 2):
+        schema["properties"]["size"]["enum"] = [size]
+        assert json.loads(loaded.generate("Hello", schema=schema, cap=40)) == {"size": size}

@@ -8,10 +8,11 @@ import shutil
 import pytest
 from helpers import WORDS, chat, command, generate_batch, load_bundle, read_json, sets, tiny
 from tiny_transformers import save_model
+from transformers import AutoTokenizer
 
 from niels_gpt import api
 
-CPU = {"device": "cpu", "precision": "fp32", "sft.sample_tokens": 2}
+CPU = {"device": "cpu", "precision": "fp32", "sft.sample_tokens": 2, "sft.label_word_tokens": False}
 CUES = {"billing": "price", "repair": "broken", "shipping": "parcel"}
 THINGS = WORDS[:12]
 CITIES = ["Oslo", "Lima", "New York", "Cairo"]
@@ -74,6 +75,31 @@ def test_only_short_answers_from_a_closed_list_are_labels(base, tmp_path, rows, 
     plan = api.fit("task", stage="sft", init=base, chat=table, steps=1, dry_run=True, run_dir=tmp_path / "run")
     assert bool(plan["settings"]["sft"].get("label_layers")) == bool(labels)
     assert (f"The answers are {labels} labels" if labels else "do not look like labels") in plan["reasons"][1]
+
+
+def test_words_that_the_tokenizer_spells_out_become_tokens_unless_they_are_rare(base, tmp_path):
+    cues = {"billing": "счёт", "repair": "сбой"}
+    rows = [(f"{cue} {word}", label) for label, cue in cues.items() for word in WORDS[:30]] + [("Фёдоров", "repair")]
+    table, run = write_table(tmp_path / "table.csv", rows), tmp_path / "run"
+    api.fit("task", stage="sft", init=base, chat=table, steps=100, run_dir=run)
+    before, after = map(
+        AutoTokenizer.from_pretrained, (base, api.export(model=run, format="transformers", out=run / "e"))
+    )
+    assert all(len(after.tokenize(f" {cue}")) == 1 < len(before.tokenize(f" {cue}")) for cue in cues.values())
+    assert len(after.tokenize(" Фёдоров")) > 6
+    assert after.decode(after.encode(text := "счётчик Фёдоров 12")) == text
+    assert [row["prediction"] for row in predictions(run, cues.values(), tmp_path)] == list(cues)
+
+
+def test_a_new_specialist_tells_many_labels_apart_from_its_first_step(tmp_path):
+    base = save_model(tmp_path / "base", hidden_size=128, head_dim=64)
+    pairs = [
+        (one, other) for at, one in enumerate("abcdefghijklmnopqrstuvw") for other in "abcdefghijklmnopqrstuvw"[:at]
+    ]
+    rows = [(f"{one * 4}{other * 4} {n}", f"L{at}") for at, (one, other) in enumerate(pairs) for n in range(5)]
+    said = fit_task(tmp_path / "run", "--init", base, "--chat", write_table(tmp_path / "t.csv", rows), "--steps", 1)
+    assert "253 labels" in said.err and "It has 1 of" in said.err
+    assert read_json(tmp_path / "run/sft/summary.json")["val_exact_match"] > 0.5
 
 
 def test_a_model_of_repeated_answers_writes_freely_and_its_exports_hold_none_of_them(base, tmp_path):

@@ -57,11 +57,13 @@ def task(run, base, rows, *more, code=0):
     )
 
 
-@pytest.fixture(scope="module", params=["llama", "ours"])
+@pytest.fixture(scope="module", params=["llama", "ours", "word tokens"])
 def specialist(request, tmp_path_factory, chat_run):
     folder = tmp_path_factory.mktemp("specialist")
     base = chat_run if request.param == "ours" else save_model(folder / "base", hidden_size=64, head_dim=16)
-    assert "3 labels" in task(folder / "run", base, table(folder / "a.csv", 300)[0], "--steps", 100).err
+    flags = sets({"sft.label_word_tokens": False}) if request.param == "llama" else []
+    said = task(folder / "run", base, table(folder / "a.csv", 300)[0], "--steps", 100, *flags).err
+    assert "3 labels" in said and ("tokenizer gains" in said) == (request.param == "word tokens")
     return folder
 
 
@@ -90,7 +92,7 @@ def test_a_specialist_gives_its_label_and_stops_in_a_bundle_and_in_transformers(
 
 def test_a_specialist_does_not_learn_to_cancel_the_channel_that_ends_a_prompt(tmp_path):
     base = save_model(tmp_path / "base", hidden_size=64, head_dim=16)
-    task(tmp_path / "run", base, table(tmp_path / "a.csv", 300)[0], "--steps", 20)
+    task(tmp_path / "run", base, table(tmp_path / "a.csv", 300)[0], "--steps", 20, "--set", "sft.label_layers=2")
     command("export", "--run-dir", tmp_path / "run", "--format", "transformers", "--out", tmp_path / "out")
     before, after = (load_model(folder).model.layers[0].mlp.down_proj.weight for folder in (base, tmp_path / "out"))
     assert (before != after).any(1).tolist() == [False] + [True] * 63
@@ -168,14 +170,14 @@ def test_other_answers_get_a_model_that_writes_and_is_chosen_by_exact_match(tmp_
     assert "Every row has the same answer" in task(tmp_path / "other", chat_run, one_label, code=2).err
 
 
-def test_a_tasks_a_matrices_learn_more_slowly_than_its_b_matrices(tmp_path, chat_run, chat_file):
-    task(tmp_path / "run", chat_run, chat_file, "--steps", 2)
+def test_under_adamw_a_tasks_a_matrices_learn_more_slowly_than_its_b_matrices(tmp_path, chat_run, chat_file):
+    task(tmp_path / "run", chat_run, chat_file, "--steps", 2, "--set", "sft.optimizer=adamw")
     checkpoint = torch.load(tmp_path / "run/sft/last.ckpt", weights_only=True)
     (optimizer,) = checkpoint["optimizer_states"]
     b, a, *_ = optimizer["param_groups"]
     assert (b["peak_lr"] / a["peak_lr"], b["betas"][0], a["betas"][0]) == pytest.approx((12, 0.7, 0.7))
-    assert {optimizer["state"][at]["exp_avg"].size(0) for at in a["params"]} == {32}
-    assert {optimizer["state"][at]["exp_avg"].size(1) for at in b["params"]} == {32}
+    assert {optimizer["state"][at]["exp_avg"].size(0) for at in a["params"]} == {16}
+    assert {optimizer["state"][at]["exp_avg"].size(1) for at in b["params"]} == {16}
 
 
 def test_little_data_gets_more_passes_and_little_time_smaller_steps(tmp_path):
