@@ -1,4 +1,4 @@
-"""`--config task` on Banking77, beside an embedding model.
+"""`--config task` on a table of labels, beside an embedding model.
 
     python benchmarks/labels.py TRAIN.csv TEST.csv --work runs/labels
 

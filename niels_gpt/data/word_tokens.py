@@ -38,8 +38,9 @@ def with_word_tokens(tokenizer: TextTokenizer, texts: Sequence[str]) -> tuple[Te
         raise UserError("sft.label_word_tokens needs a model with a byte-level BPE tokenizer. Leave it out.")
     values, runtime = json.loads(tokenizer.definition), tokenizer.runtime
     vocab, pieces = runtime.get_vocab(), {}  # Added tokens join the vocabulary, or their ids would move.
+    spellings = {token: spelling for spelling, token in vocab.items()}
     for pair in _learn_merges(runtime, texts):
-        left, right = ("".join(map(runtime.id_to_token, ids)) for ids in pair)
+        left, right = ("".join(spellings[token] for token in ids) for ids in pair)
         values["model"]["merges"].append([left, right])
         if left + right not in vocab:
             pieces[len(vocab)] = pair[0] + pair[1]

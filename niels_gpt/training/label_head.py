@@ -36,7 +36,7 @@ class FitLabelHead(StepCallback):
         is_label, is_blank = ids != self.module.stop_id, ~weights.any(1)
         if self.trainer.global_step or not (is_label & is_blank).any():
             return
-        fitted = self._fit(ids, weights[is_label & ~is_blank]) if self.trainer.is_global_zero else None
+        fitted: Any = self._fit(ids, weights[is_label & ~is_blank]) if self.trainer.is_global_zero else None
         trained.rows.data[:, 1:] += (self.trainer.strategy.broadcast(fitted) * is_blank[:, None]).to(trained.rows)
 
     def _fit(self, ids: Tensor, known: Tensor) -> Tensor:

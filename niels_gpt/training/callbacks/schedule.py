@@ -67,7 +67,8 @@ class Schedule(StepCallback):
     def on_train_batch_start(self, *_: Any) -> None:
         self._note_validation()
 
-    on_sanity_check_end = on_train_batch_start  # What other callbacks do before the first step is no validation.
+    def on_sanity_check_end(self, *_: Any) -> None:
+        self._note_validation()  # What other callbacks do before the first step is no part of it.
 
     def on_train_end(self, *_: Any) -> None:
         self.state.seconds = self.elapsed()

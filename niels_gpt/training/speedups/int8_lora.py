@@ -30,7 +30,7 @@ class Int8LoRA(Callback):
             if vars(layer).pop("matmuls", None):
                 layer.__class__ = LoRALinear
 
-    on_exception = on_train_end
+    on_exception = on_train_end  # type: ignore[assignment]
 
 
 def _can_round(weight: Tensor) -> bool:
