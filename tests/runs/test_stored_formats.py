@@ -129,7 +129,18 @@ def test_runs_of_each_kind_are_reported(runs):
     assert [name for name in names if name not in page] == []
 
 
-@pytest.mark.parametrize("run", LAST_STAGES)
+def test_a_specialist_that_learned_with_a_hinge_loss_trains_on_and_stays_as_accurate(runs):
+    """Today's loss is another, so the weights are not those that the earlier release would have reached."""
+    stage = runs / "specialist/sft"
+    before, accuracy = weights(stage / "last.ckpt"), read_json(stage / "summary.json")["val_exact_match"]
+    before = {name: weight.clone() for name, weight in before.items()}
+    assert "resuming from step 40" in command("fit", "--run-dir", stage.parent, "--stage", "sft", "--steps", 44).err
+    after, summary = weights(stage / "last.ckpt"), read_json(stage / "summary.json")
+    assert 0 < max((after[name] - before[name]).abs().max() for name in before) < 0.05
+    assert summary["steps"] == 44 and summary["val_exact_match"] >= accuracy > 0.5
+
+
+@pytest.mark.parametrize("run", ["lora", "dpo", "further"])
 def test_each_kind_of_run_trains_on_as_it_would_have(runs, run):
     stage, steps = LAST_STAGES[run]
     log = command("fit", "--run-dir", runs / run, "--stage", stage, "--steps", steps + 4).err
