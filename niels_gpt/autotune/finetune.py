@@ -33,7 +33,7 @@ LABEL_STEPS, LABEL_EPOCHS, MOST_LABEL_LAYERS = 300, (8, 30), 3
 MANY_LABELS, FEW_ROWS_PER_LABEL, DROPOUT_FROM_EPOCHS = 200, 10, 4
 KNOWN_WORDS_LR, NEW_WORDS_LR = 0.07, 0.35  # of a classifier's embedding, relative to the size of its weights
 LORA_RANK, LORA_LR, TASK_LORA_RANK = 32, 2e-3, 16
-TASK_LORA_LR = {"muon": (0.015, 1.0), "adamw": (5e-3, 12.0)}  # of the B matrices, and its ratio to that of A
+TASK_LORA_LR = {"muon": (0.015, 1.0), "adamw": (5e-3, 12.0)}  # the B matrices' learning rate, and `lora_lr_ratio`
 # A task has few steps, and at the usual momentum each would go on along gradients that are out of date.
 TASK_LORA = {"momentum": 0.7, "warmup_steps": 4, "decay_fraction": 1.0, "lora_int8": True}
 SHORT_ANSWER = 64  # tokens. Longer ones are hardly ever right word for word
@@ -184,8 +184,9 @@ class _Rule:
         is_stock = not (self.config.transformers or self.settings.code)
         lr, ratio = TASK_LORA_LR[self._set("optimizer", "muon" if is_stock else "adamw") or "adamw"]
         self._set_lora_lr(lr, uses_lora=True)
-        for key in ("embedding_lr", "head_lr") if "sft.lr" not in self.given else ():  # AdamW trains any new tokens
-            self._set_lora_lr(TASK_LORA_LR["adamw"][0], uses_lora=True, key=key)
+        if "sft.lr" not in self.given:  # AdamW trains the embeddings of any new tokens, even under Muon.
+            for key in ("embedding_lr", "head_lr"):
+                self._set_lora_lr(TASK_LORA_LR["adamw"][0], uses_lora=True, key=key)
         for key, value in (TASK_LORA | {"lora_lr_ratio": ratio}).items():
             self._set(key, value)
 
@@ -236,12 +237,12 @@ class _Rule:
             flops = flops_per_token(config, 0, length) / config.n_layers * layers - 18 * config.d_model * config.d_ff
             return self._affordable(flops) / length
 
-        is_foreign = is_new and can_add_words(tokenizer) and spells_out(tokenizer, prompts_of(some))
-        adds_words = self._set("label_word_tokens", is_foreign)
+        needs_words = is_new and can_add_words(tokenizer) and spells_out(tokenizer, prompts_of(some))
+        adds_words = self._set("label_word_tokens", needs_words)
         # One layer is a bag of words. It does best where the pretrained layers cannot read the language, and where
         # many labels have a few rows each, which deeper models learn by heart.
-        is_bag = adds_words or (labels > MANY_LABELS and count < FEW_ROWS_PER_LABEL * labels)
-        depths = range(1 if is_bag else min(config.n_layers, MOST_LABEL_LAYERS), 0, -1)
+        is_bag_of_words = adds_words or (labels > MANY_LABELS and count < FEW_ROWS_PER_LABEL * labels)
+        depths = range(1 if is_bag_of_words else min(config.n_layers, MOST_LABEL_LAYERS), 0, -1)
         # The second layer, with which word order counts, is worth many epochs. A third is worth fewer.
         layers = next((n for n in depths if rows(n) >= count * (2 if n > 2 else 1)), 1)
         layers = self._set("label_layers", layers if is_new else config.n_layers)

@@ -255,7 +255,7 @@ class SFTSettings(ChatSettings):
     sampled_softmax: Size | None = None
     """Use a sampled softmax with this many negatives."""
     lora_int8: bool = False
-    """Multiply by LoRA's frozen matrices in int8, in FP32 runs on an x86 CPU. They take half as much memory again."""
+    """Multiply by LoRA's frozen matrices in int8, which takes 50% more memory for them. Only in FP32 on x86 CPUs."""
     replay: Annotated[float, Field(ge=0, le=1)] = 0.25
     """General examples mixed in per chat, against forgetting."""
     task: bool = False
@@ -263,7 +263,7 @@ class SFTSettings(ChatSettings):
     label_layers: Size | None = None
     """Train a specialist (a classifier) from this many of the starting model's layers."""
     label_word_tokens: bool = False
-    """Give a new specialist's tokenizer further merges, which are learned from the prompts."""
+    """Give a new specialist's tokenizer further BPE merges, which are learned from the prompts."""
     best_by: Literal["loss", "exact_match"] = "loss"
     """The validation metric that chooses `best.ckpt`."""
     added: list[SourceName] = []

@@ -12,7 +12,7 @@ from niels_gpt.data.examples import even_picks
 from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runtime.errors import UserError
 
-# A language is spelled out if it needs more tokens than both of these. The second spares those without spaces.
+# Text counts as spelled out above both limits. The first alone would catch any language that has no spaces.
 TOKENS_PER_WORD, TOKENS_PER_BYTE = 3, 1 / 3
 SURVEYED_TEXTS, SURVEYED_CHARS = 5000, 400  # of each text
 MOST_MERGES, LEAST_USES, MOST_PIECES = 6000, 3, 12  # The last two keep rare names and whole phrases out of exports.

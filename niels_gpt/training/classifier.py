@@ -36,8 +36,8 @@ from niels_gpt.training.optim import Recipe, default_recipe
 
 FEW_LABELS = 5
 LABEL_SMOOTHING, MOST_SMOOTHED_LABELS = 0.1, 200  # With 1,000 labels, even a little smoothing cost 4 points.
-# With more labels, each row of the head is seldom the target. Between its turns, the learning rate and the weight decay
-# would wear it away, so both shrink.
+# With more labels than this, each is seldom the target, and its row of the head would drift and decay in between.
+# So the head's learning rate is lower, and the weight decay weaker.
 USUAL_LABELS = 100
 DECAY_EPOCHS, DECAY_STEPS = 0.7, 175  # the timescale of the embedding's weight decay, and the least that it may be
 MEAN_GAIN = 20.0  # so that the mean outweighs the last token
@@ -106,16 +106,16 @@ class ClassifierModule(ChatModule):
         return task
 
     def compute_loss(self, batch: MicroBatch) -> Tensor:
-        """Cross-entropy: with smoothing and among the labels alone for a label, and among all tokens for the stop."""
+        """Cross-entropy. A label's is over the labels, with label smoothing. The stop token's is over all tokens."""
         hidden, targets = batch.hidden_states(self.model)[: batch.supervised], self.targets(batch)
         head, trained = split_weight(self.model.lm_head)
         assert trained
         ids, weight = trained.ids, head[trained.ids] + trained.rows
         is_label, is_target = ids != self.stop_id, targets[:, None] == ids
-        scores, labels = (_with_turn(hidden, 0) @ weight.T).float(), len(ids) - 1
-        smoothing = LABEL_SMOOTHING if labels <= MOST_SMOOTHED_LABELS else 0
-        wanted = (1 - smoothing) * is_target + smoothing * is_label / labels
-        of_label = scores.where(is_label, -math.inf).logsumexp(-1) - (wanted * scores).sum(-1)
+        scores, label_count = (_with_turn(hidden, 0) @ weight.T).float(), len(ids) - 1
+        smoothing = LABEL_SMOOTHING if label_count <= MOST_SMOOTHED_LABELS else 0
+        soft_targets = (1 - smoothing) * is_target + smoothing * is_label / label_count
+        of_label = scores.where(is_label, -math.inf).logsumexp(-1) - (soft_targets * scores).sum(-1)
         # All other logits are zero, so one further column stands for them.
         logits = F.pad((hidden @ weight.T).float(), (0, 1), value=math.log(len(head) - len(ids)))
         of_stop = -(logits.log_softmax(-1)[:, :-1] * is_target).sum(-1)

@@ -1,6 +1,6 @@
-"""Starting a classifier's head from a linear discriminant analysis of its pretrained features.
+"""Starting a classifier's head from a linear probe: a ridge regression on the pretrained features.
 
-From a head of zeros, the layers get no useful gradient until it has learned. With many labels that takes epochs.
+A head that starts at zero gives the layers no useful gradient until it has learned. Many labels take epochs.
 """
 
 import math
@@ -19,7 +19,7 @@ from niels_gpt.training.lora import split_weight
 SURVEYED_ROWS, ROWS_PER_LABEL, LEAST_ROWS, ROWS_AT_A_TIME = 50_000, 8, 256, 128
 MOST_SHARE_OF_TIME = 0.2
 RIDGE = 0.5  # times the mean of the diagonal
-# The standard deviation of the first logits. With few labels the head learns quickly, and a small one does better.
+# The standard deviation of the first logits. With few labels the head learns quickly, and a low one does better.
 LOGIT_STD_PER_LABEL, LEAST_LOGIT_STD, MOST_LOGIT_STD = 1 / 150, 0.3, 1.0
 
 
@@ -45,7 +45,7 @@ class FitLabelHead(StepCallback):
         std = min(max(LOGIT_STD_PER_LABEL * len(ids), LEAST_LOGIT_STD), MOST_LOGIT_STD)
         if len(known):
             std = float((features @ known[:ROWS_AT_A_TIME].T).std(0, correction=0).mean())
-        return std * _discriminants(features, torch.searchsorted(ids, labels), len(ids))
+        return std * _ridge_regression(features, torch.searchsorted(ids, labels), len(ids))
 
     @torch.no_grad()
     def _features(self, rows: list[Example]) -> tuple[Tensor, Tensor]:
@@ -63,7 +63,7 @@ class FitLabelHead(StepCallback):
         return torch.cat(features), torch.cat(labels)
 
     def _rows(self, per_label: int) -> list[Example]:
-        """Return a row of each label, then a second one of each, and so on. So any start of the list is balanced."""
+        """Return an example of each label, then a second of each, and so on, so that stopping early is fair."""
         by_label = defaultdict(list)
         for source in self.module.datamodule.data.train.values():
             for row in map(source.draw, even_picks(len(source), SURVEYED_ROWS)):
@@ -71,7 +71,7 @@ class FitLabelHead(StepCallback):
         return [rows[rank] for rank in range(per_label) for rows in by_label.values() if rank < len(rows)]
 
 
-def _discriminants(features: Tensor, labels: Tensor, count: int) -> Tensor:
+def _ridge_regression(features: Tensor, labels: Tensor, count: int) -> Tensor:
     """Return the weights (count, C) of a ridge regression for each label, scaled so that its logit has variance 1."""
     centred, gram = features - features.mean(0), features.T @ features
     sums = torch.zeros(count, features.size(1)).index_add_(0, labels, centred)

@@ -68,7 +68,7 @@ class Schedule(StepCallback):
         self._note_validation()
 
     def on_sanity_check_end(self, *_: Any) -> None:
-        self._note_validation()  # What other callbacks do before the first step is no part of it.
+        self._note_validation()  # Otherwise the other callbacks' `on_train_start` would count as validation time.
 
     def on_train_end(self, *_: Any) -> None:
         self.state.seconds = self.elapsed()
