@@ -82,22 +82,24 @@ class Race:
         self.results.put("best", "nanochat", asdict(best))
 
     def nanochat(self) -> None:
-        setting = Setting(**self.results.section("best").get("nanochat", {}) | self.peer_changes)
-        key, tokens = key_of(self.seconds, setting), peer_data(self.args.books, self.work, setting.vocabulary).train
-
-        def train() -> Record:
-            job = {"tokens": tokens, "seconds": self.seconds, "snapshots": SNAPSHOTS, "started": time.time()}
+        def train(setting: Setting, seconds: float, key: str) -> Record:
+            tokens = peer_data(self.args.books, self.work, setting.vocabulary).train
+            job = {"tokens": tokens, "seconds": seconds, "snapshots": SNAPSHOTS, "started": time.time()}
             run = self._ask_nanochat("train", setting, key, **job)
-            return run | {"trainer": "nanochat", "budget": self.seconds, "setting": asdict(setting)}
+            return run | {"trainer": "nanochat", "budget": seconds, "setting": asdict(setting)}
 
-        self.results.once("runs", key, train)
+        best = Setting(**self.results.section("best").get("nanochat", {}) | self.peer_changes)
+        for seconds in self.args.times:
+            key = key_of(seconds, setting := scale_model(best, seconds / self.seconds))
+            self.results.once("runs", key, train, setting, seconds, key)
 
     def ours(self) -> None:
         for seconds in self.args.times:
             self._race_checkout("ours", THIS_CHECKOUT, seconds)
 
     def release(self) -> None:
-        self._race_checkout("release", self.args.release, self.seconds)
+        for seconds in self.args.times:
+            self._race_checkout("release", self.args.release, seconds)
 
     def score(self) -> None:
         for key, run in self.results.section("runs").items():
@@ -130,7 +132,8 @@ class Race:
 
     def _race_checkout(self, trainer: str, checkout: Path, seconds: float) -> None:
         key = " ".join([trainer, f"{seconds:g}s", *self.args.set])
-        self.results.once("runs", key, lambda: {"trainer": trainer} | self._fit(checkout, seconds, self._folder(key)))
+        about = {"trainer": trainer, "changes": self.args.set}
+        self.results.once("runs", key, lambda: about | self._fit(checkout, seconds, self._folder(key)))
 
     def _fit(self, checkout: Path, seconds: float, folder: Path) -> Record:
         """Run `prepare` and then `fit`, and keep each best.ckpt with the time at which it appeared."""
@@ -195,7 +198,7 @@ def main() -> None:
     add("--nanochat", type=Path, help="a copy of karpathy/nanochat; without it, that peer is left out")
     add("--release", type=Path, help="a checkout of an earlier niels-gpt, which races like a peer")
     add("--work", type=Path, default=Path("runs/race"), help="for results.json and the weights")
-    add("--times", type=duration, nargs="+", default=[180, 600], help="ours; the peers get the longest")
+    add("--times", type=duration, nargs="+", default=[180, 600], help="each trainer gets a run of each")
     add("--trial", type=duration, default=25, help="the length of each trial of the search (default: 25s)")
     add("--knobs", nargs="+", choices=KNOBS, default=list(KNOBS), help="the settings that the search varies")
     add("--turns", type=int, default=2, help="how far the search may move each of them")

@@ -76,6 +76,12 @@ def sets(values):
     return [part for key, value in values.items() for part in ("--set", f"{key}={value}")]
 
 
+SHORT_CUTS = {
+    "pretrain.start_from_counts": True,
+    "pretrain.shared_updates": 16,
+    "pretrain.sampled_softmax": 64,
+    "pretrain.short_context": 8,
+}
 WIRED = {"pretrain.start_from_counts": True, "model.d_model": 128}  # wide enough for the induction head
 
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from racing.ladder import describe_multiplier
+
 NAMES = {"ours": "niels-gpt", "release": "an earlier niels-gpt", "nanochat": "nanochat"}
 COLOURS = {"ours": "#0b62c4", "release": "#8fb4dd", "nanochat": "#1f8a4c"}
 
@@ -15,10 +17,14 @@ def best_of(runs: list[Run], trainer: str, budget: float) -> Run | None:
 
 
 def print_table(runs: dict[str, Run]) -> None:
-    print("\n| Run | Took, s | Parameters | Context | Tokens | Bits per byte |\n" + "| --- " * 6 + "|")
+    print("\n| Run | Took, s | Parameters | Context | Tokens | Bits per byte | Time multiplier |")
+    print("| --- " * 7 + "|")
+    ours = [run for run in runs.values() if run["trainer"] == "ours" and not run.get("changes")]
+    ladder = {run["budget"]: run["bits_per_byte"] for run in ours}
     for key, run in sorted(runs.items(), key=lambda item: (item[1]["budget"], item[1]["bits_per_byte"])):
         figures = f"{run['seconds']:.0f} | {run['parameters']:,} | {run['context']} | {run['tokens']:,}"
-        print(f"| {key} | {figures} | {run['bits_per_byte']:.4f} |")
+        multiplier = "" if run in ours else describe_multiplier(ladder, run["budget"], run["bits_per_byte"])
+        print(f"| {key} | {figures} | {run['bits_per_byte']:.4f} | {multiplier} |")
 
 
 def draw(runs: list[Run], path: Path) -> None:

@@ -26,6 +26,7 @@ DRAWN_ROWS_PER_CHANNEL, OWN_ROWS_PER_CHANNEL = 2, 6  # the second is an estimate
 LEAST_TOKENS_PER_BLOCK_PARAMETER = {2: 0.2, 3: 4.0, 6: 8.0, 12: 12.0}  # by depth
 BATCH_TOKENS = {1e5: 512, 3e5: 1024, 1e6: 2048, 1e7: 4096, 1e9: 2**18, 1e10: 2**20}  # by the tokens of the run
 COUNTED_START_LR = {700: 0.03, 5000: 0.02}  # by its steps
+COUNTED_TOKENS = {60: 2**24, 240: 2**26}  # by its seconds. The most take 2 GB of memory
 EVALUATIONS = {120: 3, 600: 4, 3600: 10, 8 * 3600: 20}  # by its seconds
 MEASURED_TOKENS = 6e7  # the longest of our own runs
 
@@ -40,6 +41,7 @@ USABLE_MEMORY, LEAST_MICRO_BATCH = 0.9, 4  # a model must fit with so many seque
 GPU_BATCH_TOKENS, FEWEST_STEPS = 16_384, 500  # a GPU idles on less, but a run must not come down to a few steps
 EVALUATION_SHARE, EVALUATION_TOKENS = 0.015, (4096, 2**20)
 SHORT_CONTEXT = 128
+SHARED_UPDATES_RANK = 128  # for text that is read once. A hurried run does not win back the seconds of its SVD
 SFT_NEGATIVES = 2048  # with as few as in pretraining, the whole softmax was better
 EMBEDDING_BETAS = [0.8, 0.995]  # a rare token's row must remember the size of its last gradient
 DECAY_TIMESCALE = 0.5  # the share of a run over which weight decay forgets an update
@@ -128,7 +130,7 @@ class Rule:
         self._add_text(plan, size, seconds)
         self._add_model(plan, size, tokens)
         steps = self._add_update(plan, size, tokens)
-        self._add_speedups(plan, size)
+        self._add_speedups(plan, size, seconds)
         self._add_evaluation(plan, size, tokens, steps, seconds)
         if tokens > MEASURED_TOKENS or self.machine.kind != "cpu":
             plan.reasons.append(
@@ -256,13 +258,16 @@ class Rule:
     def _starts_from_counts(self, size: Size) -> bool:
         return self.given.get("pretrain.start_from_counts", size.small and not self.given.get("model.tie_embeddings"))
 
-    def _add_speedups(self, plan: Plan, size: Size) -> None:
+    def _add_speedups(self, plan: Plan, size: Size, seconds: float) -> None:
         seq_len, vocabulary = self._seq_len(size), plan.values["tokenizer.vocab_size"]
         counted = self._starts_from_counts(size)
         negatives = size.negatives if size.negatives and 8 * size.negatives < vocabulary else None
         piece = SHORT_CONTEXT if size.small and seq_len > SHORT_CONTEXT and seq_len % SHORT_CONTEXT == 0 else None
+        shares = counted and seconds >= HURRIED_SECONDS and plan.tokens <= self._text_tokens
+        rank = SHARED_UPDATES_RANK if shares else None
         cuts = {
-            "pretrain.start_from_counts": (counted, "starts from counts of token pairs"),
+            "pretrain.start_from_counts": (counted, "starts from counts of token pairs and passages"),
+            "pretrain.shared_updates": (rank, "lets tokens with similar counts share their updates"),
             "pretrain.sampled_softmax": (negatives, f"trains its head on a step's own tokens and {negatives} more"),
             "pretrain.short_context": (piece, f"reads sequences of {piece} tokens in three steps of four"),
         }
@@ -272,7 +277,9 @@ class Rule:
         plan.values["pretrain.decay_fraction"] = 1.0 if size.small else 0.7
         if taken := [words for key, (value, words) in cuts.items() if value and key not in self.given]:
             plan.reasons.append(f"Speed-ups for a small model: it {'; '.join(taken)}.")
-        if counted:  # SFT's learning rates are a quarter of pretraining's, as from any other start
+        if counted:
+            plan.values["pretrain.counted_tokens"] = 2 ** round(math.log2(_between(COUNTED_TOKENS, seconds)))
+            # SFT's learning rates are a quarter of pretraining's, as from any other start.
             plan.values |= {"pretrain.table_betas": EMBEDDING_BETAS, "sft.embedding_lr": 0.01, "sft.head_lr": 0.0005}
 
     def _add_evaluation(self, plan: Plan, size: Size, tokens: float, steps: float, seconds: float) -> None:

@@ -235,7 +235,11 @@ class PretrainSettings(StageSettings):
 
     # Speed-ups that pay in small models and short runs. None of them leaves a trace in the exported model.
     start_from_counts: bool = False
-    """Initialise the embedding and the head from bigram counts, and build in an induction head."""
+    """Initialise the embedding and the head from counts of bigrams and passages, and build in an induction head."""
+    counted_tokens: Annotated[int, Field(ge=1000, le=2**30)] = 2**25
+    """The most tokens that `start_from_counts` counts. Each takes about 30 bytes of memory meanwhile."""
+    shared_updates: Annotated[int, Field(ge=2, le=1024)] | None = None
+    """Let tokens with similar counts share their updates of the head, by an SVD of this rank."""
     sampled_softmax: Size | None = None
     """Use a sampled softmax with this many negatives."""
     short_context: Size | None = None
@@ -441,6 +445,8 @@ def check_together(settings: Settings, stages: list[StageName]) -> None:
             raise UserError("model.vocab_size follows the tokenizer. Set tokenizer.vocab_size instead.")
         if settings.pretrain.start_from_counts and settings.model.tie_embeddings:
             raise UserError("pretrain.start_from_counts needs model.tie_embeddings=false. Switch one of them off.")
+        if settings.pretrain.shared_updates and not settings.pretrain.start_from_counts:
+            raise UserError("pretrain.shared_updates needs pretrain.start_from_counts=true. Set that, or leave it out.")
         if settings.pretrain.lora_rank:
             raise UserError("pretrain.lora_rank needs trained weights to adapt. Give --init, or leave it out.")
     if settings.sft.label_layers and settings.sft.lora_rank:

@@ -28,6 +28,7 @@ FIXED_IN_A_STAGE = (
     *("sources", "val_sources", "val_fraction", "max_repeats", "seq_len", "batch_size"),
     *("optimizer", "lora_rank", "lora_lr_ratio", "freeze_embeddings", "eval_tokens", "label_layers", "best_by"),
     *("label_word_tokens", "last_turn_only", "beta", "sft_weight", "rewards", "num_generations", "max_new_tokens"),
+    "shared_updates",
 )
 
 

@@ -11,6 +11,7 @@ from niels_gpt.training.speedups.bf16_residual import BF16Residual
 from niels_gpt.training.speedups.bigram_init import BigramInit, bigram_recipe
 from niels_gpt.training.speedups.cpu_kernels import CPUKernels
 from niels_gpt.training.speedups.induction_head import HoldInductionHead
+from niels_gpt.training.speedups.shared_updates import SharedUpdates, shared_recipe
 from niels_gpt.training.speedups.short_context import shortened
 
 
@@ -35,11 +36,18 @@ class PretrainModule(StageModule):
 
     def default_callbacks(self) -> list[Callback]:
         callbacks = [Schedule(), HoldInductionHead(), CPUKernels(), BF16Residual()]
-        return [*callbacks, BigramInit()] if self.starts_from_counts else callbacks
+        if not self.starts_from_counts:
+            return callbacks
+        if rank := self.settings.pretrain.shared_updates:
+            return [*callbacks, shared_updates := SharedUpdates(rank), BigramInit(shared_updates)]
+        return [*callbacks, BigramInit()]
 
     def default_recipe(self) -> Recipe:
         recipe = super().default_recipe()
-        return bigram_recipe(recipe, self.model.config.d_model) if self.starts_from_counts else recipe
+        if not self.starts_from_counts:
+            return recipe
+        recipe = bigram_recipe(recipe, self.model.config.d_model)
+        return shared_recipe(recipe) if self.settings.pretrain.shared_updates else recipe
 
     @property
     def stop_id(self) -> int:

@@ -180,6 +180,15 @@ def test_the_plan_suits_what_the_user_has_set(tmp_path, speed):
     assert "As you set them: model.d_model=256" in out
 
 
+def test_only_a_run_that_is_not_hurried_counts_more_and_shares_its_updates(tmp_path, speed):
+    def counting(time, *given):
+        options = dry_run(tmp_path / "run", "--time", time, *given)[0].pretrain
+        return options.counted_tokens, options.shared_updates
+
+    assert [counting("1m"), counting("5m")] == [(2**24, None), (2**26, 128)]
+    assert counting("5m", "--set=pretrain.start_from_counts=false")[1] is None
+
+
 def test_the_rate_suits_the_optimizer_and_the_start(tmp_path, speed):
     def rate(*given):
         return dry_run(tmp_path / "run", "--time", "1m", *(f"--set={each}" for each in given))[0].pretrain.lr

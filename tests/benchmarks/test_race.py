@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from common import Bundle, read_books
 from helpers import documents, write_documents
+from racing.ladder import describe_multiplier
 from racing.scoring import bits_per_byte
 from racing.search import descend
 from racing.setting import Setting
@@ -27,3 +28,16 @@ def test_the_search_turns_each_knob_the_way_that_helps():
 
     found = descend(start := Setting(lr=0.003, batch=32), ["lr", "batch", "depth"], loss, max_turns=3)
     assert found == replace(start, lr=0.012, batch=16)
+
+
+@pytest.mark.parametrize(
+    ("budget", "loss", "multiplier"),
+    [(480, 1.6, "1.00"), (480, 1.7, "2.00"), (1920, 1.55, "2.00"), (120, 1.9, "2.00 (extrapolated)")],
+)
+def test_a_time_multiplier_is_read_off_the_ladder(budget, loss, multiplier):
+    assert describe_multiplier({120: 1.8, 480: 1.6, 1920: 1.5}, budget, loss) == multiplier
+
+
+@pytest.mark.parametrize("ladder", [{120: 1.8}, {120: 1.8, 480: 1.8}])
+def test_a_ladder_that_does_not_fall_gives_no_multiplier(ladder):
+    assert describe_multiplier(ladder, 480, 1.7) == ""

@@ -221,11 +221,12 @@ def test_two_ranks_resume_exactly_with_dropout(run, job):
 
 
 def test_two_ranks_match_one_with_the_short_cuts(run, job):
-    cuts = "start_from_counts=true", "sampled_softmax=64", "short_context=8"
+    cuts = "start_from_counts=true", "shared_updates=16", "sampled_softmax=64", "short_context=8", "steps=18"
     flags = *job, "--stage", "pretrain", "--set=model.d_model=128", *(f"--set=pretrain.{cut}" for cut in cuts)
     single = shutil.copytree(run, run.with_name("single"))
     command("fit", "--run-dir", single, *flags)
-    assert [rank.code for rank in srun(run, *flags)] == [0, 0]
+    first, second = srun(run, *flags)
+    assert (first.code, second.code, first.steps, first.weights) == (0, 0, 18, second.weights)
     assert_same_curves(run, single, ["pretrain"])
 
 

@@ -13,6 +13,7 @@ import second_device
 import torch
 from conftest import IDENTITY
 from helpers import (
+    SHORT_CUTS,
     WIRED,
     before_step,
     chat,
@@ -35,7 +36,6 @@ from niels_gpt.training.measure import time_step
 
 STAGES = "pretrain", "sft"
 THERE = sets({"device": "auto"})
-SHORT_CUTS = {"pretrain.start_from_counts": True, "pretrain.sampled_softmax": 64, "pretrain.short_context": 8}
 VARIANTS = {
     "plain": {"model.n_kv_heads": 1, "pretrain.micro_batch_size": 2},
     "short cuts and LoRA": SHORT_CUTS | {"sft.lora_rank": 2, "model.qk_norm": True, "precision": "bf16"},

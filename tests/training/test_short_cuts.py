@@ -1,4 +1,4 @@
-"""The short cuts for small models: a start from counts, the sampled softmax and the short context."""
+"""The short cuts for small models: a start from counts, shared updates, the sampled softmax and the short context."""
 
 import math
 
@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
+    SHORT_CUTS,
     TINY,
     UNK,
     WIRED,
@@ -30,8 +31,8 @@ from niels_gpt.training.losses import summed_loss
 from niels_gpt.training.model_setup import new_model
 from niels_gpt.training.speedups.bigram_init import bigram_init
 from niels_gpt.training.speedups.sampled_softmax import NegativeSampler
+from niels_gpt.training.speedups.token_features import EMPHASIS, count_features
 
-SHORT_CUTS = {"pretrain.start_from_counts": True, "pretrain.sampled_softmax": 64, "pretrain.short_context": 8}
 Q4_0 = gguf.GGMLQuantizationType.Q4_0
 ZIPF = (1e5 / np.arange(1, 301) ** 1.3).astype(int)
 
@@ -128,6 +129,40 @@ def test_a_wide_enough_model_that_starts_from_counts_repeats_what_it_has_read(sh
         assert losses[60:].mean() < losses[:59].mean() - 3
 
 
+def test_a_model_that_starts_from_counts_expects_the_tokens_that_share_its_passages():
+    """Every other token is the same, so that bigrams cannot tell the four topics apart."""
+    random = np.random.default_rng(0)
+    ids = np.zeros((4096, 256), np.uint16)
+    ids[:, ::2] = 100 * random.integers(1, 5, size=(4096, 1)) + random.integers(100, size=(4096, 128))
+    shape = {"n_layers": 1, "d_model": 32, "n_heads": 1, "d_ff": 32, "max_seq_len": 8, "vocab_size": 500}
+    model = new_model(ModelConfig.from_dict(shape | {"tie_embeddings": False}, "test"))
+    bigram_init(model, ids.ravel(), seed=0)
+    by_topic = model(torch.arange(100, 500)[:, None])[:, 0, 100:].unflatten(1, (4, 100)).mean(2)
+    assert torch.equal((by_topic - by_topic.mean(0)).argmax(1), torch.arange(400) // 100)
+    assert count_features(ids[:3000].ravel(), 500, 8, 8, torch.Generator()).topics.shape == (500, 0)
+
+
+def test_the_features_are_the_same_factors_as_a_dense_svd_gives():
+    random, ids = np.random.default_rng(0), [0]
+    followers = random.integers(40, size=(40, 3))
+    for choice in random.integers(3, size=5000):
+        ids.append(followers[ids[-1], choice])
+    whole, few = (count_features(np.array(ids, np.uint16), 40, rank, 0, torch.Generator()) for rank in (40, 24))
+    emphasis = (whole.counts / whole.counts.mean())[:, None] ** EMPHASIS
+    lifts, found = ((each.as_context * emphasis) @ (each.as_target * emphasis).T for each in (whole, few))
+    seen = torch.zeros(40, 40, dtype=torch.bool).index_put_(
+        (torch.tensor(ids[:-1]), torch.tensor(ids[1:])), torch.tensor(True)
+    )
+    assert torch.equal(lifts > 0.01, seen)
+    left, values, right = torch.linalg.svd(lifts)
+    torch.testing.assert_close(found, left[:, :24] * values[:24] @ right[:24], atol=0.01, rtol=0)
+
+
+def test_shared_updates_cannot_be_switched_in_a_started_stage(text, tmp_path):
+    fit(text, tmp_path / "run", SHORT_CUTS | {"pretrain.shared_updates": "null"}, "--steps", 2)
+    assert "shared_updates: None -> 16" in fit(text, tmp_path / "run", SHORT_CUTS, "--steps", 4, code=2).err
+
+
 def test_the_induction_head_outlasts_pretraining_an_export_and_fine_tuning(text, chat_file, tmp_path):
     fit(text, tmp_path / "run", WIRED | {"pretrain.table_decay_steps": 100}, "--steps", 30)
     command("export", "--model", tmp_path / "run/pretrain/last.ckpt", "--out", tmp_path / "bundle")
@@ -170,7 +205,7 @@ def test_table_decay_shrinks_the_rows_that_no_step_reads(text, tmp_path):
 
 def test_a_run_with_short_cuts_resumes_exactly(text, tmp_path, monkeypatch):
     changes = SHORT_CUTS | WIRED | {"pretrain.checkpoint_every": 2, "pretrain.log_every": 1}
-    fit(text, tmp_path / "whole", changes, "--steps", 10)
+    fit(text, tmp_path / "whole", changes, "--steps", 18)
     steps = iter(range(100))
 
     def interrupted(module):
@@ -178,8 +213,8 @@ def test_a_run_with_short_cuts_resumes_exactly(text, tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     before_step(monkeypatch, interrupted)
-    fit(text, tmp_path / "broken", changes, "--steps", 10, code=130)
-    assert "resuming from step 4" in fit(text, tmp_path / "broken", changes, "--steps", 10).err
+    fit(text, tmp_path / "broken", changes, "--steps", 18, code=130)
+    assert "resuming from step 4" in fit(text, tmp_path / "broken", changes, "--steps", 18).err
     whole, broken = (tmp_path / run / "pretrain" for run in ("whole", "broken"))
     torch.testing.assert_close(weights(whole / "last.ckpt"), weights(broken / "last.ckpt"), atol=0, rtol=0)
     losses = [[line["train_loss"] for line in read_lines(stage / "metrics.jsonl")] for stage in (whole, broken)]
@@ -188,7 +223,11 @@ def test_a_run_with_short_cuts_resumes_exactly(text, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("changes", "words"),
-    [({"pretrain.short_context": 5}, "must divide"), ({"model.tie_embeddings": True}, "tie_embeddings=false")],
+    [
+        ({"pretrain.short_context": 5}, "must divide"),
+        ({"model.tie_embeddings": True}, "tie_embeddings=false"),
+        ({"pretrain.start_from_counts": False}, "needs pretrain.start_from_counts=true"),
+    ],
 )
 def test_a_short_cut_that_cannot_work_is_refused(text, tmp_path, changes, words):
     assert words in fit(text, tmp_path / "run", SHORT_CUTS | changes, code=2).err

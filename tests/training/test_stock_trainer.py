@@ -11,20 +11,23 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, TINY, command, poison_gradient, python, read_json, read_lines
+from helpers import ROOT, SHORT_CUTS, TINY, command, poison_gradient, python, read_json, read_lines
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from stock_trainer import CLASSES, assert_same_weights, logged
 
 from niels_gpt import api
+from niels_gpt.training.speedups import shared_updates
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-SHORT_CUTS = {"pretrain.start_from_counts": True, "pretrain.sampled_softmax": 64, "pretrain.short_context": 8}
 
 
 @pytest.mark.parametrize(("stage", "changes"), [("pretrain", SHORT_CUTS), ("sft", {}), ("sft", {"sft.lora_rank": 2})])
-def test_a_stock_trainer_and_fit_reach_the_same_weights_however_a_step_is_split(train, flags, tmp_path, stage, changes):
+def test_a_stock_trainer_and_fit_reach_the_same_weights_however_a_step_is_split(
+    train, flags, tmp_path, monkeypatch, stage, changes
+):
+    monkeypatch.setattr(shared_updates, "UPDATE_EVERY", 3)
     api.fit(**flags(stage, changes, run="fitted"))
     assert_same_weights(train(stage, changes), tmp_path / "fitted" / stage / "last.ckpt", atol=1e-5)
     for parts in (3, 7):  # the second is more than the step has sequences
@@ -93,6 +96,24 @@ def test_weights_of_another_type_train(train, precision, dtype):
     trainer = train(precision=precision, callbacks=[logged("train_loss", losses)])
     assert {weight.dtype for weight in trainer.model.parameters()} == {dtype}
     assert losses[-1] < losses[0] - 0.1
+
+
+def test_a_shared_update_moves_the_head_down_the_gradient_of_a_projection_of_its_features(train):
+    gradients, before, moves = [], [], []
+
+    def after_backward(trainer, module):
+        gradients.append(module.model.lm_head.weight.grad.clone())
+        before.append(module.model.lm_head.weight.detach().clone())
+
+    def before_step(trainer, module, optimizer):
+        moves.append(module.model.lm_head.weight.detach() - before[-1])
+
+    watcher = LambdaCallback(on_after_backward=after_backward, on_before_optimizer_step=before_step)
+    trainer = train(changes=SHORT_CUTS, max_steps=17, callbacks=[watcher])
+    assert [bool(move.any()) for move in moves] == [False] * 15 + [True, False]
+    features = next(each.features for each in trainer.callbacks if isinstance(each, shared_updates.SharedUpdates))
+    left, _, right = torch.linalg.svd(features.T @ sum(gradients[:16]), full_matrices=False)
+    assert torch.cosine_similarity(moves[15].flatten(), -(features @ left @ right).flatten(), dim=0) > 0.9
 
 
 def test_sft_with_every_row_as_a_negative_is_plain_sft_and_with_few_is_not(train):
