@@ -16,25 +16,25 @@ from pathlib import Path
 from common import read_books
 
 BOOK = re.compile(r"\*{3} ?START OF TH[^*]*\*{3}(.*?)(?:\*{3} ?END OF TH|End of (?:the )?Project Gutenberg)", re.DOTALL)
-# A passage begins at a given word, so two editions of a book yield the same ones wherever their lines break.
-PASSAGE = re.compile(r" which(?:\s+\S+){9}")
-MOST_SHARED = 0.01  # of a book's passages. The library has many works both alone and in collections
-LEAST_THE = 1 / 200  # the word's share of the characters. A book with less is in another language, or an index
-BOOK_BYTES = range(50_000, 2_000_000)
+# Ten words from a given word on, so that two editions of a book yield the same ones wherever their lines break.
+FINGERPRINT = re.compile(r" which(?:\s+\S+){9}")
+MOST_SHARED = 0.01  # of a book's fingerprints. The library has many works both alone and in collections
+LEAST_THE = 1 / 200  # occurrences of that word per character. A book with fewer is in another language, or an index
+BOOK_CHARACTERS = range(50_000, 2_000_000)
 
 
-def passages(book: str) -> set[int]:
-    return {hash(tuple(found.split())) for found in PASSAGE.findall(book.replace("\n", " "))}
+def fingerprints(book: str) -> set[int]:
+    return {hash(tuple(found.split())) for found in FINGERPRINT.findall(book.replace("\n", " "))}
 
 
 def new_books(files: list[Path], seen: set[int]) -> Iterator[str]:
-    """Yield the English books that repeat nothing of `seen`, to which each is then added."""
+    """Yield the English books that hardly share fingerprints with `seen`, and add theirs to it."""
     for file in random.Random(0).sample(files, len(files)):
         found = BOOK.search(file.read_text(encoding="utf-8", errors="replace"))
         book = found[1].strip() + "\n" if found else ""
-        if len(book) not in BOOK_BYTES or "\ufffd" in book or book.count(" the ") < len(book) * LEAST_THE:
+        if len(book) not in BOOK_CHARACTERS or "\ufffd" in book or book.count(" the ") < len(book) * LEAST_THE:
             continue
-        if len((own := passages(book)) & seen) <= len(own) * MOST_SHARED:
+        if len((own := fingerprints(book)) & seen) <= len(own) * MOST_SHARED:
             seen |= own
             yield book
 
@@ -61,9 +61,11 @@ def main() -> None:
     surnames = {file: file.parent.name.split(",")[0] for file in sorted(args.library.glob("*/*.txt"))}
     if unknown := {*args.without, *args.tuning} - set(surnames.values()):
         parser.error(f"the library has no author named {', '.join(sorted(unknown))}")
+    if args.books.exists():
+        parser.error(f"{args.books} exists already. Remove it, or name another folder")
 
     shutil.copytree(args.heldout, args.books / "heldout")
-    seen = {passage for book in read_books(args.heldout) for passage in passages(book)}
+    seen = {fingerprint for book in read_books(args.heldout) for fingerprint in fingerprints(book)}
     tuning = [file for file, surname in surnames.items() if surname in args.tuning]
     write_books(new_books(tuning, seen), args.books / "tuning", megabytes=4)
     train = [file for file, surname in surnames.items() if surname not in args.without + args.tuning]

@@ -132,8 +132,7 @@ class Race:
 
     def _race_checkout(self, trainer: str, checkout: Path, seconds: float) -> None:
         key = " ".join([trainer, f"{seconds:g}s", *self.args.set])
-        about = {"trainer": trainer, "changes": self.args.set}
-        self.results.once("runs", key, lambda: about | self._fit(checkout, seconds, self._folder(key)))
+        self.results.once("runs", key, lambda: {"trainer": trainer} | self._fit(checkout, seconds, self._folder(key)))
 
     def _fit(self, checkout: Path, seconds: float, folder: Path) -> Record:
         """Run `prepare` and then `fit`, and keep each best.ckpt with the time at which it appeared."""

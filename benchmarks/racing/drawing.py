@@ -19,7 +19,7 @@ def best_of(runs: list[Run], trainer: str, budget: float) -> Run | None:
 def print_table(runs: dict[str, Run]) -> None:
     print("\n| Run | Took, s | Parameters | Context | Tokens | Bits per byte | Time multiplier |")
     print("| --- " * 7 + "|")
-    ours = [run for run in runs.values() if run["trainer"] == "ours" and not run.get("changes")]
+    ours = [run for key, run in runs.items() if key == f"ours {run['budget']:g}s"]  # those without --set
     ladder = {run["budget"]: run["bits_per_byte"] for run in ours}
     for key, run in sorted(runs.items(), key=lambda item: (item[1]["budget"], item[1]["bits_per_byte"])):
         figures = f"{run['seconds']:.0f} | {run['parameters']:,} | {run['context']} | {run['tokens']:,}"

@@ -2,6 +2,8 @@
 
 from itertools import pairwise
 
+FARTHEST = 2  # how far a ladder is extrapolated, in gaps between its budgets
+
 
 def seconds_to_reach(ladder: dict[float, float], loss: float) -> float | None:
     """Between two budgets, the loss is linear in the logarithm of the time. Beyond the ends, the nearest line holds."""
@@ -9,7 +11,8 @@ def seconds_to_reach(ladder: dict[float, float], loss: float) -> float | None:
     if not lines or any(ladder[long] >= ladder[short] for short, long in lines):
         return None
     short, long = next((line for line in lines if loss >= ladder[line[1]]), lines[-1])
-    return short * (long / short) ** ((ladder[short] - loss) / (ladder[short] - ladder[long]))
+    place = (ladder[short] - loss) / (ladder[short] - ladder[long])  # 0 at the shorter budget, and 1 at the longer
+    return short * (long / short) ** place if -FARTHEST <= place <= 1 + FARTHEST else None
 
 
 def describe_multiplier(ladder: dict[float, float], budget: float, loss: float) -> str:

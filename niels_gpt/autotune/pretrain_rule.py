@@ -26,10 +26,11 @@ DRAWN_ROWS_PER_CHANNEL, OWN_ROWS_PER_CHANNEL = 2, 6  # the second is an estimate
 LEAST_TOKENS_PER_BLOCK_PARAMETER = {2: 0.2, 3: 4.0, 6: 8.0, 12: 12.0}  # by depth
 BATCH_TOKENS = {1e5: 512, 3e5: 1024, 1e6: 2048, 1e7: 4096, 1e9: 2**18, 1e10: 2**20}  # by the tokens of the run
 COUNTED_START_LR = {700: 0.03, 5000: 0.02}  # by its steps
-COUNTED_TOKENS = {60: 2**24, 240: 2**26}  # by its seconds. The most take 2 GB of memory
+COUNTED_TOKENS = {60: 2**24, 240: 2**26}  # by its seconds
 EVALUATIONS = {120: 3, 600: 4, 3600: 10, 8 * 3600: 20}  # by its seconds
 MEASURED_TOKENS = 6e7  # the longest of our own runs
 
+MEMORY_PER_COUNTED_TOKEN = 128  # bytes, so that counting takes about a quarter of the memory at most
 TEXT_BYTES_PER_TOKEN = 3.8
 TEXT_BYTES_PER_ENTRY = 250  # of the vocabulary; with less, most tokens are too rare to learn
 TOKENIZER_BYTES_PER_SECOND = 4000  # of the budget, so that the tokenizer takes a percent or two of it
@@ -267,7 +268,7 @@ class Rule:
         rank = SHARED_UPDATES_RANK if shares else None
         cuts = {
             "pretrain.start_from_counts": (counted, "starts from counts of token pairs and passages"),
-            "pretrain.shared_updates": (rank, "lets tokens with similar counts share their updates"),
+            "pretrain.shared_updates": (rank, "lets tokens with similar contexts share their updates"),
             "pretrain.sampled_softmax": (negatives, f"trains its head on a step's own tokens and {negatives} more"),
             "pretrain.short_context": (piece, f"reads sequences of {piece} tokens in three steps of four"),
         }
@@ -278,7 +279,8 @@ class Rule:
         if taken := [words for key, (value, words) in cuts.items() if value and key not in self.given]:
             plan.reasons.append(f"Speed-ups for a small model: it {'; '.join(taken)}.")
         if counted:
-            plan.values["pretrain.counted_tokens"] = 2 ** round(math.log2(_between(COUNTED_TOKENS, seconds)))
+            tokens = min(_between(COUNTED_TOKENS, seconds), self.machine.memory_bytes / MEMORY_PER_COUNTED_TOKEN)
+            plan.values["pretrain.counted_tokens"] = 2 ** round(math.log2(tokens))
             # SFT's learning rates are a quarter of pretraining's, as from any other start.
             plan.values |= {"pretrain.table_betas": EMBEDDING_BETAS, "sft.embedding_lr": 0.01, "sft.head_lr": 0.0005}
 

@@ -235,11 +235,11 @@ class PretrainSettings(StageSettings):
 
     # Speed-ups that pay in small models and short runs. None of them leaves a trace in the exported model.
     start_from_counts: bool = False
-    """Initialise the embedding and the head from counts of bigrams and passages, and build in an induction head."""
+    """Initialise the embedding and the head from bigram and co-occurrence counts, and build in an induction head."""
     counted_tokens: Annotated[int, Field(ge=1000, le=2**30)] = 2**25
     """The most tokens that `start_from_counts` counts. Each takes about 30 bytes of memory meanwhile."""
     shared_updates: Annotated[int, Field(ge=2, le=1024)] | None = None
-    """Let tokens with similar counts share their updates of the head, by an SVD of this rank."""
+    """Let tokens that occur in similar contexts share their updates of the head, by an SVD of this rank."""
     sampled_softmax: Size | None = None
     """Use a sampled softmax with this many negatives."""
     short_context: Size | None = None

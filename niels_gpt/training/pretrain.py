@@ -36,11 +36,10 @@ class PretrainModule(StageModule):
 
     def default_callbacks(self) -> list[Callback]:
         callbacks = [Schedule(), HoldInductionHead(), CPUKernels(), BF16Residual()]
-        if not self.starts_from_counts:
-            return callbacks
-        if rank := self.settings.pretrain.shared_updates:
-            return [*callbacks, shared_updates := SharedUpdates(rank), BigramInit(shared_updates)]
-        return [*callbacks, BigramInit()]
+        shared_updates = None
+        if rank := self.settings.pretrain.shared_updates:  # also for a trained model, whose checkpoint may yet resume
+            callbacks.append(shared_updates := SharedUpdates(rank))
+        return [*callbacks, BigramInit(shared_updates)] if self.starts_from_counts else callbacks
 
     def default_recipe(self) -> Recipe:
         recipe = super().default_recipe()

@@ -38,6 +38,6 @@ def test_a_time_multiplier_is_read_off_the_ladder(budget, loss, multiplier):
     assert describe_multiplier({120: 1.8, 480: 1.6, 1920: 1.5}, budget, loss) == multiplier
 
 
-@pytest.mark.parametrize("ladder", [{120: 1.8}, {120: 1.8, 480: 1.8}])
+@pytest.mark.parametrize("ladder", [{120: 1.8}, {120: 1.8, 480: 1.8}, {120: 1.8, 480: 1.7999}])
 def test_a_ladder_that_does_not_fall_gives_no_multiplier(ladder):
     assert describe_multiplier(ladder, 480, 1.7) == ""

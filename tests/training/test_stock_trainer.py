@@ -116,6 +116,15 @@ def test_a_shared_update_moves_the_head_down_the_gradient_of_a_projection_of_its
     assert torch.cosine_similarity(moves[15].flatten(), -(features @ left @ right).flatten(), dim=0) > 0.9
 
 
+def test_shared_updates_go_on_when_a_module_is_loaded_from_the_checkpoint_that_it_resumes(train, tmp_path):
+    saver = ModelCheckpoint(tmp_path / "saved", "{step}", every_n_train_steps=10, save_top_k=-1)
+    whole, path = train(changes=SHORT_CUTS, max_steps=18, callbacks=[saver]), tmp_path / "saved/step=10.ckpt"
+    module = api.PretrainModule.load_from_checkpoint(path)
+    resumed = L.Trainer(accelerator="cpu", max_steps=18, logger=False, enable_checkpointing=False)
+    resumed.fit(module, datamodule=api.PretrainDataModule(module.settings), ckpt_path=path)
+    assert_same_weights(resumed, whole, atol=1e-6)
+
+
 def test_sft_with_every_row_as_a_negative_is_plain_sft_and_with_few_is_not(train):
     changes = [
         {"sft.sampled_softmax": rows, "sft.optimizer": "adamw", "sft.embedding_lr": 0.005}

@@ -38,11 +38,14 @@ class BigramInit(Callback):
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         model, settings = pl_module.model, pl_module.settings
         is_new = model.lm_head.weight.abs().max() < NEW_HEAD_LIMIT
-        if stage == "fit" and is_new and isinstance(model.tok_emb, nn.Embedding):
+        if not (stage == "fit" and is_new and isinstance(model.tok_emb, nn.Embedding)):
+            return
+        features = None
+        if trainer.is_global_zero:  # DDP copies its weights to the other processes, which so save the memory
             ids = pl_module.datamodule.data.sample_ids(settings.pretrain.counted_tokens)
             features = bigram_init(model, ids, settings.seed, least_rank=settings.pretrain.shared_updates or 0)
-            if self.shared_updates:
-                self.shared_updates.use(features, trainer)
+        if self.shared_updates:
+            self.shared_updates.set_features(trainer.strategy.broadcast(features))
 
 
 def bigram_recipe(recipe: Recipe, width: int) -> Recipe:

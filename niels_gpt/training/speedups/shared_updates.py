@@ -1,8 +1,9 @@
 """Letting similar tokens learn from each other's gradients in the head (`pretrain.shared_updates`).
 
-A short run meets most tokens only a few times, but their counts tell which tokens are alike. So the head trains as if
-it were `weight + features @ projection`, with one projection for all tokens. Every few steps, the projection's update
-is added to the weight itself, so the model stays a plain Llama throughout. The embedding gains nothing from the same.
+A short run meets most tokens only a few times, but counting has shown which tokens occur in similar contexts. So the
+head trains as if it were `weight + features @ projection`, with one projection for all tokens. Every few steps, the
+projection's update is added to the weight itself, so the model stays a plain Llama throughout. Training the embedding
+in this way too does not lower the loss.
 
 Shapes: V vocabulary size, F features, C model width.
 """
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
+from niels_gpt.common.console import log
 from niels_gpt.training.muon import orthogonalise
 from niels_gpt.training.optim import Recipe
 from niels_gpt.training.speedups.token_features import TokenFeatures
@@ -26,18 +28,22 @@ STORED_DTYPE = torch.bfloat16  # of the features in a checkpoint
 
 
 class SharedUpdates(Callback):
-    """Updates the projection with Muon. It does nothing until `use` or a checkpoint has given it features."""
+    """Updates the projection with Muon. It does nothing until `set_features` or a checkpoint has given it features."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.features: Tensor | None = None  # (V, F)
         self.gradient = torch.zeros(())  # of the projection (F, C), summed over the steps
 
-    def use(self, found: TokenFeatures, trainer: Trainer) -> None:
-        parts = found.as_context[:, : self.rank], found.as_target[:, : self.rank], found.topics[:, : self.rank // 2]
+    def set_features(self, tokens: TokenFeatures) -> None:
+        parts = tokens.as_context[:, : self.rank], tokens.as_target[:, : self.rank], tokens.topics[:, : self.rank // 2]
         features = torch.cat([F.normalize(part, dim=1) * part.size(1) ** 0.5 for part in parts], dim=1)
-        # Another process's SVD may round differently, and then its weights would drift away.
-        self.features = trainer.strategy.broadcast(features.to(STORED_DTYPE)).float()
+        features[tokens.counts < 1] = 0  # a token that never occurred has only the SVD's rounding errors
+        self.features = features.to(STORED_DTYPE).float()  # rounded now, so that a resume is exact
+
+    def on_train_start(self, *_: Any) -> None:
+        if self.features is None:
+            log("pretrain.shared_updates is off, because this stage did not initialise its model from counts.")
 
     @torch.no_grad()
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
@@ -46,7 +52,7 @@ class SharedUpdates(Callback):
             return
         self.features = self.features.to(head.device)
         with torch.autocast(head.device.type, enabled=False):
-            # The optimizer skips a step whose gradients are not finite.
+            # One overflow must not spoil the sum, which outlives its step.
             self.gradient = self.gradient.to(head.device) + _projected(head.grad, self.features).nan_to_num_(0, 0, 0)
             if (trainer.global_step + 1) % UPDATE_EVERY == 0:
                 update = orthogonalise(self.gradient[None])[0] * (LR_FACTOR * _lr_of(head, optimizer))
@@ -61,7 +67,7 @@ class SharedUpdates(Callback):
 
 
 def shared_recipe(recipe: Recipe) -> Recipe:
-    """A token has less to learn from its own few gradients, so its rows get half the learning rate."""
+    """With shared updates, the embedding and the head do best at half their learning rates."""
     return replace(recipe, embedding_lr=recipe.embedding_lr / 2, head_lr=recipe.head_lr / 2)
 
 

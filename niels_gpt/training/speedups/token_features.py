@@ -1,7 +1,8 @@
 """Describing each token by counts: which tokens follow it, which come before it, and which share its passages.
 
 Counting reads in seconds more text than a short run ever sees. Each table of counts is then reduced to a few columns
-by an SVD, as in latent semantic analysis.
+by an SVD. A passage is a window of the text, and a topic is a singular vector of the table of which passages hold which
+tokens, as in latent semantic analysis.
 
 Shapes: V vocabulary size, R rank, N the entries of a sparse matrix.
 """
@@ -14,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 DISCOUNT = 0.75  # Kneser-Ney's
-EMPHASIS = 0.4  # the power of a token's count in how closely its bigrams are fitted
+EMPHASIS = 0.4  # a token's bigrams are fitted with a weight of its count to this power
 PASSAGE_TOKENS = 256
 LEAST_PASSAGES, PASSAGES_PER_TOPIC = 4096, 1000  # with fewer, topics describe single documents, and do harm
-DAMPING = 0.3  # the power of a token's passages by which its column is divided, so that common tokens do not decide
+DAMPING = 0.3  # a token's column is divided by its document frequency to this power, so that common ones do not decide
 PRIOR_PASSAGES = 30  # a token in fewer than these is given less of their topics
 SPARE_COLUMNS, ROUNDS = 16, 2  # of the randomised SVD
 
@@ -47,7 +48,7 @@ def count_features(
 
 
 def _bigram_model(ids: np.ndarray, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Kneser-Ney's logits: a base for each token (V), and for the pairs (2, N) that were seen, a lift above it (N)."""
+    """Kneser-Ney's logits: a base for each token (V), the pairs (2, N) that were seen, and what each adds (N)."""
     kind = np.min_scalar_type(vocabulary**2)  # narrow keys sort faster
     keys, seen = np.unique(ids[:-1].astype(kind) * vocabulary + ids[1:], return_counts=True)
     first, second = pairs = torch.from_numpy(np.stack(np.divmod(keys.astype(np.int64), vocabulary)))
