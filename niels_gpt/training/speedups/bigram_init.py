@@ -40,7 +40,7 @@ class BigramInit(Callback):
         is_new = model.lm_head.weight.abs().max() < NEW_HEAD_LIMIT
         if not (stage == "fit" and is_new and isinstance(model.tok_emb, nn.Embedding)):
             return
-        features = None
+        features: Any = None
         if trainer.is_global_zero:  # DDP copies its weights to the other processes, which so save the memory
             ids = pl_module.datamodule.data.sample_ids(settings.pretrain.counted_tokens)
             features = bigram_init(model, ids, settings.seed, least_rank=settings.pretrain.shared_updates or 0)
