@@ -264,8 +264,8 @@ class Rule:
         counted = self._starts_from_counts(size)
         negatives = size.negatives if size.negatives and 8 * size.negatives < vocabulary else None
         piece = SHORT_CONTEXT if size.small and seq_len > SHORT_CONTEXT and seq_len % SHORT_CONTEXT == 0 else None
-        shares = counted and seconds >= HURRIED_SECONDS and plan.tokens <= self._text_tokens
-        rank = SHARED_UPDATES_RANK if shares else None
+        shares_updates = counted and seconds >= HURRIED_SECONDS and plan.tokens <= self._text_tokens
+        rank = SHARED_UPDATES_RANK if shares_updates else None
         cuts = {
             "pretrain.start_from_counts": (counted, "starts from counts of token pairs and passages"),
             "pretrain.shared_updates": (rank, "lets tokens with similar contexts share their updates"),

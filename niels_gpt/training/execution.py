@@ -122,7 +122,7 @@ def check_disk_space(module: StageModule, stages: int, resumes: bool) -> None:
     folder = Run(module.settings.run_dir).stage(module.stage).path
     weights = sum(weight.nbytes for weight in module.parameters())
     whole = weights * (1 if module.options.lora_rank else 3)  # with the optimizer's two moments
-    if rank := getattr(module.options, "shared_updates", None):  # the tokens' features, in 16 bits
+    if rank := getattr(module.options, "shared_updates", None):  # a token has 2.5 * rank features, of 2 bytes each
         whole += 5 * rank * module.model.config.vocab_size
     held = sum(map(os.path.getsize, folder.glob("*.ckpt"))) if resumes else 0
     needed = stages * (weights + whole) + whole - held  # best and last, and the previous one while a stage trains

@@ -1,7 +1,7 @@
 """Initialising the embedding and the head from counts (`pretrain.start_from_counts`).
 
 The blocks begin as the identity, so the embedding and the head alone make the first prediction. Most of their channels
-are set to the best factors of a smoothed bigram model. Others hold each token's topics, which the blocks soon learn to
+are set to the best factors of a smoothed bigram model. Others hold each token's topics, which the blocks can learn to
 average over the context.
 """
 
@@ -41,7 +41,7 @@ class BigramInit(Callback):
         if not (stage == "fit" and is_new and isinstance(model.tok_emb, nn.Embedding)):
             return
         features: Any = None
-        if trainer.is_global_zero:  # DDP copies its weights to the other processes, which so save the memory
+        if trainer.is_global_zero:  # counting takes much memory, and DDP copies the weights to the other ranks
             ids = pl_module.datamodule.data.sample_ids(settings.pretrain.counted_tokens)
             features = bigram_init(model, ids, settings.seed, least_rank=settings.pretrain.shared_updates or 0)
         if self.shared_updates:
@@ -85,5 +85,5 @@ def bigram_init(model: GPT, ids: np.ndarray, seed: int, least_rank: int = 0) -> 
 
 
 def _squared_length(rows: Tensor, shares: Tensor) -> Tensor:
-    """Its mean over the text, in which the token of each row has that share."""
+    """The rows' mean squared length, weighted by each token's share of the text."""
     return rows.square().sum(1) @ shares

@@ -67,16 +67,16 @@ def _topics(ids: np.ndarray, vocabulary: int, count: int, generator: torch.Gener
     is_first = np.diff(tokens, prepend=np.int32(-1)) > 0  # a token counts once in a passage
     rows = torch.from_numpy(np.arange(passages, dtype=np.int32).repeat(is_first.sum(1)))
     columns = torch.from_numpy(tokens[is_first])
-    holding = torch.bincount(columns, minlength=vocabulary) + PRIOR_PASSAGES
-    weights = holding**-DAMPING
+    frequency = torch.bincount(columns, minlength=vocabulary) + PRIOR_PASSAGES
+    weights = frequency**-DAMPING
     matrix = _SparseMatrix(rows, columns, weights[columns], (passages, vocabulary))
     _, values, right = _truncated_svd(matrix, 1 + min(count, passages // PASSAGES_PER_TOPIC), generator)
-    means = (right * values * passages**0.5 / (weights * holding)[:, None])[:, 1:]  # the first only tells frequency
+    means = (right * values * passages**0.5 / (weights * frequency)[:, None])[:, 1:]  # the first is no topic
     return means / (1 + means.square().mean(1, keepdim=True)).sqrt()
 
 
 class _SparseMatrix:
-    """It multiplies with `embedding_bag`, which is four times as fast as torch's sparse tensors."""
+    """It multiplies with `embedding_bag`. With `torch.svd_lowrank`, the bigrams' SVD takes four times as long."""
 
     def __init__(self, rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> None:
         """The entries must be sorted by row."""
