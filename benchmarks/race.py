@@ -1,6 +1,6 @@
 """The race: the bits per byte that we, nanochat and an earlier release reach on held-out books in the same time.
 
-    python benchmarks/race.py BOOKS [PART...] --nanochat PATH --release PATH --times 3m 10m
+    python benchmarks/race.py BOOKS [PART...] --nanochat PATH --release PATH --times 2m 8m 32m
 
 BOOKS has the folders `train` and `heldout`. Results are kept in --work as they come, so any part can be run alone and
 none is run twice. `search`, `nanochat`, `ours` and `release` need an idle machine. README.md has the method.
@@ -15,7 +15,6 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,8 +32,7 @@ from racing.texts import for_scoring, peer_data
 from niels_gpt import api
 
 PARTS = ("search", "nanochat", "ours", "release", "score", "plot")
-SNAPSHOTS, TIMING_SECONDS = 10, 6
-CURVE_EVERY = 32  # The points on the way are scored on one sequence in so many.
+TIMING_SECONDS = 6
 MAX_BITS_PER_BYTE = 100.0  # A trial that has diverged gets this.
 
 Record = dict[str, Any]
@@ -56,9 +54,8 @@ class Race:
     def search(self) -> None:
         def trial(setting: Setting) -> float:
             data = peer_data(self.args.books, self.work, setting.vocabulary)
-            run = self._ask_nanochat("train", setting, "search", tokens=data.search_train, seconds=self.args.trial)
-            files = [run["snapshots"][-1]["file"]]
-            found = self._ask_nanochat("score", setting, "search", files=files, documents=data.tuning)
+            self._ask_nanochat("train", setting, "search", tokens=data.search_train, seconds=self.args.trial)
+            found = self._ask_nanochat("score", setting, "search", documents=data.tuning)
             return found["bits_per_byte"] if math.isfinite(found["bits_per_byte"]) else MAX_BITS_PER_BYTE
 
         def loss(setting: Setting) -> float:
@@ -84,8 +81,7 @@ class Race:
     def nanochat(self) -> None:
         def train(setting: Setting, seconds: float, key: str) -> Record:
             tokens = peer_data(self.args.books, self.work, setting.vocabulary).train
-            job = {"tokens": tokens, "seconds": seconds, "snapshots": SNAPSHOTS, "started": time.time()}
-            run = self._ask_nanochat("train", setting, key, **job)
+            run = self._ask_nanochat("train", setting, key, tokens=tokens, seconds=seconds, started=time.time())
             return run | {"trainer": "nanochat", "budget": seconds, "setting": asdict(setting)}
 
         best = Setting(**self.results.section("best").get("nanochat", {}) | self.peer_changes)
@@ -103,19 +99,14 @@ class Race:
 
     def score(self) -> None:
         for key, run in self.results.section("runs").items():
-            if "curve" not in run:
+            if "bits_per_byte" not in run:
                 found = self._score_nanochat(key, run) if run["trainer"] == "nanochat" else self._score_ours(key, run)
-                scale = found["bits_per_byte"] / found["sampled"][-1]  # The curve then ends in the whole text's score.
-                curve = [
-                    [point["seconds"], loss * scale]
-                    for point, loss in zip(run["snapshots"], found["sampled"], strict=True)
-                ]
-                self.results.put("runs", key, run | found | {"curve": curve})
+                self.results.put("runs", key, run | found)
 
     def plot(self) -> None:
-        runs = {key: run for key, run in self.results.section("runs").items() if "curve" in run}
+        runs = {key: run for key, run in self.results.section("runs").items() if "bits_per_byte" in run}
         print_table(runs)
-        draw(list(runs.values()), self.args.plot or self.work / "race.png")
+        draw(runs, self.args.plot or self.work / "race.png")
 
     def _folder(self, key: str) -> Path:
         return self.work / re.sub(r"[^\w.]+", "-", key)
@@ -135,50 +126,33 @@ class Race:
         self.results.once("runs", key, lambda: {"trainer": trainer} | self._fit(checkout, seconds, self._folder(key)))
 
     def _fit(self, checkout: Path, seconds: float, folder: Path) -> Record:
-        """Run `prepare` and then `fit`, and keep each best.ckpt with the time at which it appeared."""
+        """Run `prepare`, and then `fit` on the clock."""
         shutil.rmtree(folder, ignore_errors=True)  # A run that was cut short would resume.
         flags = ["--config=auto", "--stage=pretrain", f"--time={seconds}s", f"--text={self.args.books / 'train'}"]
         flags += [f"--run-dir={folder / 'run'}", *(f"--set={override}" for override in ["device=cpu", *self.args.set])]
         run_command("prepare", *flags, checkout=checkout)
-        stage, snapshots = folder / "run/pretrain", list[Record]()
-
-        def keep_new_checkpoint() -> None:
-            with suppress(FileNotFoundError):
-                if not snapshots or not (stage / "best.ckpt").samefile(snapshots[-1]["file"]):
-                    os.link(stage / "best.ckpt", kept := folder / f"weights-{len(snapshots)}.ckpt")
-                    snapshots.append({"seconds": time.monotonic() - started, "file": str(kept)})
-
         with TemporaryDirectory(ignore_cleanup_errors=True) as empty:
             started = time.monotonic()
-            process = start_command("fit", *flags, checkout=checkout, env=cold_environment(empty), stdout=sys.stderr)
-            while process.poll() is None:
-                keep_new_checkpoint()
-                time.sleep(0.2)
+            if start_command("fit", *flags, checkout=checkout, env=cold_environment(empty), stdout=sys.stderr).wait():
+                sys.exit("fit failed")
             took = time.monotonic() - started
-        if process.returncode:
-            sys.exit("fit failed")
-        keep_new_checkpoint()
+        stage = folder / "run/pretrain"
         record = read_json(stage / "resolved_settings.json")["record"]
         figures = {"seconds": took, "tokens": read_json(stage / "summary.json")["tokens"], "context": record["seq_len"]}
-        return {"budget": seconds, **figures, "model": record["model"], "snapshots": snapshots}
+        return {"budget": seconds, **figures, "model": record["model"]}
 
     def _score_nanochat(self, key: str, run: Record) -> Record:
-        setting, files = Setting(**run["setting"]), [point["file"] for point in run["snapshots"]]
+        setting = Setting(**run["setting"])
         documents = peer_data(self.args.books, self.work, setting.vocabulary).held_out
-        return self._ask_nanochat("score", setting, key, files=files, documents=documents, every=CURVE_EVERY)
+        return self._ask_nanochat("score", setting, key, documents=documents)
 
     def _score_ours(self, key: str, run: Record) -> Record:
-        folder = self._folder(key)
-        text, sampled = for_scoring(read_books(self.args.books / "heldout"), folder / "run"), []
-        for point in run["snapshots"]:
-            with TemporaryDirectory() as scratch:
-                model = Bundle(api.export(model=point["file"], out=Path(scratch, "bundle"))).model
-            sampled.append(bits_per_byte(model, text, run["context"], CURVE_EVERY))
-        parameters = sum(weight.numel() for weight in model.parameters())
+        with TemporaryDirectory() as scratch:
+            bundle = Bundle(api.export(model=self._folder(key) / "run/pretrain/best.ckpt", out=Path(scratch, "bundle")))
+        text = for_scoring(read_books(self.args.books / "heldout"), bundle.tokenizer)
         return {
-            "bits_per_byte": bits_per_byte(model, text, run["context"]),
-            "sampled": sampled,
-            "parameters": parameters,
+            "bits_per_byte": bits_per_byte(bundle.model, text, run["context"]),
+            "parameters": sum(weight.numel() for weight in bundle.model.parameters()),
         }
 
 
@@ -197,7 +171,7 @@ def main() -> None:
     add("--nanochat", type=Path, help="a copy of karpathy/nanochat; without it, that peer is left out")
     add("--release", type=Path, help="a checkout of an earlier niels-gpt, which races like a peer")
     add("--work", type=Path, default=Path("runs/race"), help="for results.json and the weights")
-    add("--times", type=duration, nargs="+", default=[180, 600], help="each trainer gets a run of each")
+    add("--times", type=duration, nargs="+", default=[120, 480, 1920], help="each trainer gets a run of each")
     add("--trial", type=duration, default=25, help="the length of each trial of the search (default: 25s)")
     add("--knobs", nargs="+", choices=KNOBS, default=list(KNOBS), help="the settings that the search varies")
     add("--turns", type=int, default=2, help="how far the search may move each of them")

@@ -8,44 +8,49 @@ from racing.ladder import describe_multiplier
 NAMES = {"ours": "niels-gpt", "release": "an earlier niels-gpt", "nanochat": "nanochat"}
 COLOURS = {"ours": "#0b62c4", "release": "#8fb4dd", "nanochat": "#1f8a4c"}
 
-Run = dict[str, Any]
+Runs = dict[str, dict[str, Any]]
 
 
-def best_of(runs: list[Run], trainer: str, budget: float) -> Run | None:
-    chosen = [run for run in runs if run["trainer"] == trainer and run["budget"] == budget]
-    return min(chosen, key=lambda run: run["bits_per_byte"], default=None)
+def ladder_of(runs: Runs, trainer: str) -> dict[float, float]:
+    """The bits per byte for each budget. nanochat's best setting counts, and niels-gpt's runs without --set."""
+    ladder: dict[float, float] = {}
+    for key, run in sorted(runs.items(), key=lambda item: (item[1]["budget"], item[1]["bits_per_byte"])):
+        if run["trainer"] == trainer and (trainer == "nanochat" or key == f"{trainer} {run['budget']:g}s"):
+            ladder.setdefault(run["budget"], run["bits_per_byte"])
+    return ladder
 
 
-def print_table(runs: dict[str, Run]) -> None:
+def print_table(runs: Runs) -> None:
     print("\n| Run | Took, s | Parameters | Context | Tokens | Bits per byte | Time multiplier |")
     print("| --- " * 7 + "|")
-    ours = [run for key, run in runs.items() if key == f"ours {run['budget']:g}s"]  # those without --set
-    ladder = {run["budget"]: run["bits_per_byte"] for run in ours}
+    ladder = ladder_of(runs, "ours")
     for key, run in sorted(runs.items(), key=lambda item: (item[1]["budget"], item[1]["bits_per_byte"])):
         figures = f"{run['seconds']:.0f} | {run['parameters']:,} | {run['context']} | {run['tokens']:,}"
-        multiplier = "" if run in ours else describe_multiplier(ladder, run["budget"], run["bits_per_byte"])
+        is_reference = key == f"ours {run['budget']:g}s"
+        multiplier = "" if is_reference else describe_multiplier(ladder, run["budget"], run["bits_per_byte"])
         print(f"| {key} | {figures} | {run['bits_per_byte']:.4f} | {multiplier} |")
 
 
-def draw(runs: list[Run], path: Path) -> None:
+def draw(runs: Runs, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    budgets = sorted({run["budget"] for run in runs}, reverse=True)
-    shown = [run for trainer in COLOURS for budget in budgets if (run := best_of(runs, trainer, budget))]
-    if not shown:
+    ladders = {trainer: ladder for trainer in NAMES if (ladder := ladder_of(runs, trainer))}
+    if not ladders:
         return
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    for run in shown:
-        minutes, losses = [seconds / 60 for seconds, _ in run["curve"]], [loss for _, loss in run["curve"]]
-        label = f"{NAMES[run['trainer']]}, given {run['budget'] / 60:.3g} min: {run['bits_per_byte']:.3f}"
-        style = "-" if run["budget"] == budgets[0] else "--"
-        axes.plot(minutes, losses, style, color=COLOURS[run["trainer"]], marker="o", markevery=[-1], label=label)
-    if peer := best_of(runs, "nanochat", budgets[0]):
-        axes.axhline(peer["bits_per_byte"], color=COLOURS[peer["trainer"]], linewidth=0.8, linestyle=":")
-    finals = [run["bits_per_byte"] for run in shown]
-    axes.set(xlabel="minutes since the process started", ylabel="bits per byte on held-out books (lower is better)")
-    axes.set(xlim=(0, None), ylim=(min(finals) * 0.97, max(finals) * 1.25))
+    for trainer, ladder in ladders.items():
+        colour = COLOURS[trainer]
+        axes.plot(list(ladder), list(ladder.values()), color=colour, marker="o", label=NAMES[trainer])
+        for budget, loss in ladder.items():
+            offset = (-6, -14) if trainer == "ours" else (6, 7)  # so that the labels of close runs stay apart
+            axes.annotate(f"{loss:.3f}", (budget, loss), offset, textcoords="offset points", ha="center", color=colour)
+    budgets = sorted({budget for ladder in ladders.values() for budget in ladder})
+    axes.set(xscale="log", ylabel="bits per byte on held-out books (lower is better)")
+    axes.set_xlabel("minutes from the start of the process; each point is a separate run")
+    axes.set_xticks(budgets, [f"{budget / 60:.3g}" for budget in budgets])
+    axes.minorticks_off()
+    axes.margins(0.08)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.25)
     axes.legend(frameon=False, loc="upper right")

@@ -41,10 +41,8 @@ def schedule(setting: Setting, group: dict[str, Any], step: int, progress: float
         group["weight_decay"] = setting.weight_decay * (1 + math.cos(math.pi * progress)) / 2
 
 
-def train(
-    setting: Setting, folder: Path, tokens: str, seconds: float, started: float | None = None, snapshots: int = 1
-) -> dict[str, Any]:
-    """Train for `seconds` from `started`, or else from the end of the first step, and save the weights on the way.
+def train(setting: Setting, folder: Path, tokens: str, seconds: float, started: float | None = None) -> dict[str, Any]:
+    """Train for `seconds` from `started`, or else from the end of the first step, and save the weights.
 
     The schedules follow the clock, so that they end on time at any speed.
     """
@@ -60,7 +58,6 @@ def train(
     sequences: Any = torch.from_numpy(np.load(tokens)).unfold(0, setting.context + 1, setting.context)
     loader = DataLoader(sequences, setting.batch, shuffle=True, drop_last=True)
     step_ends: list[float] = []
-    saved: list[dict[str, Any]] = []
     elapsed = 0.0
     while elapsed < seconds:
         for ids in loader:
@@ -73,11 +70,9 @@ def train(
             model.zero_grad()
             step_ends.append(time.time())
             elapsed = step_ends[-1] - (started or step_ends[0])
-            if elapsed >= seconds * (len(saved) + 1) / snapshots:
-                saved.append({"seconds": elapsed, "file": str(folder / f"weights-{len(saved)}.pt")})
-                torch.save(model.state_dict(), saved[-1]["file"])
             if elapsed >= seconds:
                 break
+    torch.save(model.state_dict(), folder / "weights.pt")
     step_tokens = setting.batch * setting.context
     return {
         "parameters": sum(weight.numel() for weight in model.parameters()),
@@ -86,18 +81,13 @@ def train(
         "tokens_per_second": (len(step_ends) - 1) * step_tokens / max(step_ends[-1] - step_ends[0], 1e-9),
         "seconds_to_first_step": step_ends[0] - (started or begun),
         "seconds": elapsed,
-        "snapshots": saved,
     }
 
 
-def score(setting: Setting, folder: Path, files: list[str], documents: str, every: int | None = None) -> dict[str, Any]:
-    """Score the last of the weights on the whole text and, with `every`, each of them on a sample of it."""
-    model, text, sampled = new_model(setting).eval(), json.loads(Path(documents).read_text()), []
-    for file in files:
-        model.load_state_dict(torch.load(file, weights_only=True))
-        if every:
-            sampled.append(bits_per_byte(model, text, setting.context, every))
-    return {"bits_per_byte": bits_per_byte(model, text, setting.context), "sampled": sampled}
+def score(setting: Setting, folder: Path, documents: str) -> dict[str, Any]:
+    model = new_model(setting).eval()
+    model.load_state_dict(torch.load(folder / "weights.pt", weights_only=True))
+    return {"bits_per_byte": bits_per_byte(model, json.loads(Path(documents).read_text()), setting.context)}
 
 
 if __name__ == "__main__":

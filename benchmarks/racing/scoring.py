@@ -13,19 +13,16 @@ PADDING = -100
 
 
 @torch.no_grad()
-def bits_per_byte(logits: Callable[[Tensor], Tensor], text: dict[str, Any], context: int, every: int = 1) -> float:
+def bits_per_byte(logits: Callable[[Tensor], Tensor], text: dict[str, Any], context: int) -> float:
     """Score `text`, which has the `ids` of each document and the `bytes` of all.
 
-    A document's first id is not scored. Sequences neither overlap nor leave a document. With `every`, only one
-    sequence in so many is scored, and stands for the others.
+    A document's first id is not scored. Sequences neither overlap nor leave a document.
     """
     documents = text["ids"]
     sequences = [ids[start : start + context + 1] for ids in documents for start in range(0, len(ids) - 1, context)]
-    sequences, size = sequences[::every], max(1, BATCH_TOKENS // context)
-    nats = 0.0
+    size, nats = max(1, BATCH_TOKENS // context), 0.0
     for start in range(0, len(sequences), size):
         rows = torch.tensor([ids + [PADDING] * (context + 1 - len(ids)) for ids in sequences[start : start + size]])
         predicted = logits(rows[:, :-1].clamp(min=0)).flatten(0, 1)
         nats += float(F.cross_entropy(predicted, rows[:, 1:].flatten(), ignore_index=PADDING, reduction="sum"))
-    scored_share = sum(len(ids) - 1 for ids in sequences) / sum(len(ids) - 1 for ids in documents)
-    return nats / scored_share / math.log(2) / text["bytes"]
+    return nats / math.log(2) / text["bytes"]

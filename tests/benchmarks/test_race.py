@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from common import Bundle, read_books
 from helpers import documents, write_documents
+from racing.drawing import ladder_of
 from racing.ladder import describe_multiplier
 from racing.scoring import bits_per_byte
 from racing.search import descend
@@ -15,10 +16,11 @@ from racing.texts import for_scoring
 from niels_gpt import api
 
 
-def test_the_evaluator_agrees_with_evaluate(chat_run, bundle, tmp_path):
+def test_the_evaluator_agrees_with_evaluate(bundle, tmp_path):
     books = write_documents(tmp_path / "books", documents(3, seed=5))
     expected = api.evaluate(model=bundle, text=books, device="cpu")["text"]
-    found = bits_per_byte(Bundle(bundle).model, for_scoring(read_books(books), chat_run), expected["seq_len"])
+    loaded = Bundle(bundle)
+    found = bits_per_byte(loaded.model, for_scoring(read_books(books), loaded.tokenizer), expected["seq_len"])
     assert found == pytest.approx(expected["bits_per_byte"], rel=1e-5)
 
 
@@ -36,6 +38,12 @@ def test_the_search_turns_each_knob_the_way_that_helps():
 )
 def test_a_time_multiplier_is_read_off_the_ladder(budget, loss, multiplier):
     assert describe_multiplier({120: 1.8, 480: 1.6, 1920: 1.5}, budget, loss) == multiplier
+
+
+def test_a_ladder_has_the_best_setting_of_the_peer_but_only_the_default_of_ours():
+    scores = {"ours 120s": 1.6, "ours 120s seed=1": 1.5, "nanochat 120s": 1.9, "nanochat 120s depth=2": 1.8}
+    runs = {key: {"trainer": key.split()[0], "budget": 120, "bits_per_byte": loss} for key, loss in scores.items()}
+    assert [ladder_of(runs, trainer) for trainer in ("ours", "nanochat")] == [{120: 1.6}, {120: 1.8}]
 
 
 @pytest.mark.parametrize("ladder", [{120: 1.8}, {120: 1.8, 480: 1.8}, {120: 1.8, 480: 1.7999}])
