@@ -24,6 +24,7 @@ from niels_gpt.training.measure import peak_bytes, usual_micro_batch_size
 from niels_gpt.training.module import StageModule
 from niels_gpt.training.precision import stage_precision
 from niels_gpt.training.speed import should_compile
+from niels_gpt.training.speedups.shared_updates import stored_bytes
 
 
 class Execution(BaseModel):
@@ -122,8 +123,8 @@ def check_disk_space(module: StageModule, stages: int, resumes: bool) -> None:
     folder = Run(module.settings.run_dir).stage(module.stage).path
     weights = sum(weight.nbytes for weight in module.parameters())
     whole = weights * (1 if module.options.lora_rank else 3)  # with the optimizer's two moments
-    if rank := getattr(module.options, "shared_updates", None):  # a token has 2.5 * rank features, of 2 bytes each
-        whole += 5 * rank * module.model.config.vocab_size
+    if rank := getattr(module.options, "shared_updates", None):
+        whole += stored_bytes(module.model.config.vocab_size, rank)
     held = sum(map(os.path.getsize, folder.glob("*.ckpt"))) if resumes else 0
     needed = stages * (weights + whole) + whole - held  # best and last, and the previous one while a stage trains
     if stages and (free := shutil.disk_usage(folder.parent).free) < needed:

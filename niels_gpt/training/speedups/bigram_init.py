@@ -19,7 +19,7 @@ from niels_gpt.runtime.model import GPT
 from niels_gpt.training.optim import Recipe, width_scale
 from niels_gpt.training.own_layers import is_changed
 from niels_gpt.training.speedups.induction_head import free_channels, look_back, wire_induction_head
-from niels_gpt.training.speedups.shared_updates import SharedUpdates
+from niels_gpt.training.speedups.shared_updates import SharedUpdates, feature_matrix, topics_for
 from niels_gpt.training.speedups.token_features import TokenFeatures, count_features
 
 TOPIC_SHARE = 0.25  # of the channels
@@ -40,12 +40,13 @@ class BigramInit(Callback):
         is_new = model.lm_head.weight.abs().max() < NEW_HEAD_LIMIT
         if not (stage == "fit" and is_new and isinstance(model.tok_emb, nn.Embedding)):
             return
-        features: Any = None
+        shared, features = self.shared_updates, None
         if trainer.is_global_zero:  # counting takes much memory, and DDP copies the weights to the other ranks
             ids = pl_module.datamodule.data.sample_ids(settings.pretrain.counted_tokens)
-            features = bigram_init(model, ids, settings.seed, least_rank=settings.pretrain.shared_updates or 0)
-        if self.shared_updates:
-            self.shared_updates.set_features(trainer.strategy.broadcast(features))
+            tokens = bigram_init(model, ids, settings.seed, shared.rank if shared else 0)
+            features = feature_matrix(tokens, shared.rank) if shared else None
+        if shared:
+            shared.features = trainer.strategy.broadcast(features)
 
 
 def bigram_recipe(recipe: Recipe, width: int) -> Recipe:
@@ -54,13 +55,17 @@ def bigram_recipe(recipe: Recipe, width: int) -> Recipe:
 
 
 @torch.no_grad()
-def bigram_init(model: GPT, ids: np.ndarray, seed: int, least_rank: int = 0) -> TokenFeatures:
-    """`ids` is training text. The model must be new, and its embedding untied."""
+def bigram_init(model: GPT, ids: np.ndarray, seed: int, shared_rank: int = 0) -> TokenFeatures:
+    """`ids` is training text. The model must be new, and its embedding untied.
+
+    The features that are returned are wide enough for shared updates of `shared_rank`.
+    """
     vocabulary, width = model.lm_head.weight.shape
     changed, generator = is_changed(model), torch.Generator().manual_seed(seed)
     free = width if changed else free_channels(model.config)
     most_topics = int(free * TOPIC_SHARE)
-    features = count_features(ids, vocabulary, max(free - 1, least_rank), max(most_topics, least_rank // 2), generator)
+    columns = max(free - 1, shared_rank), max(most_topics, topics_for(shared_rank))
+    features = count_features(ids, vocabulary, *columns, generator)
     topics, shares = features.topics[:, :most_topics], features.counts / features.counts.sum()
     rank = free - 1 - topics.size(1)
     as_context, as_target = features.as_context[:, :rank], features.as_target[:, :rank]

@@ -27,19 +27,31 @@ MOMENTUM = 0.5  # from one update to the next
 STORED_DTYPE = torch.bfloat16  # of the features in a checkpoint
 
 
+def topics_for(rank: int) -> int:
+    """How many topics a token's features hold, beside `rank` columns as a context and as many as a target."""
+    return rank // 2
+
+
+def stored_bytes(vocabulary: int, rank: int) -> int:
+    """What the features add to a checkpoint."""
+    return vocabulary * (2 * rank + topics_for(rank)) * STORED_DTYPE.itemsize
+
+
+def feature_matrix(tokens: TokenFeatures, rank: int) -> Tensor:
+    """The features (V, F), with each of their three parts normalised."""
+    parts = tokens.as_context[:, :rank], tokens.as_target[:, :rank], tokens.topics[:, : topics_for(rank)]
+    features = torch.cat([F.normalize(part, dim=1) * part.size(1) ** 0.5 for part in parts], dim=1)
+    features[tokens.counts < 1] = 0  # a token that never occurred has only the SVD's rounding errors
+    return features.to(STORED_DTYPE).float()  # rounded now, so that a resume is exact
+
+
 class SharedUpdates(Callback):
-    """Updates the projection with Muon. It does nothing until `set_features` or a checkpoint has given it features."""
+    """Updates the projection with Muon. It does nothing until `BigramInit` or a checkpoint has given it features."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.features: Tensor | None = None  # (V, F)
         self.gradient = torch.zeros(())  # of the projection (F, C), summed over the steps
-
-    def set_features(self, tokens: TokenFeatures) -> None:
-        parts = tokens.as_context[:, : self.rank], tokens.as_target[:, : self.rank], tokens.topics[:, : self.rank // 2]
-        features = torch.cat([F.normalize(part, dim=1) * part.size(1) ** 0.5 for part in parts], dim=1)
-        features[tokens.counts < 1] = 0  # a token that never occurred has only the SVD's rounding errors
-        self.features = features.to(STORED_DTYPE).float()  # rounded now, so that a resume is exact
 
     def on_train_start(self, *_: Any) -> None:
         if self.features is None:
