@@ -14,14 +14,17 @@ from niels_gpt.common.console import format_count, format_duration
 from niels_gpt.config.settings import PretrainSettings
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.training.measure import flops_per_token, meta_model, peak_bytes
-from niels_gpt.training.optim import OPTIMIZERS
+from niels_gpt.training.optim import OPTIMIZERS, width_scale
+from niels_gpt.training.speedups.sampled_softmax import expected_rows
 
 WIDTH_PER_LAYER = 64  # nanochat's
-SMALL_DEPTH = 6  # up to here the head is a large part of the work, and runs are short enough for the speed-ups
+SMALL_DEPTH = 6  # up to here a model gets a context of 512, and shapes that suit a CPU
+SPEED_UPS_DEPTH = 12  # beyond it, the trends in docs/results.md predict that a speed-up saves under 10% of the time
 DEPTHS = (*range(1, SMALL_DEPTH), *range(SMALL_DEPTH, 33, 2))
-SMALL_ROPE_THETA = 100_000.0  # leaves enough low RoPE frequencies for the induction head to match tokens on
+INDUCTION_ROPE_THETA = 100_000.0  # leaves enough low RoPE frequencies for the induction head to match tokens on
 TILE = 128  # a GPU's attention and matrix products are at their best on multiples of this
-DRAWN_ROWS_PER_CHANNEL, OWN_ROWS_PER_CHANNEL = 2, 6  # the second is an estimate, since batches grow with the width
+NEGATIVES_PER_CHANNEL = 2  # of a small model. The better a model is, the more it needs
+MANY_NEGATIVES = 2048  # for a larger one, and on CUDA, where small groups would leave the GPU waiting for the host
 # Between two entries the logarithms are interpolated. Beyond the ends, the nearest entry holds.
 LEAST_TOKENS_PER_BLOCK_PARAMETER = {2: 0.2, 3: 4.0, 6: 8.0, 12: 12.0}  # by depth
 BATCH_TOKENS = {1e5: 512, 3e5: 1024, 1e6: 2048, 1e7: 4096, 1e9: 2**18, 1e10: 2**20}  # by the tokens of the run
@@ -41,7 +44,7 @@ SHARE_IN_STEPS, CLOSING_SECONDS = 0.95, 2.0  # the rest of the time goes to eval
 USABLE_MEMORY, LEAST_MICRO_BATCH = 0.9, 4  # a model must fit with so many sequences at once
 GPU_BATCH_TOKENS, FEWEST_STEPS = 16_384, 500  # a GPU idles on less, but a run must not come down to a few steps
 EVALUATION_SHARE, EVALUATION_TOKENS = 0.015, (4096, 2**20)
-SHORT_CONTEXT = 128
+SHORT_CONTEXT, SHORT_CONTEXT_DEPTH = 128, 3  # by that depth, its gain has faded to 2% of the time
 SHARED_UPDATES_RANK = 128  # for text that is read once. A hurried run does not win back the seconds of its SVD
 SFT_NEGATIVES = 2048  # with as few as in pretraining, the whole softmax was better
 EMBEDDING_BETAS = [0.8, 0.995]  # a rare token's row must remember the size of its last gradient
@@ -50,7 +53,7 @@ BLOCK_DECAY, EMBEDDING_DECAY = (0.9, 120), (0.3, 40)  # on repeated text, that t
 
 
 class Size:
-    def __init__(self, depth: int) -> None:
+    def __init__(self, depth: int, device: str = "cpu") -> None:
         self.depth, self.small = depth, depth <= SMALL_DEPTH
         self.layers = max(2, depth)  # one layer cannot copy from its context
         self.width = WIDTH_PER_LAYER * depth
@@ -59,13 +62,15 @@ class Size:
         self.feed_forward = round(self.width * 8 / 3 / multiple) * multiple
         self.context = 512 if self.small else 1024 if depth < 12 else 2048
         self.vocabulary = 32_000  # given enough text and time
-        self.negatives = max(256, DRAWN_ROWS_PER_CHANNEL * self.width) if self.small else None
+        self.has_speedups = depth <= SPEED_UPS_DEPTH
+        few_negatives = max(256, NEGATIVES_PER_CHANNEL * self.width)
+        self.negatives = few_negatives if self.small and device != "cuda" else MANY_NEGATIVES
         self.block_parameters = self.layers * self.width * (4 * self.width + 3 * self.feed_forward)
         self.config = ModelConfig.from_dict(self.model_settings() | {"vocab_size": self.vocabulary}, "The plan")
 
     def flops_per_token(self, head_rows: int | None = None) -> int:
-        sampled = self.negatives and self.negatives + OWN_ROWS_PER_CHANNEL * self.width
-        return flops_per_token(self.config, head_rows or sampled or self.vocabulary, self.context)
+        trained_rows = expected_rows(self.negatives) if self.has_speedups else self.vocabulary
+        return flops_per_token(self.config, head_rows or trained_rows, self.context)
 
     def model_settings(self) -> dict[str, Any]:
         return {
@@ -75,7 +80,7 @@ class Size:
             "d_ff": self.feed_forward,
             "max_seq_len": self.context,
             "tie_embeddings": False,
-        } | ({"rope_theta": SMALL_ROPE_THETA} if self.small else {})
+        } | ({"rope_theta": INDUCTION_ROPE_THETA} if self.has_speedups else {})
 
 
 @dataclass(frozen=True)
@@ -143,14 +148,15 @@ class Rule:
     def _size(self) -> Size:
         """The deepest model that gets enough tokens for its size, and fits."""
         if depth := self._given_depth():
-            return Size(depth)
+            return Size(depth, self.machine.kind)
+        sizes = [Size(depth, self.machine.kind) for depth in DEPTHS]
         worthwhile = (
             size
-            for size in map(Size, reversed(DEPTHS))
+            for size in reversed(sizes)
             if self._tokens(size) >= size.block_parameters * _between(LEAST_TOKENS_PER_BLOCK_PARAMETER, size.depth)
             and self._fits_in_memory(size)
         )
-        return next(worthwhile, Size(DEPTHS[0]))
+        return next(worthwhile, sizes[0])
 
     def _fits_in_memory(self, size: Size) -> bool:
         needed = peak_bytes(meta_model(size.config), self.machine.kind, "bf16", LEAST_MICRO_BATCH, size.context, False)
@@ -257,32 +263,36 @@ class Rule:
         return OPTIMIZERS[optimizer].scratch_lr(size.width)
 
     def _starts_from_counts(self, size: Size) -> bool:
-        return self.given.get("pretrain.start_from_counts", size.small and not self.given.get("model.tie_embeddings"))
+        by_default = size.has_speedups and not self.given.get("model.tie_embeddings")
+        return self.given.get("pretrain.start_from_counts", by_default)
 
     def _add_speedups(self, plan: Plan, size: Size, seconds: float) -> None:
         seq_len, vocabulary = self._seq_len(size), plan.values["tokenizer.vocab_size"]
         counted = self._starts_from_counts(size)
-        negatives = size.negatives if size.negatives and 8 * size.negatives < vocabulary else None
-        piece = SHORT_CONTEXT if size.small and seq_len > SHORT_CONTEXT and seq_len % SHORT_CONTEXT == 0 else None
+        negatives = size.negatives if size.has_speedups and 3 * expected_rows(size.negatives) < vocabulary else None
+        divides = seq_len > SHORT_CONTEXT and seq_len % SHORT_CONTEXT == 0
+        piece = SHORT_CONTEXT if divides and size.depth <= SHORT_CONTEXT_DEPTH else None
         shares_updates = counted and seconds >= HURRIED_SECONDS and plan.tokens <= self._text_tokens
         rank = SHARED_UPDATES_RANK if shares_updates else None
         cuts = {
             "pretrain.start_from_counts": (counted, "starts from counts of token pairs and passages"),
             "pretrain.shared_updates": (rank, "lets tokens with similar contexts share their updates"),
-            "pretrain.sampled_softmax": (negatives, f"trains its head on a step's own tokens and {negatives} more"),
+            "pretrain.sampled_softmax": (negatives, f"trains its head on the tokens at hand and {negatives} more"),
             "pretrain.short_context": (piece, f"reads sequences of {piece} tokens in three steps of four"),
         }
         plan.values |= {key: value for key, (value, _) in cuts.items()}
-        sampled = self.given.get("pretrain.sampled_softmax", negatives) and vocabulary > 4 * SFT_NEGATIVES
-        plan.values["sft.sampled_softmax"] = SFT_NEGATIVES if sampled else None
+        sampled = size.small and self.given.get("pretrain.sampled_softmax", negatives)
+        plan.values["sft.sampled_softmax"] = SFT_NEGATIVES if sampled and vocabulary > 4 * SFT_NEGATIVES else None
         plan.values["pretrain.decay_fraction"] = 1.0 if size.small else 0.7
         if taken := [words for key, (value, words) in cuts.items() if value and key not in self.given]:
-            plan.reasons.append(f"Speed-ups for a small model: it {'; '.join(taken)}.")
+            plan.reasons.append(f"Speed-ups: it {'; '.join(taken)}.")
         if counted:
             tokens = min(_between(COUNTED_TOKENS, seconds), self.machine.memory_bytes / MEMORY_PER_COUNTED_TOKEN)
             plan.values["pretrain.counted_tokens"] = 2 ** round(math.log2(tokens))
-            # SFT's learning rates are a quarter of pretraining's, as from any other start.
-            plan.values |= {"pretrain.table_betas": EMBEDDING_BETAS, "sft.embedding_lr": 0.01, "sft.head_lr": 0.0005}
+            plan.values["pretrain.table_betas"] = EMBEDDING_BETAS
+            # After a start from counts, SFT needs lower learning rates for the embedding and the head too.
+            head_lr = float(f"{0.0005 * min(1, width_scale(size.width)):.2g}")
+            plan.values |= {"sft.embedding_lr": 0.01, "sft.head_lr": head_lr}
 
     def _add_evaluation(self, plan: Plan, size: Size, tokens: float, steps: float, seconds: float) -> None:
         count = round(_between(EVALUATIONS, seconds))

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import psutil
 import torch
 from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
@@ -24,9 +23,10 @@ from niels_gpt.formats.load import open_model
 from niels_gpt.runs.run_config import RunConfig
 from niels_gpt.runtime.errors import UserError, check_format_version, read_json_object
 from niels_gpt.training.amp import DTYPES
-from niels_gpt.training.measure import flops_per_token, measured_peak_flops, random_ids, time_step
+from niels_gpt.training.measure import flops_per_token, measured_peak_flops, time_step
 from niels_gpt.training.precision import choose_precision, precisions_to_try
 from niels_gpt.training.speed import count_parameters
+from niels_gpt.training.speedups.sampled_softmax import expected_rows
 from niels_gpt.training.speedups.short_context import FULL_LENGTH_EVERY
 
 FORMAT_VERSION = 1
@@ -175,8 +175,7 @@ class Workload:
     def flops_per_token(self) -> int:
         options, head_rows = self.options, self.model.vocab_size
         if options.sampled_softmax:
-            own = np.unique(random_ids(head_rows, options.batch_size, self.seq_len))
-            head_rows = min(head_rows, options.sampled_softmax + len(own))
+            head_rows = min(head_rows, round(expected_rows(options.sampled_softmax, self.step_tokens)))
         short = options.short_context or self.seq_len
         context = short + (self.seq_len - short) / FULL_LENGTH_EVERY
         return flops_per_token(self.model, head_rows, context, frozen=bool(options.lora_rank))

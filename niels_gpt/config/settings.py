@@ -233,7 +233,7 @@ class PretrainSettings(StageSettings):
     sources: Sources = {"stdlib": SourceSettings()}
     sample_prompts: Texts = ["It was late in the evening, and", "The first thing to know is that"]
 
-    # Speed-ups that pay in small models and short runs. None of them leaves a trace in the exported model.
+    # These are speed-ups. None of them leaves a trace in the exported model.
     start_from_counts: bool = False
     """Initialise the embedding and the head from bigram and co-occurrence counts, and build in an induction head."""
     counted_tokens: Annotated[int, Field(ge=1000, le=2**30)] = 2**25
@@ -241,7 +241,7 @@ class PretrainSettings(StageSettings):
     shared_updates: Annotated[int, Field(ge=2, le=1024)] | None = None
     """Let tokens that occur in similar contexts share their updates of the head, by an SVD of this rank."""
     sampled_softmax: Size | None = None
-    """Use a sampled softmax with this many negatives."""
+    """Use a sampled softmax with this many negatives. On CUDA, take 2048: fewer make for many small kernels."""
     short_context: Size | None = None
     """Split sequences to this length in three steps out of four."""
 
@@ -257,7 +257,7 @@ class SFTSettings(ChatSettings):
     last_turn_only: bool = False
     """Train only on the last answer of each chat."""
     sampled_softmax: Size | None = None
-    """Use a sampled softmax with this many negatives."""
+    """Use a sampled softmax with this many negatives for each step."""
     lora_int8: bool = False
     """Multiply by LoRA's frozen matrices in int8, which takes 50% more memory for them. Only in FP32 on x86 CPUs."""
     replay: Annotated[float, Field(ge=0, le=1)] = 0.25

@@ -1,6 +1,7 @@
 """The micro-batch, which is what Lightning calls a batch. Several of them make an optimizer step."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +15,7 @@ from niels_gpt.data.varlen import VarlenAttention
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.amp import PrecisionConfig
 from niels_gpt.training.own_layers import has_stock_attention
-from niels_gpt.training.speedups.sampled_softmax import Negatives
+from niels_gpt.training.speedups.sampled_softmax import Negatives, NegativeSampler
 
 HEAD_ROWS_STEP = 32  # few distinct shapes keep kernel and memory caches small
 FLASH_HEAD_WIDTHS = range(8, 193, 8)  # wider ones have no backward pass on some cards
@@ -90,6 +91,14 @@ def _moved(value: Any, device: torch.device) -> Any:
     if device.type == "cuda":  # on MPS, copies that do not block are reported to corrupt values
         return value.pin_memory().to(device, non_blocking=True)
     return value.to(device)
+
+
+def with_negatives(
+    batches: list[MicroBatch], sampler: NegativeSampler, examples: list[Example], seed: Sequence[int], first: int = 0
+) -> list[MicroBatch]:
+    """Give micro-batches their rows for a sampled softmax. They hold a step's `examples` from index `first` on."""
+    drawn = sampler.draw(examples, [batch.targets for batch in batches], seed, first)
+    return [replace(batch, negatives=negatives) for batch, negatives in zip(batches, drawn, strict=True)]
 
 
 def supports_varlen(model: GPT, precision: PrecisionConfig) -> bool:

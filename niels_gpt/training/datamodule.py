@@ -22,11 +22,11 @@ from niels_gpt.data.tokenizer import TextTokenizer
 from niels_gpt.runs.resume import changes_since_start, refuse_changes
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.errors import UserError
-from niels_gpt.training.batch import MicroBatch, StepTotals, collate_padded
+from niels_gpt.training.batch import MicroBatch, StepTotals, collate_padded, with_negatives
 from niels_gpt.training.measure import usual_micro_batch_size
 from niels_gpt.training.model_setup import starting_model
 from niels_gpt.training.speed import expected_tokens
-from niels_gpt.training.speedups.sampled_softmax import NegativeSampler
+from niels_gpt.training.speedups.sampled_softmax import COUNTED_TOKENS, NegativeSampler
 from niels_gpt.training.trainer_options import budget_of, check_trainer, validate_each_epoch
 
 VALIDATION_GROUP = 64  # sequences that are collated together
@@ -186,6 +186,11 @@ class StageDataModule(LightningDataModule):
         """The sequences of an optimizer step, for all ranks."""
         return self.data.examples_of_step(step)
 
+    def rank_share(self, count: int) -> slice:
+        """Which of a step's sequences this rank gets. The ranks take turns, since sources differ in their lengths."""
+        _, rank, world_size = self._layout
+        return slice(rank, None, world_size)
+
     def loss_count(self, examples: list[Example]) -> int:
         """What the loss of a step with these examples is a mean over."""
         return _supervised_tokens(examples)
@@ -197,11 +202,12 @@ class StageDataModule(LightningDataModule):
     def micro_batches(self, step: int) -> list[MicroBatch]:
         """This rank's micro-batches of an optimizer step. There are always as many as the Trainer accumulates."""
         self.read_for(step)
-        accumulation, rank, world_size = self._layout
+        accumulation, _, world_size = self._layout
         examples = self.examples(step)
-        batches = self.collate(examples[rank::world_size], accumulation)
+        share = self.rank_share(len(examples))
+        batches = self.collate(examples[share], accumulation)
         lengths = np.array([len(ids) - 1 for ids, _ in examples])
-        surplus = (sum(batch.inputs.numel() for batch in batches) - int(lengths[rank::world_size].sum())) * world_size
+        surplus = (sum(batch.inputs.numel() for batch in batches) - int(lengths[share].sum())) * world_size
         totals = StepTotals(
             loss_count=self.loss_count(examples),
             supervised=_supervised_tokens(examples),
@@ -210,13 +216,13 @@ class StageDataModule(LightningDataModule):
             shared=min(max(-surplus, 0), int(lengths.sum()) - 1),
             mean_length=float(np.average(lengths, weights=lengths)),
         )
-        negatives = None
         if size := getattr(self.options, "sampled_softmax", None):
-            self._sampler = self._sampler or NegativeSampler.for_data(self.data, self._config.vocab_size, size)
-            negatives = self._sampler.draw(examples, (self.settings.seed, step))
-        return self.as_step(batches, totals, step, negatives)
+            if not self._sampler:
+                self._sampler = NegativeSampler(self.data.sample_ids(COUNTED_TOKENS), self._config.vocab_size, size)
+            batches = with_negatives(batches, self._sampler, examples, (self.settings.seed, step), share.start)
+        return self.as_step(batches, totals, step)
 
-    def as_step(self, batches: list[Any], totals: StepTotals, step: int, negatives: Any = None) -> list[Any]:
+    def as_step(self, batches: list[Any], totals: StepTotals, step: int) -> list[Any]:
         """Fill micro-batches up to as many as the Trainer accumulates, and give each what it needs of its step."""
         accumulation, rank, world_size = self._layout
         totals = totals._replace(micro_batches=accumulation * world_size)
@@ -224,10 +230,7 @@ class StageDataModule(LightningDataModule):
         batches = batches or [self.batch_class.unsupervised(1)]
         batches = [self.batch_class.unsupervised(0)] * (accumulation - len(batches)) + batches
         seeds = np.random.SeedSequence([self.settings.seed, step, rank]).generate_state(accumulation).tolist()
-        return [
-            replace(batch, step=totals, negatives=negatives, seed=seed)
-            for batch, seed in zip(batches, seeds, strict=True)
-        ]
+        return [replace(batch, step=totals, seed=seed) for batch, seed in zip(batches, seeds, strict=True)]
 
     def train_dataloader(self) -> "TrainLoader":
         return TrainLoader(self)

@@ -23,7 +23,8 @@ def next_token_loss(model: GPT, batch: MicroBatch, compiled: bool = False) -> Te
     if not model.has_plain_logits:
         return -token_log_probs(model, hidden, batch.targets).sum()
     if batch.negatives:
-        return summed_loss(hidden, *batch.negatives.restrict(model.lm_head.weight, batch.targets))
+        groups = batch.negatives.groups(hidden, model.lm_head.weight, batch.targets)
+        return torch.stack([summed_loss(*group) for group in groups]).sum()
     head, trained_rows = split_weight(model.lm_head)
     return summed_loss(hidden, head, batch.targets, compiled=compiled, trained_rows=trained_rows)
 

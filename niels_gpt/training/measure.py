@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from statistics import mean
 
@@ -17,7 +17,7 @@ from niels_gpt.runs.provenance import Provenance
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.runtime.model import GPT
 from niels_gpt.training.amp import DTYPES, PrecisionConfig
-from niels_gpt.training.batch import collate_padded
+from niels_gpt.training.batch import MicroBatch, collate_padded, with_negatives
 from niels_gpt.training.lora import add_adapters, split_weight
 from niels_gpt.training.losses import next_token_loss
 from niels_gpt.training.model_setup import new_model, prepare_for_device
@@ -89,21 +89,16 @@ def time_step(
     ids = random_ids(config.vocab_size, options.batch_size, seq_len + 1)
     examples, rows = list(map(Example, ids)), math.ceil(options.batch_size / ranks)
     size = min(options.micro_batch_size or rows, rows)
-    timed_rows, negatives = min(rows, 2 * size), None
-    if count := getattr(options, "sampled_softmax", None):  # each micro-batch pays for the whole step's tokens
-        negatives = NegativeSampler(np.bincount(ids.ravel(), minlength=config.vocab_size), count).draw(examples, [0])
-    short_context = getattr(options, "short_context", None)
-    cycle = FULL_LENGTH_EVERY if short_context else 1  # those steps differ, so they count in whole cycles
+    timed_rows = min(rows, 2 * size)
+    steps = _trial_steps(examples, timed_rows, size * seq_len, options, config.vocab_size)
+    cycle = len(steps)  # the steps differ, so they count in whole cycles
 
     passes, updates = list[float](), list[float]()
     while len(passes) % cycle or len(passes) <= cycle or sum(passes[cycle:] + updates[cycle:]) < seconds:
         step_started = now(precision.device)
-        sequences = shortened(examples[:timed_rows], short_context, len(passes))
-        for batch in collate_padded(sequences, size * seq_len, 2, seq_len):
+        for batch in steps[len(passes) % cycle]:
             with precision.autocast():
-                loss = next_token_loss(
-                    model, replace(batch, negatives=negatives).to(precision.device), compiled and precision.memory_bound
-                )
+                loss = next_token_loss(model, batch.to(precision.device), compiled and precision.memory_bound)
             (loss / ids.size).backward()
         passes.append(now(precision.device) - step_started)
         clip_gradients(optimizer, options.grad_clip, by_value=False, scaler=None)
@@ -116,6 +111,20 @@ def time_step(
     one_pass, update = mean(passes[cycle:]), mean(updates[cycle:])  # the first cycle only warms up
     warm_up = max(0.0, now(precision.device) - started - (one_pass + update) * len(passes))
     return StepTime(one_pass * rows / timed_rows, update, warm_up, rows * seq_len, model)
+
+
+def _trial_steps(
+    examples: list[Example], rows: int, micro_batch_tokens: int, options: StageSettings, vocab_size: int
+) -> list[list[MicroBatch]]:
+    """The micro-batches of the first `rows` examples, for each step until the speed-ups repeat themselves."""
+    short_context, steps = getattr(options, "short_context", None), []
+    for step in range(FULL_LENGTH_EVERY if short_context else 1):
+        sequences = shortened(examples[:rows], short_context, step)
+        steps.append(collate_padded(sequences, micro_batch_tokens, 2, len(examples[0].ids) - 1))
+    if size := getattr(options, "sampled_softmax", None):
+        sampler = NegativeSampler(np.concatenate([ids for ids, _ in examples]), vocab_size, size)
+        return [with_negatives(batches, sampler, examples, seed=[0]) for batches in steps]
+    return steps
 
 
 def _trial_model(config: ModelConfig, options: StageSettings, precision: PrecisionConfig, compiled: bool) -> GPT:

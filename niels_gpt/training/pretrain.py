@@ -1,5 +1,7 @@
 """Pretraining: predicting every next token of plain text."""
 
+import math
+
 from lightning.pytorch import Callback
 
 from niels_gpt.data.examples import Example
@@ -19,6 +21,11 @@ class PretrainDataModule(StageDataModule):
     """Cuts the joined documents into sequences of equal length, one to a row."""
 
     stage = "pretrain"
+
+    def rank_share(self, count: int) -> slice:
+        """Each rank gets neighbouring sequences, so that a sampled softmax's groups stay together."""
+        _, rank, world_size = self._layout
+        return slice(math.ceil(count * rank / world_size), math.ceil(count * (rank + 1) / world_size))
 
     def examples(self, step: int) -> list[Example]:
         return shortened(super().examples(step), self.settings.pretrain.short_context, step)

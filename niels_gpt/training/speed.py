@@ -15,6 +15,7 @@ from niels_gpt.runtime.errors import UserError, read_json_object
 from niels_gpt.training.distributed import parallel_devices
 from niels_gpt.training.measure import flops_per_token, meta_model, time_step
 from niels_gpt.training.precision import stage_precision
+from niels_gpt.training.speedups.sampled_softmax import expected_rows
 
 COMPILE_FROM_SECONDS, COMPILE_FROM_STEPS = 600, 2000
 COMPILED_SPEED_UP = 1.5  # a guess on the high side: a run that was given too little of a stream would repeat it
@@ -57,7 +58,9 @@ def measure_tokens_per_second(settings: Settings, stage: str, config: ModelConfi
     """A quick estimate for one device, without compiling and without the optimizer's step."""
     options, length = settings.stage(stage), sequence_length(settings, stage, config.max_seq_len)
     if count_parameters(config) > LARGEST_TRIAL:
-        flops = flops_per_token(config, config.vocab_size, length, frozen=bool(options.lora_rank))
+        negatives = getattr(options, "sampled_softmax", None)
+        head_rows = min(config.vocab_size, expected_rows(negatives)) if negatives else config.vocab_size
+        flops = flops_per_token(config, head_rows, length, frozen=bool(options.lora_rank))
         return block_flops_per_second(settings, stage, config) / flops
     return _trial_speed(settings, stage, config, seq_len=min(length, 2 * TRIAL_LENGTH))
 

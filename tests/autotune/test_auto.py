@@ -189,6 +189,17 @@ def test_only_a_run_that_is_not_hurried_counts_more_and_shares_its_updates(tmp_p
     assert counting("5m", "--set=pretrain.start_from_counts=false")[1] is None
 
 
+def test_an_hour_on_a_gpu_keeps_the_speed_ups_that_last_and_a_day_has_none():
+    def speedups(seconds):
+        values = Rule(replace(MACHINES[1], flops=5e13), PretrainSettings(time=seconds), {}).plan().values
+        keys = "start_from_counts", "shared_updates", "sampled_softmax", "short_context"
+        return values["model.n_layers"], *(values[f"pretrain.{key}"] for key in keys)
+
+    assert speedups(300) == (6, True, 128, 2048, None)
+    assert speedups(3600) == (8, True, 128, 2048, None)
+    assert speedups(24 * 3600) == (16, False, None, None, None)
+
+
 def test_the_rate_suits_the_optimizer_and_the_start(tmp_path, speed):
     def rate(*given):
         return dry_run(tmp_path / "run", "--time", "1m", *(f"--set={each}" for each in given))[0].pretrain.lr

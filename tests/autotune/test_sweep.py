@@ -160,7 +160,7 @@ def test_a_config_is_measured_with_its_speedups(swept, tmp_path, monkeypatch, ti
     assert {(batch.inputs.size(1), batch.negatives is not None) for batch in timed_batches} == {(8, True), (32, True)}
 
 
-def test_a_small_micro_batch_is_timed_with_the_head_rows_of_the_whole_batch(timed_batches):
+def test_a_small_micro_batch_is_timed_with_the_head_rows_of_its_whole_group(timed_batches):
     shape = ModelSettings(n_layers=1, d_model=16, n_heads=1, d_ff=16, max_seq_len=32)
     settings = Settings(device="cpu", model=shape, pretrain=PretrainSettings(batch_size=32, sampled_softmax=64))
     for size in (1, 32):

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from helpers import (
     GPT,
+    SHORT_CUTS,
+    WIRED,
     Example,
     ModelConfig,
     add_callback,
@@ -76,6 +78,15 @@ def test_a_wholly_compiled_step_gives_the_same_weights_and_is_captured_once(fit,
     for part in ("scaled_dot_product_attention", "softmax", "lerp_", "baddbmm", "sub_"):
         assert any(part in graph.code for graph in graphs)
     torch.testing.assert_close(*(weights(tmp_path / name / "pretrain/last.ckpt") for name in ("eager", "compiled")))
+
+
+def test_the_speed_ups_of_a_large_run_compile_nothing_after_the_first_step(fit, monkeypatch, graphs):
+    changes, counts = SHORT_CUTS | WIRED | {"pretrain.short_context": "null", "pretrain.batch_size": 64}, []
+    monkeypatch.setattr(amp, "MEMORY_BOUND_DEVICES", {"cpu"})
+    before_step(monkeypatch, lambda module: counts.append(len(graphs)))
+    fit("compiled", *PRETRAIN, "--steps", 4, changes=changes | {"compile": "true"})
+    assert counts == [0, *[len(graphs)] * 3]
+    assert graphs
 
 
 def test_a_bf16_residual_stream_learns_as_well(fit, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
-"""The short cuts for small models: a start from counts, shared updates, the sampled softmax and the short context."""
+"""The speed-ups of pretraining: a start from counts, shared updates, the sampled softmax and the short context."""
 
 import math
+from unittest.mock import Mock
 
 import gguf
 import numpy as np
@@ -27,6 +28,8 @@ from helpers import (
     write_documents,
 )
 
+from niels_gpt import api
+from niels_gpt.autotune.pretrain_rule import Size
 from niels_gpt.training.losses import summed_loss
 from niels_gpt.training.model_setup import new_model
 from niels_gpt.training.speedups.bigram_init import bigram_init
@@ -47,12 +50,16 @@ def fit(text, run, changes, *more, code=0):
     return command("fit", "--stage", "pretrain", "--run-dir", run, *data, *tiny(changes), *more, code=code)
 
 
-def sequence_of(targets):
-    return [Example(np.r_[0, targets.numpy()])]
+def sampler_of(size):
+    return NegativeSampler(np.arange(300).repeat(ZIPF), 300, size)
+
+
+def drawn_for(targets, sampler, seed):
+    return sampler.draw([Example(np.r_[0, targets.numpy()])], [targets], [seed])[0]
 
 
 def sampled_loss(hidden, head, targets, negatives):
-    return summed_loss(hidden, *negatives.restrict(head, targets))
+    return sum(summed_loss(*group) for group in negatives.groups(hidden, head, targets))
 
 
 def scoring_inputs():
@@ -66,15 +73,15 @@ def scoring_inputs():
 
 def test_with_every_row_as_a_negative_the_loss_and_its_gradients_are_exact():
     hidden, head, targets = scoring_inputs()
-    found = sampled_loss(hidden, head, targets, NegativeSampler(ZIPF, 5000).draw(sequence_of(targets), [0]))
+    found = sampled_loss(hidden, head, targets, drawn_for(targets, sampler_of(5000), 0))
     expected = F.cross_entropy(hidden @ head.T, targets, reduction="sum")
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(loss, (hidden, head)) for loss in (found, expected)))
 
 
 def test_negatives_are_distinct_come_at_their_stated_probabilities_and_estimate_the_whole_softmax():
-    sampler, (hidden, head, targets) = NegativeSampler(ZIPF, 60), scoring_inputs()
-    draws = [sampler.draw(sequence_of(targets), [0, step]) for step in range(1000)]
+    sampler, (hidden, head, targets) = sampler_of(60), scoring_inputs()
+    draws = [drawn_for(targets, sampler, step) for step in range(1000)]
     assert all(len(set(negatives.ids.tolist())) == 128 for negatives in draws)
     ids, log_probs = torch.cat([one.ids for one in draws]), torch.cat([one.log_probs for one in draws])
     frequencies = torch.bincount(ids, minlength=300) / len(draws)
@@ -87,11 +94,57 @@ def test_negatives_are_distinct_come_at_their_stated_probabilities_and_estimate_
 def test_a_model_that_repeats_a_rare_token_of_the_text_pays_for_it_in_full():
     targets, head = torch.tensor([299, *range(49)]), torch.zeros(300, 1)
     head[299] = 10
-    hidden, sampler = torch.ones(50, 1), NegativeSampler(ZIPF, 10)
-    losses = [
-        sampled_loss(hidden, head, targets, sampler.draw(sequence_of(targets), [step])).item() for step in range(20)
-    ]
+    hidden, sampler = torch.ones(50, 1), sampler_of(10)
+    losses = [sampled_loss(hidden, head, targets, drawn_for(targets, sampler, step)).item() for step in range(20)]
     assert losses == pytest.approx([F.cross_entropy(hidden @ head.T, targets, reduction="sum").item()] * 20, rel=0.01)
+
+
+def test_a_large_step_is_scored_in_groups_that_each_have_only_their_own_tokens_and_negatives():
+    torch.manual_seed(0)
+    hidden, head = torch.randn(4500, 16, requires_grad=True), (torch.randn(300, 16) / 4).requires_grad_()
+    targets = torch.randint(70, (4500,)) + 70 * (torch.arange(4500) // 1024).clamp(max=3)  # 70 ids for each group
+    examples = [Example(np.r_[0, row.numpy()]) for row in targets.view(45, 100)]
+    (negatives,) = sampler_of(20).draw(examples, [targets], [0])
+    assert (negatives.target_counts, negatives.row_counts) == ([1024, 1024, 1024, 1428], [128] * 4)
+    corrections = torch.full((4, 300), -torch.inf)
+    corrections[torch.arange(4).repeat_interleave(128), negatives.ids] = -negatives.log_probs
+    logits = hidden @ head.T + corrections.repeat_interleave(torch.tensor(negatives.target_counts), dim=0)
+    found, expected = sampled_loss(hidden, head, targets, negatives), F.cross_entropy(logits, targets, reduction="sum")
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(loss, (hidden, head)) for loss in (found, expected))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    assert found.item() == pytest.approx(F.cross_entropy(hidden @ head.T, targets, reduction="sum").item(), rel=0.02)
+
+
+def test_targets_in_another_order_than_the_text_are_scored_against_all_of_its_tokens():
+    targets = torch.arange(4096) // 16
+    (negatives,) = sampler_of(20).draw([Example(np.r_[0, targets.numpy()])], [targets.flip(0)], [0])
+    assert negatives.target_counts == [4096]
+    assert torch.isin(targets, negatives.ids).all()
+
+
+@pytest.mark.parametrize(("changes", "seq_len"), [({}, 32), ({"pretrain.short_context": 8}, 8)])
+def test_the_groups_do_not_depend_on_the_micro_batches_or_the_ranks(text, tmp_path, changes, seq_len):
+    changes = TINY | {"pretrain.batch_size": 100, "pretrain.sampled_softmax": 8} | changes
+    folders = {"run_dir": tmp_path, "data_dir": text.parent / "short-cuts-data"}
+    datamodule = api.PretrainDataModule(api.load_settings(text=text, steps=1, overrides=changes, **folders))
+    datamodule.setup("validate")
+
+    def rows_of_each_token(accumulation, ranks):
+        rows = []
+        for rank in range(ranks):
+            datamodule.trainer = Mock(accumulate_grad_batches=accumulation, global_rank=rank, world_size=ranks)
+            for batch in filter(lambda batch: batch.negatives, datamodule.micro_batches(0)):
+                assert batch.inputs.size(1) == seq_len
+                ids, counts = batch.negatives.ids.split(batch.negatives.row_counts), batch.negatives.target_counts
+                for group, targets in zip(ids, batch.targets.split(counts), strict=True):
+                    assert torch.isin(targets, group).all()
+                    rows += [tuple(group.tolist())] * len(targets)
+        return rows
+
+    whole = rows_of_each_token(1, 1)
+    assert (len(whole), len(set(whole))) == (3200, 3)
+    assert whole == rows_of_each_token(7, 1) == rows_of_each_token(2, 3)
 
 
 def test_a_model_that_starts_from_counts_knows_which_token_follows_which_and_looks_one_back():
@@ -129,6 +182,16 @@ def test_a_wide_enough_model_that_starts_from_counts_repeats_what_it_has_read(sh
         assert losses[60:].mean() < losses[:59].mean() - 3
 
 
+def test_the_induction_head_of_a_large_plan_copies_from_far_back():
+    shape = Size(8).model_settings() | {"n_layers": 2, "d_ff": 32, "vocab_size": 2000}
+    model = new_model(ModelConfig.from_dict(shape, "test"))
+    bigram_init(model, np.random.default_rng(0).integers(2000, size=50_000, dtype=np.uint16), seed=0)
+    row = torch.arange(1000) % 900
+    with torch.no_grad():
+        losses = F.cross_entropy(model(row[None, :-1])[0], row[1:], reduction="none")
+    assert losses[900:].mean() < losses[:899].mean() - 1.5
+
+
 def test_a_model_that_starts_from_counts_expects_the_tokens_that_share_its_passages():
     """Every other token is the same, so that bigrams cannot tell the four topics apart."""
     random = np.random.default_rng(0)
@@ -156,6 +219,16 @@ def test_the_features_are_the_same_factors_as_a_dense_svd_gives():
     assert torch.equal(lifts > 0.01, seen)
     left, values, right = torch.linalg.svd(lifts)
     torch.testing.assert_close(found, left[:, :24] * values[:24] @ right[:24], atol=0.01, rtol=0)
+
+
+def test_a_few_features_capture_nearly_as_much_as_the_best_that_there_are():
+    random = np.random.default_rng(0)
+    ids = (300 ** random.random(50_000)).astype(np.uint16) - 1
+    whole, few = (count_features(ids, 300, rank, 0, torch.Generator().manual_seed(0)) for rank in (300, 8))
+    emphasis = (whole.counts / whole.counts.mean())[:, None] ** EMPHASIS
+    lifts, found = ((each.as_context * emphasis) @ (each.as_target * emphasis).T for each in (whole, few))
+    values = torch.linalg.svdvals(lifts)
+    assert values[8:].norm() <= (lifts - found).norm() < 1.02 * values[8:].norm()
 
 
 def test_shared_updates_cannot_be_switched_in_a_started_stage(text, tmp_path):

@@ -6,6 +6,7 @@ import operator
 import os
 from contextlib import suppress
 from dataclasses import replace
+from statistics import mean
 from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, TypeAdapter
@@ -124,7 +125,7 @@ class MetricsWriter(JsonlLogger):
     def _step_flops(self, batch: MicroBatch) -> int:
         """The FLOPs of the batch's whole step, without padding, Muon and what is computed twice."""
         model, step = self.module.model, batch.step
-        head_rows = len(batch.negatives.ids) if batch.negatives else model.config.vocab_size
+        head_rows = round(mean(batch.negatives.row_counts)) if batch.negatives else model.config.vocab_size
         head = (6 if split_weight(model.lm_head)[0].requires_grad else 4) * model.config.d_model * head_rows
         blocks = flops_per_token(model.config, 0, step.mean_length, frozen=bool(self.module.options.lora_rank))
         return (step.tokens - step.shared) * (blocks + self._added_flops) + step.supervised * head
