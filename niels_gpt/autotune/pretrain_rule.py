@@ -19,7 +19,8 @@ from niels_gpt.training.speedups.sampled_softmax import expected_rows
 
 WIDTH_PER_LAYER = 64  # nanochat's
 SMALL_DEPTH = 6  # up to here a model gets a context of 512, and shapes that suit a CPU
-SPEED_UPS_DEPTH = 12  # beyond it, the trends in docs/results.md predict that a speed-up saves under 10% of the time
+COUNTS_DEPTH = 8  # the gain of a start from counts fades, and is known only for runs of up to about this size
+SAMPLED_SOFTMAX_DEPTH = 12  # here it saves a seventh of the FLOPs, and the head's share keeps falling
 DEPTHS = (*range(1, SMALL_DEPTH), *range(SMALL_DEPTH, 33, 2))
 INDUCTION_ROPE_THETA = 100_000.0  # leaves enough low RoPE frequencies for the induction head to match tokens on
 TILE = 128  # a GPU's attention and matrix products are at their best on multiples of this
@@ -62,14 +63,14 @@ class Size:
         self.feed_forward = round(self.width * 8 / 3 / multiple) * multiple
         self.context = 512 if self.small else 1024 if depth < 12 else 2048
         self.vocabulary = 32_000  # given enough text and time
-        self.has_speedups = depth <= SPEED_UPS_DEPTH
         few_negatives = max(256, NEGATIVES_PER_CHANNEL * self.width)
-        self.negatives = few_negatives if self.small and device != "cuda" else MANY_NEGATIVES
+        negatives = few_negatives if self.small and device != "cuda" else MANY_NEGATIVES
+        self.negatives = negatives if depth <= SAMPLED_SOFTMAX_DEPTH else None
         self.block_parameters = self.layers * self.width * (4 * self.width + 3 * self.feed_forward)
         self.config = ModelConfig.from_dict(self.model_settings() | {"vocab_size": self.vocabulary}, "The plan")
 
     def flops_per_token(self, head_rows: int | None = None) -> int:
-        trained_rows = expected_rows(self.negatives) if self.has_speedups else self.vocabulary
+        trained_rows = expected_rows(self.negatives) if self.negatives else self.vocabulary
         return flops_per_token(self.config, head_rows or trained_rows, self.context)
 
     def model_settings(self) -> dict[str, Any]:
@@ -80,7 +81,7 @@ class Size:
             "d_ff": self.feed_forward,
             "max_seq_len": self.context,
             "tie_embeddings": False,
-        } | ({"rope_theta": INDUCTION_ROPE_THETA} if self.has_speedups else {})
+        } | ({"rope_theta": INDUCTION_ROPE_THETA} if self.depth <= COUNTS_DEPTH else {})
 
 
 @dataclass(frozen=True)
@@ -210,7 +211,8 @@ class Rule:
         teachable = max(300, int(min(most, self.text_bytes / TEXT_BYTES_PER_ENTRY)))
         vocabulary = self.given.get("tokenizer.vocab_size", teachable)
         affordable = round(seconds * TOKENIZER_BYTES_PER_SECOND, -6)
-        sample = int(np.clip(max(affordable, vocabulary * TEXT_BYTES_PER_ENTRY), 4e6, 32e6))
+        # A vocabulary that was cut down to fit the sample would not fit a smaller one.
+        sample = int(np.clip(max(affordable, max(vocabulary, teachable) * TEXT_BYTES_PER_ENTRY), 4e6, 32e6))
         why = ", all that this little text can teach" if vocabulary == teachable < most else ""
         plan.add(
             {"tokenizer.vocab_size": vocabulary, "tokenizer.sample_bytes": sample},
@@ -263,13 +265,13 @@ class Rule:
         return OPTIMIZERS[optimizer].scratch_lr(size.width)
 
     def _starts_from_counts(self, size: Size) -> bool:
-        by_default = size.has_speedups and not self.given.get("model.tie_embeddings")
+        by_default = size.depth <= COUNTS_DEPTH and not self.given.get("model.tie_embeddings")
         return self.given.get("pretrain.start_from_counts", by_default)
 
     def _add_speedups(self, plan: Plan, size: Size, seconds: float) -> None:
         seq_len, vocabulary = self._seq_len(size), plan.values["tokenizer.vocab_size"]
         counted = self._starts_from_counts(size)
-        negatives = size.negatives if size.has_speedups and 3 * expected_rows(size.negatives) < vocabulary else None
+        negatives = size.negatives if size.negatives and 3 * expected_rows(size.negatives) < vocabulary else None
         divides = seq_len > SHORT_CONTEXT and seq_len % SHORT_CONTEXT == 0
         piece = SHORT_CONTEXT if divides and size.depth <= SHORT_CONTEXT_DEPTH else None
         shares_updates = counted and seconds >= HURRIED_SECONDS and plan.tokens <= self._text_tokens

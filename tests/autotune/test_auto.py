@@ -197,7 +197,13 @@ def test_an_hour_on_a_gpu_keeps_the_speed_ups_that_last_and_a_day_has_none():
 
     assert speedups(300) == (6, True, 128, 2048, None)
     assert speedups(3600) == (8, True, 128, 2048, None)
+    assert speedups(8 * 3600) == (12, False, None, 2048, None)
     assert speedups(24 * 3600) == (16, False, None, None, None)
+
+
+def test_a_smaller_vocabulary_is_trained_on_the_same_sample_so_that_the_size_which_fitted_still_does():
+    rules = (Rule(MACHINES[0], PretrainSettings(time=120), given) for given in ({}, {"tokenizer.vocab_size": 25_133}))
+    assert [rule.plan().values["tokenizer.sample_bytes"] for rule in rules] == [8_000_000] * 2
 
 
 def test_the_rate_suits_the_optimizer_and_the_start(tmp_path, speed):
