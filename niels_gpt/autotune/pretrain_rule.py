@@ -14,7 +14,7 @@ from niels_gpt.common.console import format_count, format_duration
 from niels_gpt.config.settings import PretrainSettings
 from niels_gpt.runtime.config import ModelConfig
 from niels_gpt.training.measure import flops_per_token, meta_model, peak_bytes
-from niels_gpt.training.optim import OPTIMIZERS, width_scale
+from niels_gpt.training.optim import OPTIMIZERS
 from niels_gpt.training.speedups.sampled_softmax import expected_rows
 
 WIDTH_PER_LAYER = 64  # nanochat's
@@ -291,10 +291,9 @@ class Rule:
         if counted:
             tokens = min(_between(COUNTED_TOKENS, seconds), self.machine.memory_bytes / MEMORY_PER_COUNTED_TOKEN)
             plan.values["pretrain.counted_tokens"] = 2 ** round(math.log2(tokens))
-            plan.values["pretrain.table_betas"] = EMBEDDING_BETAS
-            # After a start from counts, SFT needs lower learning rates for the embedding and the head too.
-            head_lr = float(f"{0.0005 * min(1, width_scale(size.width)):.2g}")
-            plan.values |= {"sft.embedding_lr": 0.01, "sft.head_lr": head_lr}
+            # The embedding keeps a low learning rate in SFT too. The head needs its usual one, since counting never met
+            # the token that ends an answer.
+            plan.values |= {"pretrain.table_betas": EMBEDDING_BETAS, "sft.embedding_lr": 0.01}
 
     def _add_evaluation(self, plan: Plan, size: Size, tokens: float, steps: float, seconds: float) -> None:
         count = round(_between(EVALUATIONS, seconds))

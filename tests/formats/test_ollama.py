@@ -35,7 +35,6 @@ def test_a_preset_answers_as_in_the_bundle(server, preset, text_folder, tmp_path
     held_out = write_chats(tmp_path / "held.jsonl", [chat("What are you?", IDENTITY)])
     changes = {"devices": 1, "model.n_kv_heads": 1, "pretrain.steps": 2, "sft.steps": 60, "sft.lr": 0.02}
     changes |= {"sft.max_repeats": 1000, "sft.eval_every": 60, "sft.val_sources.held.path": held_out}
-    changes |= {"sft.head_lr": 0.02}  # A model that has not learned to stop goes on with ties, which rounding decides.
     changes |= {f"{stage}.micro_batch_size": 4 for stage in ("pretrain", "sft")}
     run = tmp_path / "run"
     command("fit", "--config", preset, "--run-dir", run, "--text", text_folder, "--chat", taught, *tiny(changes))
