@@ -211,7 +211,7 @@ class Rule:
         teachable = max(300, int(min(most, self.text_bytes / TEXT_BYTES_PER_ENTRY)))
         vocabulary = self.given.get("tokenizer.vocab_size", teachable)
         affordable = round(seconds * TOKENIZER_BYTES_PER_SECOND, -6)
-        # A vocabulary that was cut down to fit the sample would not fit a smaller one.
+        # The sample must not shrink with the vocabulary, or a size that was lowered to fit it would fail again.
         sample = int(np.clip(max(affordable, max(vocabulary, teachable) * TEXT_BYTES_PER_ENTRY), 4e6, 32e6))
         why = ", all that this little text can teach" if vocabulary == teachable < most else ""
         plan.add(
@@ -279,7 +279,7 @@ class Rule:
         cuts = {
             "pretrain.start_from_counts": (counted, "starts from counts of token pairs and passages"),
             "pretrain.shared_updates": (rank, "lets tokens with similar contexts share their updates"),
-            "pretrain.sampled_softmax": (negatives, f"trains its head on the tokens at hand and {negatives} more"),
+            "pretrain.sampled_softmax": (negatives, f"uses a sampled softmax with {negatives} negatives"),
             "pretrain.short_context": (piece, f"reads sequences of {piece} tokens in three steps of four"),
         }
         plan.values |= {key: value for key, (value, _) in cuts.items()}

@@ -241,7 +241,7 @@ class PretrainSettings(StageSettings):
     shared_updates: Annotated[int, Field(ge=2, le=1024)] | None = None
     """Let tokens that occur in similar contexts share their updates of the head, by an SVD of this rank."""
     sampled_softmax: Size | None = None
-    """Use a sampled softmax with this many negatives. On CUDA, take 2048: fewer make for many small kernels."""
+    """Use a sampled softmax with this many negatives. On CUDA use 2048, since fewer launch many small kernels."""
     short_context: Size | None = None
     """Split sequences to this length in three steps out of four."""
 

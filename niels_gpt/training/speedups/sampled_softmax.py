@@ -1,6 +1,6 @@
 """A sampled softmax. The head is a large part of a step's work, so training scores only some of its rows.
 
-Those are the tokens of the text at hand and a few random negatives, each of which stands for the rows like it that were
+Those are the targets themselves and a few random negatives, each of which stands for the rows like it that were
 left out. A large batch holds most of the vocabulary, so its text is cut into groups, and each gets rows of its own.
 Validation always uses every row.
 """
